@@ -1,0 +1,13 @@
+"""Packaging that `pyproject.toml` cannot express.
+
+`symbolics/` sits at the top of the repository but installs inside the package, so that a user's own
+`symbolics.py` cannot shadow it.
+"""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["torch_onnx_legacy*"]), "torch_onnx_legacy.symbolics"],
+    package_dir={"torch_onnx_legacy": "torch_onnx_legacy", "torch_onnx_legacy.symbolics": "symbolics"},
+    package_data={"torch_onnx_legacy": ["py.typed"], "torch_onnx_legacy.lowering": ["*.json"]},
+)

@@ -1,0 +1,77 @@
+"""What remains of in-place writes once they are resolved: a new value put into the place of a view."""
+
+from typing import Any
+
+from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+
+
+@symbolic("alias::assign")
+def assign(g: GraphContext, target: Any, result: Value, may_resize: bool) -> Value:
+    """An in-place operator's result has its target's dtype, and its shape too unless it is an `out=` argument."""
+    target = g.tensor(target)
+    result = g.cast(result, target.dtype)
+    return result if may_resize or result.rank != target.rank else g.assume_shape(result, target.shape)
+
+
+@symbolic("alias::positions")
+def positions(g: GraphContext, x: Value) -> Value:
+    return g.reshape(g.arange(x.numel), x.shape)
+
+
+@symbolic("alias::put")
+def put(g: GraphContext, x: Value, where: Value, new: Value) -> Value:
+    flat = (g.reshape(value, [value.numel]) for value in (x, where, new))
+    return g.reshape(g.op("ScatterElements", *flat), x.shape)
+
+
+@symbolic("alias::retype")
+def retype(g: GraphContext, x: Value, new: Value, view_name: str) -> Value:
+    refuse(f"It writes through a view of another dtype, made by {view_name}. Build a new tensor instead.")
+
+
+@symbolic("alias::unknown_write")
+def unknown_write(g: GraphContext, name: str, args: list[Any]) -> Value:
+    refuse("It writes to its arguments and has no form that returns new tensors instead. Call one that does.")
+
+
+def fit(g: GraphContext, value: Value, shape: dims.Shape) -> Value:
+    """The right side of an assignment, which may have spare leading axes of one, broadcast to `shape`."""
+    return g.expand(g.squeeze(value, range(value.rank - len(shape))), shape)
+
+
+@symbolic("aten::copy")
+def copy(g: GraphContext, x: Value, source: Value, non_blocking: bool = False) -> Value:
+    return fit(g, g.cast(source, x.dtype), x.shape)
+
+
+@symbolic("aten::select_scatter")
+def select_scatter(g: GraphContext, x: Value, source: Value, dim: int, index: Size) -> Value:
+    return _splice(g, x, g.unsqueeze(g.cast(source, x.dtype), [dim]), dim, g.wrap_index(index, x.shape[dim]))
+
+
+@symbolic("aten::slice_scatter")
+def slice_scatter(
+    g: GraphContext,
+    x: Value,
+    source: Value,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
+) -> Value:
+    source, size = g.cast(source, x.dtype), x.shape[dim]
+    if step == 1:
+        first = 0 if start is None else g.wrap_index(start, size)
+        return _splice(g, x, source, dim, dims.minimum(dims.maximum(first, 0), size))
+    # Each position along the axis reads either its old element or, further on in one joined tensor, its new one.
+    old = g.arange(size)
+    reads = g.op("ScatterElements", old, g.slice(old, 0, start, end, step), g.arange(source.shape[dim]) + size)
+    return g.op("Gather", g.concat([x, source], dim), reads, axis_i=dim % x.rank)
+
+
+def _splice(g: GraphContext, x: Value, piece: Value, dim: int, start: Size) -> Value:
+    end = start + piece.shape[dim]
+    before, after = g.narrow(x, dim, 0, start), g.narrow(x, dim, end, x.shape[dim] - end)
+    return g.assume_shape(g.concat([before, piece, after], dim), x.shape)

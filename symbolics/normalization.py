@@ -1,0 +1,131 @@
+"""Normalization layers. Half precision is widened inside them, as PyTorch does: a variance overflows float16."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.lowering.dims import Size, product
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
+from torch_onnx_legacy.tensors.dtypes import compute_dtype
+
+
+def _standardize(g: GraphContext, x: Value, axes: Sequence[int], eps: float) -> Value:
+    """In the order of operations that ONNX Runtime fuses back into one node."""
+    x = g.cast(x, compute_dtype(x.dtype))
+    centred = x - g.reduce("ReduceMean", x, axes, keepdim=True)
+    variance = g.reduce("ReduceMean", g.op("Pow", centred, 2), axes, keepdim=True)
+    return centred / g.op("Sqrt", variance + eps)
+
+
+def _affine(g: GraphContext, x: Value, weight: Value | None, bias: Value | None, dtype: torch.dtype) -> Value:
+    shape = x.shape
+    x = x if weight is None else x * g.cast(weight, x.dtype)
+    x = x if bias is None else x + g.cast(bias, x.dtype)
+    return g.cast(g.assume_shape(x, shape), dtype)
+
+
+def _per_channel(g: GraphContext, vector: Value | None, rank: int) -> Any:
+    return None if vector is None else g.unsqueeze(vector, range(1, rank - 1))
+
+
+def _or_default(g: GraphContext, vector: Value | None, default: int, like: Value) -> Value:
+    return g.full([like.shape[1]], default, like.dtype) if vector is None else g.cast(vector, like.dtype)
+
+
+@symbolic("aten::layer_norm", since=9)
+@parse_args("v", "none", "v", "v", "f")
+def layer_norm_9(
+    g: GraphContext, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
+    return _affine(g, _standardize(g, x, range(-len(shape), 0), eps), weight, bias, x.dtype)
+
+
+@symbolic("aten::layer_norm", since=17)
+@parse_args("v", "none", "v", "v", "f")
+def layer_norm_17(
+    g: GraphContext, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
+    if x.dtype == torch.float64 or any(v is not None and v.dtype != x.dtype for v in (weight, bias)):
+        return layer_norm_9(g, x, shape, weight, bias, eps)  # The operator's statistics and epsilon are float32.
+    weight = g.full(shape, 1, x.dtype) if weight is None else weight
+    return g.op("LayerNormalization", x, weight, bias, axis_i=-len(shape), epsilon_f=eps)
+
+
+@symbolic("aten::rms_norm")
+@parse_args("v", "none", "v", "f")
+def rms_norm(
+    g: GraphContext, x: Value, shape: list[Size], weight: Value | None = None, eps: float | None = None
+) -> Value:
+    wide = g.cast(x, compute_dtype(x.dtype))
+    mean_square = g.reduce("ReduceMean", g.op("Pow", wide, 2), range(-len(shape), 0), keepdim=True)
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    return _affine(g, wide / g.op("Sqrt", mean_square + eps), weight, None, x.dtype)
+
+
+@symbolic("aten::batch_norm")
+@parse_args("v", "v", "v", "v", "v", "b", "none", "f")
+def batch_norm(
+    g: GraphContext,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: Any,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if training:
+        normal = _standardize(g, x, [0, *range(2, x.rank)], eps)
+        return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)
+    wide = g.cast(x, torch.promote_types(x.dtype, variance.dtype))
+    weight, bias = _or_default(g, weight, 1, wide), _or_default(g, bias, 0, wide)
+    statistics = (g.cast(vector, wide.dtype) for vector in (mean, variance))
+    return g.cast(g.op("BatchNormalization", wide, weight, bias, *statistics, epsilon_f=eps), x.dtype)
+
+
+@symbolic("aten::instance_norm")
+@parse_args("v", "v", "v", "v", "v", "b", "none", "f")
+def instance_norm(
+    g: GraphContext,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    own_statistics: bool,
+    momentum: Any,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if not own_statistics:
+        return g.call("aten::batch_norm", x, weight, bias, mean, variance, False, momentum, eps)
+    if x.dtype == torch.float32 and x.rank > 2:
+        return g.op("InstanceNormalization", x, _or_default(g, weight, 1, x), _or_default(g, bias, 0, x), epsilon_f=eps)
+    normal = _standardize(g, x, range(2, x.rank), eps)
+    return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)
+
+
+@symbolic("aten::group_norm")
+@parse_args("v", "i", "v", "v", "f")
+def group_norm(g: GraphContext, x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+    grouped = g.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    normal = g.reshape(g.call("aten::instance_norm", grouped, None, None, None, None, True, 0, eps), x.shape)
+    return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)
+
+
+@symbolic("aten::norm_except_dim")
+@parse_args("v", "f", "i")
+def norm_except_dim(g: GraphContext, v: Value, order: float = 2, dim: int = 0) -> Value:
+    axes = [axis for axis in range(v.rank) if dim == -1 or axis != dim % v.rank]
+    if order == 2:
+        return g.reduce("ReduceL2", v, axes, keepdim=dim != -1)
+    return g.op("Pow", g.reduce("ReduceSum", g.op("Pow", g.op("Abs", v), order), axes, keepdim=dim != -1), 1 / order)
+
+
+@symbolic("aten::_weight_norm")
+@parse_args("v", "v", "i")
+def weight_norm(g: GraphContext, v: Value, gain: Value, dim: int = 0) -> Value:
+    return v * (gain / norm_except_dim(g, v, 2, dim))

@@ -1,0 +1,107 @@
+"""Views that keep every element: reshapes, permutations and broadcasts."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.lowering.inference import reshaped
+from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
+
+
+@symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")
+def reshape(g: GraphContext, x: Value, shape: list[Size]) -> Value:
+    return g.reshape(x, shape)
+
+
+@symbolic("aten::view.dtype")
+def view_as_dtype(g: GraphContext, x: Value, dtype: torch.dtype) -> Value:
+    if dtype != x.dtype:
+        refuse("ONNX cannot read a tensor's bits as another dtype. Use .to(dtype) if you mean to convert the values.")
+    return x
+
+
+@symbolic("aten::view_as", "aten::reshape_as")
+def reshape_as(g: GraphContext, x: Value, other: Value) -> Value:
+    return g.reshape(x, other.shape)
+
+
+@symbolic("aten::flatten", "aten::ravel")
+@parse_args("v", "i", "i")
+def flatten(g: GraphContext, x: Value, start: int = 0, end: int = -1) -> Value:
+    return g.flatten(x, start, end)
+
+
+@symbolic("aten::unflatten")
+@parse_args("v", "i", "none")
+def unflatten(g: GraphContext, x: Value, dim: int, sizes: list[Size]) -> Value:
+    axis = axis_of(x.rank, dim)
+    return g.reshape(x, [*x.shape[:axis], *reshaped((x.shape[axis],), sizes), *x.shape[axis + 1 :]])
+
+
+@symbolic("aten::unsqueeze")
+@parse_args("v", "i")
+def unsqueeze(g: GraphContext, x: Value, dim: int) -> Value:
+    return g.unsqueeze(x, [dim])
+
+
+@symbolic("aten::squeeze")
+@parse_args("v", "is")
+def squeeze(g: GraphContext, x: Value, chosen: list[int] | None = None) -> Value:
+    axes = [axis_of(x.rank, dim) for dim in (range(x.rank) if chosen is None else chosen) if x.rank]
+    return g.squeeze(x, [axis for axis in axes if g.decide(x.shape[axis], 1, "drops an axis if its size is 1")])
+
+
+@symbolic("aten::permute")
+@parse_args("v", "is")
+def permute(g: GraphContext, x: Value, order: list[int]) -> Value:
+    return g.transpose(x, order)
+
+
+@symbolic("aten::transpose")
+@parse_args("v", "i", "i")
+def transpose(g: GraphContext, x: Value, first: int, second: int) -> Value:
+    return g.swap_axes(x, first, second)
+
+
+@symbolic("aten::t", "aten::numpy_T", "aten::matrix_H")
+def reverse_axes(g: GraphContext, x: Value) -> Value:
+    return g.transpose(x, range(x.rank)[::-1])
+
+
+@symbolic("aten::mT", "aten::mH", "aten::adjoint")
+def transpose_matrices(g: GraphContext, x: Value) -> Value:
+    return g.swap_axes(x, -1, -2)
+
+
+@symbolic("aten::movedim")
+@parse_args("v", "is", "is")
+def movedim(g: GraphContext, x: Value, sources: list[int], destinations: list[int]) -> Value:
+    moved = {axis_of(x.rank, to): axis_of(x.rank, source) for source, to in zip(sources, destinations)}
+    others = (axis for axis in range(x.rank) if axis not in moved.values())
+    return g.transpose(x, [moved[axis] if axis in moved else next(others) for axis in range(x.rank)])
+
+
+@symbolic("aten::expand", "aten::broadcast_to")
+def expand(g: GraphContext, x: Value, shape: Sequence[Size]) -> Value:
+    return g.expand(x, [x.shape[axis] if size == -1 else size for axis, size in enumerate(shape, -len(shape))])
+
+
+@symbolic("aten::expand_as")
+def expand_as(g: GraphContext, x: Value, other: Value) -> Value:
+    return g.expand(x, other.shape)
+
+
+@symbolic("aten::broadcast_tensors")
+def broadcast_tensors(g: GraphContext, tensors: list[Value]) -> list[Value]:
+    return g.broadcast(*tensors)
+
+
+@symbolic("aten::repeat")
+def repeat(g: GraphContext, x: Value, counts: list[Size]) -> Value:
+    x = g.unsqueeze(x, range(len(counts) - x.rank))
+    for count in counts:
+        dims.assume_at_least(count, 0)
+    return x if all(count == 1 for count in counts) else g.op("Tile", x, counts)

@@ -1,0 +1,156 @@
+"""`F.interpolate`: as ONNX's Resize where that samples at PyTorch's positions, otherwise axis by axis with Gather."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+from torch_onnx_legacy.tensors.dtypes import compute_dtype
+
+_CUBIC_A = -0.75
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axis:
+    index: int
+    before: Size
+    after: Size
+    factor: float | None
+    """The caller's scale factor, which then sets the sampling positions in place of the sizes' ratio."""
+
+    @property
+    def whole_factor(self) -> int | None:
+        ratio = self.after // self.before
+        return ratio if isinstance(ratio, int) and self.before * ratio == self.after and self.follows_sizes else None
+
+    @property
+    def follows_sizes(self) -> bool:
+        if self.factor is None or (self.factor == int(self.factor)):
+            return True
+        return isinstance(self.before, int) and self.before * self.factor == self.after
+
+    def step(self, g: GraphContext, dtype: torch.dtype) -> Value:
+        """The distance in the input between two outputs."""
+        if self.factor is not None:
+            return g.constant(1 / self.factor, dtype)
+        return g.tensor(self.before, dtype) / g.tensor(self.after, dtype)
+
+
+def _axes(g: GraphContext, x: Value, sizes: list[Size] | None, factors: tuple[Any, ...]) -> list[_Axis]:
+    """`factors` is one list, or one optional number for each axis, by overload."""
+    given = factors[0] if factors and isinstance(factors[0], list) else factors
+    scales = g.require_constant([*given, None, None, None][: x.rank - 2])
+    if sizes is None:
+        sizes = [_scaled(g, size, scale) for size, scale in zip(x.shape[2:], scales)]
+    return [_Axis(axis, x.shape[axis], size, scale) for axis, (size, scale) in enumerate(zip(sizes, scales), 2)]
+
+
+def _scaled(g: GraphContext, size: Size, scale: float) -> Size:
+    numerator, denominator = float(scale).as_integer_ratio()
+    if denominator <= 1024:
+        return size * numerator // denominator
+    return g.call("number::trunc", g.call("number::mul", size, scale))
+
+
+def _resize(g: GraphContext, x: Value, axes: list[_Axis], **attributes: Any) -> Value:
+    factors, shape = [axis.whole_factor for axis in axes], [*x.shape[:2], *(axis.after for axis in axes)]
+    nothing = g.constant([], torch.float32) if g.opset < 13 else None
+    if None in factors:
+        return g.op("Resize", x, nothing, nothing, shape, **attributes)
+    scales = g.constant([1, 1, *factors], torch.float32)
+    if g.opset >= 11:
+        return g.op("Resize", x, nothing, scales, **attributes)
+    return g.op("Resize" if g.opset == 10 else "Upsample", x, scales, mode_s="nearest")
+
+
+def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None, *factors: Any) -> Value:
+    axes = _axes(g, x, sizes, factors)
+    if all(axis.whole_factor == 1 for axis in axes):
+        return x
+    if x.dtype != torch.float64 and all(_resize_picks_alike(g, axis, offset) for axis in axes):
+        return _resize(
+            g, x, axes, mode_s="nearest", coordinate_transformation_mode_s="asymmetric", nearest_mode_s="floor"
+        )
+    for axis in axes:
+        if axis.whole_factor != 1:
+            x = g.op("Gather", x, _nearest_positions(g, axis, offset), axis_i=axis.index)
+    return x
+
+
+def _nearest_positions(g: GraphContext, axis: _Axis, offset: float) -> Value:
+    outputs = g.arange(axis.after)
+    positions = g.cast((g.cast(outputs, torch.float32) + offset) * axis.step(g, torch.float32), torch.int64)
+    return g.op("Min", positions, axis.before - 1)
+
+
+def _resize_picks_alike(g: GraphContext, axis: _Axis, offset: float) -> bool:
+    """PyTorch multiplies by a float32 step and runtimes divide by its inverse, which can round to other elements."""
+    if not isinstance(axis.before, int) or not isinstance(axis.after, int):
+        return axis.whole_factor in range(1, 33)
+    if axis.whole_factor is None and g.opset < 11:
+        return False
+    wanted, outputs = _nearest_positions(g, axis, offset).const, np.arange(axis.after)
+    rounded = outputs.astype(np.float32) / (np.float32(axis.after) / np.float32(axis.before))
+    picks = (rounded.astype(np.int64), outputs * axis.before // axis.after)
+    return wanted is not None and all(wanted.tolist() == pick.tolist() for pick in picks)
+
+
+def _smooth(
+    mode: str, g: GraphContext, x: Value, sizes: list[Size] | None, align_corners: bool, *factors: Any
+) -> Value:
+    axes = _axes(g, x, sizes, factors)
+    if all(axis.whole_factor == 1 for axis in axes):
+        return x
+    is_plain = align_corners or all(axis.follows_sizes for axis in axes)
+    if is_plain and g.opset >= 11 and compute_dtype(x.dtype) == torch.float32:
+        coordinates = "align_corners" if align_corners else "half_pixel"
+        return _resize(g, x, axes, mode_s=mode, coordinate_transformation_mode_s=coordinates)
+    if not x.is_floating:
+        refuse("PyTorch interpolates integers in fixed point, which ONNX has no form for. Cast to float32 first.")
+    result = g.cast(x, compute_dtype(x.dtype))
+    for axis in reversed(axes):
+        result = result if axis.whole_factor == 1 else _interpolate_axis(g, result, axis, mode, align_corners)
+    return g.cast(result, x.dtype)
+
+
+def _interpolate_axis(g: GraphContext, x: Value, axis: _Axis, mode: str, align_corners: bool) -> Value:
+    outputs = g.cast(g.arange(axis.after), x.dtype)
+    if align_corners:
+        spans = g.tensor(axis.before - 1, x.dtype), g.op("Max", g.tensor(axis.after - 1, x.dtype), 1)
+        positions = outputs * (spans[0] / spans[1])
+    else:
+        positions = (outputs + 0.5) * axis.step(g, x.dtype) - 0.5
+    if mode == "linear":
+        if not axis.follows_sizes:  # PyTorch copies an axis whose size stays the same.
+            positions = g.op("Where", g.tensor(g.call("number::eq", axis.before, axis.after)), outputs, positions)
+        positions = g.op("Max", positions, 0)
+    below = g.op("Floor", positions)
+    t = g.unsqueeze(positions - below, range(1, x.rank - axis.index))
+    taps = {0: 1 - t, 1: t} if mode == "linear" else {-1: _far(t + 1), 0: _near(t), 1: _near(1 - t), 2: _far(2 - t)}
+    terms = [
+        g.op("Gather", x, g.clip(g.cast(below, torch.int64) + shift, 0, axis.before - 1), axis_i=axis.index) * weight
+        for shift, weight in taps.items()
+    ]
+    return functools.reduce(lambda a, b: a + b, terms)
+
+
+def _near(t: Value) -> Value:
+    """Keys' cubic kernel within a distance of one."""
+    return ((_CUBIC_A + 2) * t - (_CUBIC_A + 3)) * t * t + 1
+
+
+def _far(t: Value) -> Value:
+    return _CUBIC_A * (((t - 5) * t + 8) * t - 4)
+
+
+for _count in (1, 2, 3):
+    symbolic(f"aten::upsample_nearest{_count}d")(functools.partial(_nearest, 0.0))
+    symbolic(f"aten::_upsample_nearest_exact{_count}d")(functools.partial(_nearest, 0.5))
+symbolic("aten::upsample_linear1d", "aten::upsample_bilinear2d", "aten::upsample_trilinear3d")(
+    functools.partial(_smooth, "linear")
+)
+symbolic("aten::upsample_bicubic2d")(functools.partial(_smooth, "cubic"))

@@ -1,0 +1,60 @@
+"""Export PyTorch models to ONNX at the opset you ask for.
+
+The public interface is `__all__` here and in `symbolic_helper`; every other name is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torch_onnx_legacy.errors import (
+    CaptureError,
+    ExportError,
+    ExportWarning,
+    FrozenValueError,
+    FrozenValueWarning,
+    InvalidArgumentError,
+    RunError,
+    UnsupportedOperatorError,
+    WriteError,
+)
+from torch_onnx_legacy.version import __version__
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy import symbolic_helper
+    from torch_onnx_legacy.exporter import export
+    from torch_onnx_legacy.lowering.registry import symbolic
+    from torch_onnx_legacy.options import TrainingMode
+    from torch_onnx_legacy.program import ONNXProgram
+
+__all__ = [
+    "CaptureError",
+    "ExportError",
+    "ExportWarning",
+    "FrozenValueError",
+    "FrozenValueWarning",
+    "InvalidArgumentError",
+    "ONNXProgram",
+    "RunError",
+    "TrainingMode",
+    "UnsupportedOperatorError",
+    "WriteError",
+    "__version__",
+    "export",
+    "symbolic",
+    "symbolic_helper",
+]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_HOMES = {"export": "exporter", "symbolic": "lowering.registry", "TrainingMode": "options", "ONNXProgram": "program"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "symbolic_helper":
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

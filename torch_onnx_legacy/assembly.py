@@ -1,0 +1,81 @@
+"""Puts lowered nodes, names and weights together into a finished ONNX model."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.interface import Axes
+from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering.lower import InputSpec, Lowered
+from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.passes.dead_nodes import live_nodes
+from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights
+from torch_onnx_legacy.passes.names import Namer, name_nodes
+from torch_onnx_legacy.passes.pipeline import clean_up
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.tensors.weights import Weight, weight_of
+from torch_onnx_legacy.version import __version__
+
+# The lowest IR version for the opsets from each key on. Old runtimes refuse a higher one than they know.
+_IR_VERSIONS = {7: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9}
+
+
+def assemble(
+    lowered: Lowered,
+    inputs: Sequence[InputSpec],
+    output_names: Sequence[str],
+    output_axes: Sequence[Axes],
+    options: Options,
+) -> tuple[ir.Model, dict[str, Weight]]:
+    """The model, and its weights by name."""
+    for order, (handle, name) in enumerate(lowered.stored_names.items()):
+        handle.meta["name"], handle.meta["order"] = name, order
+    sources, results = ([value.builder.handle(value) for value in side] for side in (lowered.inputs, lowered.outputs))
+    nodes = live_nodes(lowered.nodes, results)
+    graph = ir.Graph(sources, results, nodes=nodes, opset_imports={"": options.opset}, name="main_graph")
+    clean_up(graph, options)
+    place_constants(graph, options)
+
+    labels = _Labels(inputs, lowered.outputs, output_axes)
+    for handle, value, spec in zip(graph.inputs, lowered.inputs, inputs):
+        labels.describe(handle, value, spec.name, spec.dynamic_axes)
+    for handle, value, name, axes in zip(graph.outputs, lowered.outputs, output_names, output_axes):
+        labels.describe(handle, value, name, axes)
+    names = Namer([*(spec.name for spec in inputs), *output_names])
+    weights = place_weights(graph, options, names)
+    name_nodes(graph, names)
+
+    model = ir.Model(
+        graph,
+        ir_version=_IR_VERSIONS[max(first for first in _IR_VERSIONS if first <= options.opset)],
+        producer_name="torch_onnx_legacy",
+        producer_version=__version__,
+        metadata_props=dict(options.metadata),
+    )
+    return model, {name: weight for name, value in weights.items() if (weight := weight_of(value))}
+
+
+class _Labels:
+    """The text for dynamic sizes: the user's name, else a formula in the inputs' names, else a new name."""
+
+    def __init__(self, inputs: Sequence[InputSpec], outputs: Sequence[Value], output_axes: Sequence[Axes]) -> None:
+        given = [*(spec.dynamic_axes for spec in inputs), *output_axes]
+        self._namer = Namer(label for axes in given for label in axes.values())
+        self._unnamed: dict[dims.Size, str] = {
+            value.shape[axis]: label for value, axes in zip(outputs, output_axes) for axis, label in axes.items()
+        }
+
+    def describe(self, handle: ir.Value, value: Value, name: str, axes: Mapping[int, str]) -> None:
+        handle.name, handle.type = name, ir.TensorType(TO_ONNX[value.dtype])
+        sizes = [axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)]
+        handle.shape = ir.Shape(sizes)
+
+    def _text(self, size: dims.Size, new_name: str) -> int | str:
+        if isinstance(size, int):
+            return size
+        if (label := dims.label(size)) is not None:
+            return label
+        if size not in self._unnamed:
+            self._unnamed[size] = self._namer.unique(new_name)
+        return self._unnamed[size]

@@ -1,0 +1,84 @@
+"""Undoes a forward pass's in-place writes to tensors that existed before it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# These update running statistics although their schemas declare no write.
+_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+
+
+class Interrupted(BaseException):
+    """Unwinds the tracing thread when its caller has been interrupted."""
+
+
+@functools.cache
+def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
+    """The arguments that an operator writes, and whether its results are new memory."""
+    schema = operator._schema
+    arguments = enumerate(schema.arguments)
+    written = [(index, a.name) for index, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    allocates = all(result.alias_info is None for result in schema.returns) and "unsafe" not in schema.name
+    return written, allocates
+
+
+class WriteJournal(TorchDispatchMode):
+    """Copies a storage just before the first write to it, so that weights which are only read cost nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.interrupted = False
+        self._settled: set[int] = set()  # Storages that are new, or already saved.
+        self._undo: list[Callable[[], Any]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator imports Dynamo, which takes a second.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.interrupted:
+            raise Interrupted
+        written, allocates = _effects(func)
+        for index, name in written:
+            target = args[index] if index < len(args) else kwargs.get(name)
+            for tensor in target if isinstance(target, (list, tuple)) else (target,):
+                self._save(tensor, torch.Tag.inplace_view in func.tags or index >= len(args))
+        if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
+            self._save(args[3])
+            self._save(args[4])
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if allocates and type(result) is torch.Tensor and result.layout == torch.strided:
+            self._settled.add(torch._C._storage_address(result))
+        return result
+
+    def _save(self, tensor: Any, may_reshape: bool = False) -> None:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            return
+        if may_reshape:
+            self.save_data(tensor)
+        if (address := torch._C._storage_address(tensor)) not in self._settled:
+            self._settled.add(address)
+            storage = tensor.untyped_storage()
+            self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
+
+    @property
+    def writes(self) -> int:
+        return len(self._undo)
+
+    def save_data(self, tensor: torch.Tensor) -> None:
+        """Remember the tensor's shape, and which storage it has."""
+        data = torch._C.TensorBase.data  # type: ignore[attr-defined]
+        self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() != saved.nbytes():
+        storage.resize_(saved.nbytes())
+    storage.copy_(saved)

@@ -1,0 +1,82 @@
+"""Decides which Python numbers among the arguments become inputs, and which only steer Python code.
+
+A number can only be traced in the guise of a tensor, which `flag is True` and `isinstance(n, int)` see through.
+So a trace with the plain numbers comes first, and a trace with disguised ones counts only if its results agree.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.trace import Trace, trace
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
+from torch_onnx_legacy.source.graph import variables
+from torch_onnx_legacy.source.mutation import resolve_mutation
+from torch_onnx_legacy.structure import Structure
+
+# ONNX fixes these in a node's attributes, so a number that reaches one shapes the graph itself.
+_STRUCTURAL = frozenset(
+    ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "axis", "chunks", "groups", "num_groups")
+) | {"kernel_size", "stride", "padding", "dilation", "upscale_factor", "downscale_factor"}
+
+
+def capture(model: Any, leaves: Sequence[Any], structure: Structure, training: TrainingMode) -> Trace:
+    """The model's pure source graph."""
+
+    def run(numbers: frozenset[int]) -> Trace:
+        result = trace(model, leaves, structure, numbers, training)
+        resolve_mutation(result.graph)
+        remove_dead_code(result.graph)
+        return result
+
+    def attempt(numbers: frozenset[int]) -> Trace | None:
+        """A faithful trace in which those of `numbers` that reach the outputs, and no others, are inputs."""
+        if not numbers:
+            return plain
+        try:
+            result = run(numbers)
+        except CaptureError:
+            return None
+        if not _agree(result, plain):
+            return None
+        used = numbers & _computed_with(result)
+        return result if used == numbers else attempt(used)
+
+    plain = run(frozenset())
+    numbers = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
+    if (best := attempt(frozenset(numbers))) is not None:
+        return best
+    best = plain
+    for position in numbers if len(numbers) > 1 else ():
+        best = attempt(frozenset(numbers).intersection([*best.positions, position])) or best
+    return best
+
+
+def _computed_with(result: Trace) -> set[int]:
+    """The positions of the inputs that the outputs are computed from."""
+    graph = result.graph
+    live = needed_for(graph, graph.outputs)
+    used = {*variables(graph.outputs), *(var for node in live for var in variables(node.args))}
+    structural = set()
+    for node in reversed(graph.nodes):
+        if node.operator.name.startswith("number::") and not structural.isdisjoint(node.outputs):
+            structural.update(variables(node.args))
+        elif node in live:
+            bound = zip(node.operator.parameters, node.args)
+            structural.update(variables(arg for parameter, arg in bound if parameter.name in _STRUCTURAL))
+    return {position for position, var in zip(result.positions, graph.inputs) if var in used and var not in structural}
+
+
+def _agree(first: Trace, second: Trace) -> bool:
+    if first.result_structure.paths() != second.result_structure.paths():
+        return False
+    for a, b in zip(first.results, second.results):
+        a, b = (torch.as_tensor(leaf).detach() for leaf in (a, b))
+        a, b = (leaf.dequantize() if leaf.is_quantized else leaf for leaf in (a, b))
+        # The disguise may change a result's type, which lowering puts right, and with it the last digits.
+        if a.shape != b.shape or not torch.allclose(a.to(b.dtype), b, rtol=1e-5, atol=1e-6, equal_nan=True):
+            return False
+    return True

@@ -1,0 +1,32 @@
+"""Temporary changes to torch, each undone when its `ExitStack` closes."""
+
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+_ABSENT = object()
+
+
+def set_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    previous = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    if previous is _ABSENT:
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, previous)
+
+
+def _redirect(*args: Any, _replacement: Any, **kwargs: Any) -> Any:
+    return _replacement(*args, **kwargs)
+
+
+def replace_body(undo: ExitStack, function: Any, replacement: Callable[..., Any]) -> None:
+    """Make `function` call `replacement(original, ...)`, also for those who imported it by name."""
+    original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    keywords = {"_replacement": lambda *args, **kwargs: replacement(original, *args, **kwargs)}
+    for name, value in (("__code__", _redirect.__code__), ("__defaults__", None), ("__kwdefaults__", keywords)):
+        undo.callback(setattr, function, name, getattr(function, name))
+        setattr(function, name, value)
+    set_attribute(undo, function, "__wrapped__", original)  # Keeps `inspect` on the real source and signature.

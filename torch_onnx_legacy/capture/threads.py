@@ -1,0 +1,65 @@
+"""Runs a trace in a thread of its own, since a failed trace can corrupt the tracer's thread-local state for good."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def run_in_fresh_thread(work: Callable[[], T], interrupt: Callable[[], None]) -> T:
+    """Call `work` with this thread's torch settings. If the wait is interrupted, `interrupt` must make it stop."""
+    outcome: dict[str, Any] = {}
+    settings = _thread_settings()
+    context = contextvars.copy_context()
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                for setting in settings:
+                    stack.enter_context(setting())
+                outcome["result"] = context.run(work)
+        except BaseException as error:
+            outcome["error"] = error
+        finally:
+            done.set()
+
+    thread = threading.Thread(target=run, name="torch_onnx_legacy trace", daemon=True)
+    thread.start()
+    try:
+        done.wait()
+    except BaseException:
+        interrupt()
+        done.wait()  # The model cannot be restored while it still runs.
+        raise
+    thread.join()
+    if "error" in outcome:
+        raise outcome.pop("error")
+    return outcome["result"]
+
+
+def _thread_settings() -> list[Callable[[], Any]]:
+    settings: list[Callable[[], Any]] = [torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad]
+
+    def autocast(device: str, dtype: torch.dtype) -> Callable[[], Any]:
+        return lambda: torch.autocast(device, dtype, cache_enabled=False)  # A cached cast would be a constant.
+
+    settings += [autocast(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
+    if (default := torch.get_default_device()).type != "cpu":
+        settings.append(lambda: default)
+    if torch.cuda.is_initialized():
+        stream = torch.cuda.current_stream()
+        settings += [lambda: torch.cuda.device(stream.device), lambda: torch.cuda.stream(stream)]
+    return settings
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Torch without the caller's autograd, autocast or default device, for computing constants."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        yield

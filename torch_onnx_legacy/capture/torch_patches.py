@@ -1,0 +1,113 @@
+"""Changes to modules, autograd Functions and a few of torch's functions during a trace."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.onnx
+from torch import nn
+
+from torch_onnx_legacy.capture.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.recorder import active, in_tracing_thread
+from torch_onnx_legacy.source.graph import Scope
+
+
+def patch_torch(undo: ExitStack) -> None:
+    set_attribute(undo, nn.Module, "_slow_forward", _forward_in_scope)
+    _inline_functions(undo)
+    replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
+    replace_body(undo, F.interpolate, _interpolate)
+    replace_body(undo, nn.modules.transformer._detect_is_causal_mask, _is_causal)
+    # Attention's fast paths are fused operators on nested tensors.
+    replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
+    if "torch._dynamo" in sys.modules:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    undo.enter_context(warnings.catch_warnings())
+    # The recorder reports the reads that matter; the tracer would warn of all.
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+    warnings.filterwarnings("ignore", message="To copy construct from a tensor")
+
+
+def _forward_in_scope(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (recorder := active()) is None:
+        return module.forward(*args, **kwargs)
+    paths = recorder.state.paths
+    if id(module) not in paths:
+        recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
+    outer = recorder.reader.scope
+    recorder.switch_scope(Scope(paths[id(module)], outer))
+    try:
+        return module.forward(*args, **kwargs)
+    finally:
+        recorder.switch_scope(outer)
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for subclass in type.__subclasses__(base):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _inline_functions(undo: ExitStack) -> None:
+    def inline(function: type) -> None:
+        if (forward := vars(function).get("forward")) is not None:
+            wrapper = _traced_forward(getattr(forward, "__func__", forward))
+            set_attribute(
+                undo, function, "forward", (classmethod if isinstance(forward, classmethod) else staticmethod)(wrapper)
+            )
+
+    for function in dict.fromkeys(_subclasses(torch.autograd.Function)):
+        inline(function)
+    set_attribute(undo, torch.autograd.Function, "__init_subclass__", classmethod(inline))
+
+
+def _traced_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer's own record of a Function's body is in the wrong order, and aborts on closures.
+
+    So the Function's node moves behind its body, which leaves that record empty and the body in the main graph.
+    """
+
+    @functools.wraps(forward)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        recorder = active()
+        node = recorder.reader.last_node() if recorder else None
+        if recorder is None or node is None or node.kind() != "prim::PythonOp" or node.outputsSize():
+            return forward(*args, **kwargs)
+        result = forward(*args, **kwargs)
+        results = result if isinstance(result, tuple) else (result,)
+        recorder.reader.note_function(node, [recorder.arg(x) if isinstance(x, torch.Tensor) else x for x in results])
+        with recorder.paused():
+            recorder.reader.move_to_end(node)
+        return result
+
+    return wrapper
+
+
+def _interpolate(
+    original: Callable[..., Any],
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    """While tracing, `F.interpolate` works out a size from a scale in float32, and eager code does so in float64."""
+    recorder = active()
+    if recorder and size is None and scale_factor is not None and (recompute_scale_factor or mode == "area"):
+        scales = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * (input.dim() - 2)
+        sizes = [input.size(axis) * scale for axis, scale in enumerate(scales, 2)]
+        size = [recorder.compute("trunc", length, frame=sys._getframe()) for length in sizes]
+        scale_factor = recompute_scale_factor = None
+    return original(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+
+
+def _is_causal(original: Callable[..., bool], mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
+    return is_causal is True if active() else original(mask, is_causal, size)

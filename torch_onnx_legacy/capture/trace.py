@@ -1,0 +1,114 @@
+"""One traced call of a model, after which the model and torch are as they were."""
+
+import contextlib
+import dataclasses
+import threading
+import traceback
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.journal import WriteJournal
+from torch_onnx_legacy.capture.model_state import ModelState
+from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.tensor_patches import patch_tensors
+from torch_onnx_legacy.capture.threads import run_in_fresh_thread
+from torch_onnx_legacy.capture.torch_patches import patch_torch
+from torch_onnx_legacy.errors import CaptureError, ExportError
+from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.source.graph import Graph, Var, hint_of
+from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.structure import Structure, flatten
+
+_ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
+
+
+@dataclasses.dataclass
+class Trace:
+    graph: Graph
+    positions: list[int]
+    """For each of the graph's inputs, its position among the arguments' leaves."""
+    results: list[Any]
+    result_structure: Structure
+
+
+class _Finished(Exception):
+    """Leaves the tracer before its own clean-ups, which cost time and whose result is not used."""
+
+
+def trace(
+    model: Any, leaves: Sequence[Any], structure: Structure, traced_numbers: Collection[int], training: TrainingMode
+) -> Trace:
+    """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
+
+    Python numbers at the positions `traced_numbers` become inputs; the model gets the others as they are.
+    """
+    if in_tracing_thread():
+        raise CaptureError("export() was called by a model that is itself being exported.")
+    state, journal = ModelState(training), WriteJournal()
+    traces: list[Trace] = []
+
+    def forward() -> None:
+        recorder = Recorder(state, journal)
+        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
+        inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
+        with journal:
+            recorder.adopt(lambda: state.adopt_model(model))
+            args, kwargs = structure.fill(inputs)
+            result = model(*args, **kwargs)
+        with recorder.paused():
+            results, result_structure = flatten(result)
+        graph = recorder.reader.graph
+        graph.outputs = [recorder.arg(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in results]
+        recorder.finish()
+        traces.append(Trace(graph, positions, results, result_structure))
+        raise _Finished
+
+    def work() -> None:
+        try:
+            torch._C._create_graph_by_tracing(forward, (), lambda _: "", False, False)  # type: ignore[attr-defined]
+        except _Finished:
+            pass
+        finally:
+            journal.undo()
+
+    with _ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+        undo.callback(state.restore)
+        undo.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+        )
+        patch_torch(undo)
+        patch_tensors(undo)
+        try:
+            run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
+        except ExportError:
+            raise
+        except Exception as error:
+            raise CaptureError(_describe(error)) from error
+    return traces.pop()
+
+
+def _add_input(recorder: Recorder, leaf: Any) -> torch.Tensor:
+    with recorder.paused():
+        if isinstance(leaf, torch.Tensor):
+            # A copy, since the model may write to it, and one tensor may be passed for two arguments.
+            tensor = leaf.detach().clone()
+            var = Var(hint_of(tensor))
+            recorder.reader.from_inputs.add(var)
+        else:
+            tensor, var = number_tensor(leaf), Var(number=leaf)
+    recorder.reader.graph.inputs.append(var)
+    return recorder.represent(tensor, var)
+
+
+def _describe(error: Exception) -> str:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    location = user_location("".join(f"{frame.filename}({frame.lineno}): {frame.name}\n" for frame in frames))
+    where = f"\n  {location}" if location else ""
+    if "Cannot insert a Tensor that requires grad as a constant" in str(error):
+        return (
+            f"The model uses a tensor that requires grad and belongs to none of its modules.{where}\n"
+            "  Register it as a parameter of the model, or detach it."
+        )
+    return f"The model raised an error on the example arguments.{where}\n  {type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""From an ONNX graph to bytes and files, one weight at a time."""

@@ -1,0 +1,107 @@
+"""Saves a model so that a failure or an interruption leaves existing files as they were."""
+
+import contextlib
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.encoding import writer
+from torch_onnx_legacy.errors import InvalidArgumentError, WriteError
+from torch_onnx_legacy.progress import progress_bar
+
+
+def checked_destination(f: Any, external_data: bool | None) -> Any:
+    """`f` as a `Path` or as the binary file that it is, after every check that needs no model."""
+    if isinstance(f, (str, bytes, os.PathLike)):
+        return _checked_path(os.fsdecode(f))
+    if not hasattr(f, "write"):
+        raise InvalidArgumentError(f"f must be a path or a binary file, not {type(f).__name__}.")
+    if isinstance(f, io.TextIOBase):
+        raise InvalidArgumentError("f is a text file, and an ONNX model is binary: open it with mode 'wb'.")
+    if getattr(f, "closed", False) is True or (isinstance(f, io.BufferedReader | io.FileIO) and not f.writable()):
+        raise InvalidArgumentError("f is not open for writing: open it with mode 'wb'.")
+    if external_data:
+        raise InvalidArgumentError("external_data=True writes a second file beside the first, so f must be a path.")
+    return f
+
+
+def _checked_path(text: str) -> Path:
+    path = Path(text)
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"f must be the path of a file, not {text!r}.")
+    if os.path.isdir(path) or text.endswith(("/", os.sep)):
+        raise InvalidArgumentError(f"f must be the path of a file, but {text!r} is a folder.")
+    if not os.path.isdir(path.parent):
+        raise InvalidArgumentError(f"The folder {str(path.parent)!r} does not exist, so {text!r} cannot be written.")
+    return path
+
+
+def too_large_for_a_buffer(size: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"The model takes {size / 2**30:.1f} GB and one ONNX message holds at most 2 GB. "
+        "Save it to a path, so that its weights can go into a data file beside it."
+    )
+
+
+def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
+    destination = checked_destination(f, external_data)
+    encoding = None if external_data else writer.Encoding(model)
+    if encoding is None or writer.byte_count(encoding.parts) > writer.LARGEST_MESSAGE:
+        if encoding is not None and not isinstance(destination, Path):
+            raise too_large_for_a_buffer(writer.byte_count(encoding.parts))
+        encoding = writer.Encoding(model, data_name=f"{destination.name}.data")
+    size = writer.byte_count(encoding.parts)
+    if size > writer.LARGEST_MESSAGE:
+        raise WriteError(
+            "The graph alone takes over 2 GB, which no ONNX file can hold. Let its weights be initializers."
+        )
+    try:
+        with progress_bar("Writing", size + writer.byte_count(encoding.data_parts), "B") as advance:
+            if not isinstance(destination, Path):
+                writer.write(encoding.parts, destination, advance)
+                return
+            data = (
+                {destination.with_name(f"{destination.name}.data"): encoding.data_parts} if encoding.data_parts else {}
+            )
+            _replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
+    except (OSError, ValueError) as error:
+        name = repr(str(destination)) if isinstance(destination, Path) else "the file"
+        raise WriteError(f"Could not write {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[[int], Any]) -> None:
+    """Write every file under a temporary name, then rename all, or none."""
+    with contextlib.ExitStack() as clean_up:
+        ready = {}
+        for path, parts in contents.items():
+            if path.exists() and not path.is_file():  # A device or a pipe, which a rename would destroy.
+                with open(path, "wb") as file:
+                    writer.write(parts, file, advance)
+                continue
+            ready[path] = temporary = _temporary_name(path, clean_up)
+            with open(temporary, "xb") as file:
+                writer.write(parts, file, advance)
+            if path.exists():
+                shutil.copymode(path, temporary)
+        with contextlib.ExitStack() as roll_back:
+            for path in list(ready)[:-1]:
+                if os.path.lexists(path):
+                    os.replace(path, backup := _temporary_name(path, clean_up))
+                    roll_back.callback(os.replace, backup, path)
+                else:
+                    roll_back.callback(path.unlink, missing_ok=True)
+            for path, temporary in ready.items():
+                os.replace(temporary, path)
+            roll_back.pop_all()
+
+
+def _temporary_name(path: Path, clean_up: contextlib.ExitStack) -> Path:
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    clean_up.callback(temporary.unlink, missing_ok=True)
+    return temporary

@@ -1,0 +1,50 @@
+"""A model as text for people to read: a line for each input, weight, node and output."""
+
+import json
+from typing import Any
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.encoding.writer import initializers
+from torch_onnx_legacy.tensors.weights import Weight
+
+_MOST_ELEMENTS = 8
+
+
+def to_text(model: ir.Model) -> str:
+    graph = model.graph
+    lines = [f"ONNX model, opset {graph.opset_imports['']}, IR version {model.ir_version}"]
+    lines += [f"metadata {_quoted(key)} = {_quoted(text)}" for key, text in model.metadata_props.items()]
+    lines += [f"input {_name(value)}: {_type(value.dtype, value.shape)}" for value in graph.inputs]
+    lines += [
+        f"weight {_name(graph.initializers[n])}: {_type(w.dtype, w.shape)}" for n, w in initializers(model).items()
+    ]
+    for node in graph:
+        arguments = [*map(_name, node.inputs), *(f"{k}={_attribute(a.value)}" for k, a in node.attributes.items())]
+        lines.append(f"  {', '.join(map(_name, node.outputs))} = {node.op_type}({', '.join(arguments)})")
+    lines += [f"output {_name(value)}: {_type(value.dtype, value.shape)}" for value in graph.outputs]
+    return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _name(value: ir.Value | None) -> str:
+    if value is None or value.name is None:
+        return "_"
+    return value.name if value.name.isprintable() and not set(value.name) & set(' ,()"=:') else _quoted(value.name)
+
+
+def _type(dtype: ir.DataType | None, shape: ir.Shape | None) -> str:
+    sizes = "..." if shape is None else ", ".join(str(s) if str(s).isprintable() else _quoted(str(s)) for s in shape)
+    return f"{'?' if dtype is None else dtype.numpy().name}[{sizes}]"
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, Weight):
+        elements = f" {value.evaluate().tolist()}" if value.numel <= _MOST_ELEMENTS else ""
+        return _type(value.dtype, value.shape) + elements
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_attribute, value))}]"
+    return _quoted(value) if isinstance(value, str) else f"{value:.7g}" if isinstance(value, float) else str(value)

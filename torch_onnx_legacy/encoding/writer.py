@@ -1,0 +1,115 @@
+"""Writes a model's protobuf encoding without ever holding its weights' bytes in one message.
+
+The graph without weights is serialized as usual. Each weight's field is framed by hand, in protobuf's own order, so
+that the bytes equal those of the whole message.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from torch_onnx_legacy.tensors.weights import Weight, weight_of
+
+LARGEST_MESSAGE = 2**31 - 1
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
+_SMALLEST_EXTERNAL = 1024  # Bytes. Runtimes read small tensors while they load the graph.
+_ALIGNMENT = 4096  # Lets a runtime map the data file.
+
+Part = bytes | Weight
+
+
+class Encoding:
+    """The pieces of a model's file, and of its data file if `data_name` names one."""
+
+    def __init__(self, model: ir.Model, data_name: str | None = None) -> None:
+        self.data_parts: list[Part] = []
+        self._data_size = 0
+        head, nodes, edges, tail = _sections(model)
+        graph: list[Part] = [nodes.SerializeToString()]
+        for name, weight in initializers(model).items():
+            external = data_name is not None and weight.byte_count >= _SMALLEST_EXTERNAL
+            tensor = self._external(name, weight, data_name or "") if external else _inline(name, weight)
+            graph += _field(_INITIALIZER, tensor)
+        graph.append(edges.SerializeToString())
+        self.parts = [head.SerializeToString(), *_field(_GRAPH, graph), tail.SerializeToString()]
+
+    def _external(self, name: str, weight: Weight, data_name: str) -> list[Part]:
+        gap = -self._data_size % _ALIGNMENT
+        header = _header(name, weight)
+        for key, value in (("location", data_name), ("offset", self._data_size + gap), ("length", weight.byte_count)):
+            header.external_data.add(key=key, value=str(value))
+        header.data_location = onnx.TensorProto.EXTERNAL
+        self.data_parts += [bytes(gap), weight]
+        self._data_size += gap + weight.byte_count
+        return [header.SerializeToString()]
+
+
+def initializers(model: ir.Model) -> Mapping[str, Weight]:
+    return {name: weight for name, value in model.graph.initializers.items() if (weight := weight_of(value))}
+
+
+def byte_count(parts: list[Part]) -> int:
+    return sum(part.byte_count if isinstance(part, Weight) else len(part) for part in parts)
+
+
+def blocks(parts: list[Part]) -> Iterator[bytes | memoryview]:
+    for part in parts:
+        yield from part.blocks() if isinstance(part, Weight) else (part,)
+
+
+def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
+    for block in blocks(parts):
+        rest = memoryview(block)
+        while rest:
+            written = file.write(rest)
+            # An unbuffered file may take only a part; other objects return nothing.
+            rest = rest[written if isinstance(written, int) else len(rest) :]
+        advance(len(block))
+
+
+def without_weights(model: ir.Model) -> onnx.ModelProto:
+    """The model, with initializers that have a name, a type and a shape but no bytes."""
+    proto, nodes, edges, tail = _sections(model)
+    proto.graph.MergeFrom(nodes)
+    proto.graph.initializer.extend(_header(name, weight) for name, weight in initializers(model).items())
+    proto.graph.MergeFrom(edges)
+    proto.MergeFrom(tail)
+    return proto
+
+
+def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.GraphProto, onnx.ModelProto]:
+    """The fields before the graph, the graph's before and after its initializers, and those after the graph."""
+    graph = model.graph
+    head = onnx.ModelProto(
+        ir_version=model.ir_version, producer_name=model.producer_name, producer_version=model.producer_version
+    )
+    nodes, edges, tail = onnx.GraphProto(name=graph.name), onnx.GraphProto(), onnx.ModelProto()
+    for node in graph:
+        ir.serde.serialize_node_into(nodes.node.add(), node)
+    for field, values in ((edges.input, graph.inputs), (edges.output, graph.outputs)):
+        for value in values:
+            ir.serde.serialize_value_into(field.add(), value)
+    for domain, version in graph.opset_imports.items():
+        tail.opset_import.add(domain=domain, version=version)
+    for key, text in model.metadata_props.items():
+        tail.metadata_props.add(key=key, value=text)
+    return head, nodes, edges, tail
+
+
+def _header(name: str, weight: Weight) -> onnx.TensorProto:
+    return onnx.TensorProto(dims=weight.sizes, data_type=int(weight.dtype), name=name)
+
+
+def _inline(name: str, weight: Weight) -> list[Part]:
+    return [_header(name, weight).SerializeToString(), *_field(_RAW_DATA, [weight])]
+
+
+def _field(number: int, parts: list[Part]) -> list[Part]:
+    return [_varint(number << 3 | 2) + _varint(byte_count(parts)), *parts]
+
+
+def _varint(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])

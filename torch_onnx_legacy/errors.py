@@ -1,0 +1,41 @@
+"""The errors and warnings that an export raises."""
+
+
+class ExportError(RuntimeError):
+    """The base of every error that this package raises."""
+
+
+class InvalidArgumentError(ExportError, ValueError, TypeError):
+    """An argument has the wrong type or value, or names something that does not exist."""
+
+
+class CaptureError(ExportError):
+    """The model could not be traced. Its own exception, if it raised one, is the cause."""
+
+
+class FrozenValueError(CaptureError):
+    """Python code read an input's values, so the trace holds for the example alone."""
+
+
+class UnsupportedOperatorError(ExportError):
+    """Some operators have no exact form at the opset. `operators` lists their qualified names."""
+
+    def __init__(self, message: str, operators: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.operators = operators
+
+
+class WriteError(ExportError, OSError):
+    """The file could not be written. An existing file is left as it was."""
+
+
+class RunError(ExportError):
+    """ONNX Runtime is missing, or could not run the program on these arguments."""
+
+
+class ExportWarning(UserWarning):
+    """The base of every warning that this package gives."""
+
+
+class FrozenValueWarning(ExportWarning):
+    """Python code fixed something that should follow the inputs, such as a size along a dynamic axis."""

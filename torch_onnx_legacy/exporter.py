@@ -1,0 +1,123 @@
+"""`export`: checks its arguments, then takes a model through every stage."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.arguments import Signature, example_arguments
+from torch_onnx_legacy.assembly import assemble
+from torch_onnx_legacy.capture.number_inputs import capture
+from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.encoding import files, writer
+from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
+from torch_onnx_legacy.interface import Interface
+from torch_onnx_legacy.lowering.lower import InputSpec, lower
+from torch_onnx_legacy.options import (
+    DEFAULT_OPSET,
+    Options,
+    TrainingMode,
+    checked_metadata,
+    checked_opset,
+    checked_training,
+)
+from torch_onnx_legacy.program import Destination, ONNXProgram
+from torch_onnx_legacy.runtime import Calling
+from torch_onnx_legacy.source.location import format_stack
+
+
+def export(
+    model: torch.nn.Module | Callable[..., Any],
+    args: Any = (),
+    f: Destination | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    opset_version: int | None = DEFAULT_OPSET,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool | None = None,
+    do_constant_folding: bool = True,
+    training: Any = TrainingMode.EVAL,
+    verbose: bool | None = False,
+    external_data: bool | None = None,
+    defer_weight_export: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    allow_frozen_values: bool = False,
+) -> ONNXProgram:
+    """Export a model to ONNX at exactly `opset_version`, or raise an `ExportError` that says what would work.
+
+    Args:
+        model: A module or a plain function. It is called on the example, and left as it was.
+        args: The example: a tensor, or a tuple of arguments. A dict in its last position holds keyword arguments.
+        f: A path or a binary file to write to. With None, nothing is written.
+        kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.
+        opset_version: The opset of the file.
+        input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
+        output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
+        dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
+        export_params: With False, the `state_dict`'s tensors are inputs, and the file does not hold them.
+        keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
+        do_constant_folding: With False, what is computed from weights alone stays in the graph as nodes.
+        training: The mode in which the model is traced: `TrainingMode.EVAL`, `TRAINING` or `PRESERVE`.
+        verbose: With True, print the graph.
+        external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
+        defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
+        metadata: Text to store as the model's metadata properties.
+        allow_frozen_values: With True, Python code that reads an input's values gets a warning and not an error.
+            The file then holds only for inputs on which that code does what it did on the example.
+    """
+    if not callable(model) or isinstance(model, type):
+        raise InvalidArgumentError(f"model must be a module or a function, not {_describe(model)}.")
+    options = Options(
+        opset=checked_opset(opset_version),
+        export_params=bool(export_params),
+        keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
+        do_constant_folding=bool(do_constant_folding),
+        training=checked_training(training),
+        allow_frozen_values=bool(allow_frozen_values),
+        metadata=checked_metadata(metadata),
+    )
+    if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
+        _require_small(model)
+    signature = Signature.of(model)
+    example = example_arguments(signature, args, kwargs)
+    interface = Interface(example.names, example.leaves, input_names, output_names, dynamic_axes)
+
+    traced = capture(model, example.leaves, example.structure, options.training)
+    if not traced.results:
+        raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
+    interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
+    traced.results.clear()
+    inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
+    with plain_torch():
+        lowered = lower(traced.graph, inputs, options, format_stack(sys._getframe(1)))
+        onnx_model, weights = assemble(lowered, inputs, interface.output_names, interface.output_axes, options)
+    for message, category in ((interface.label_warning(), ExportWarning), (lowered.warning, FrozenValueWarning)):
+        if message:
+            warnings.warn(message, category, stacklevel=2)
+
+    input_of = {example.names[position]: spec.name for position, spec in zip(traced.positions, inputs)}
+    steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
+    calling = Calling(signature, input_of, {**example.constants, **steering}, traced.result_structure)
+    program = ONNXProgram(onnx_model, weights, calling, bool(defer_weight_export))
+    if verbose:
+        print(program)
+    if f is not None:
+        program.save(f, external_data=external_data)
+    return program
+
+
+def _describe(model: Any) -> str:
+    return f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+
+
+def _require_small(model: Any) -> None:
+    """Refuse, before the trace, a model whose parameters cannot fit into a buffer."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    if (size := sum(p.nbytes for p in parameters if not torch.nn.parameter.is_lazy(p))) > writer.LARGEST_MESSAGE:
+        raise files.too_large_for_a_buffer(size)

@@ -1,0 +1,139 @@
+"""The names and dynamic axes of the file's inputs and outputs."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.options import is_text
+from torch_onnx_legacy.passes.names import Namer
+
+Axes = dict[int, str]
+
+
+class Interface:
+    """Checks all that it can when it is made, before the model runs, and the outputs once they are known."""
+
+    def __init__(
+        self, defaults: Sequence[str], leaves: Sequence[Any], input_names: Any, output_names: Any, dynamic_axes: Any
+    ) -> None:
+        given = _checked_names("input_names", input_names)
+        self._given_outputs = _checked_names("output_names", output_names)
+        _require_distinct([*given, *self._given_outputs])
+        _require_enough("input", given, len(leaves))
+        if set(given) == set(defaults[: len(given)]) or set(given) == set(defaults):
+            given = list(defaults[: len(given)])  # They name the arguments themselves, in another order.
+        self._namer = Namer([*given, *self._given_outputs])
+        self.input_names = given + [self._namer.unique(name) for name in defaults[len(given) :]]
+        self._axes = _checked_axes(dynamic_axes)
+        known = [*self.input_names, *self._given_outputs]
+        self._require_known((name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)), known)
+        self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
+        self._input_shapes = [_shape(leaf) for leaf in leaves]
+        self.output_names: list[str] = []
+        self.output_axes: list[Axes] = []
+        self._output_shapes: list[Sequence[int]] = []
+
+    def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
+        _require_enough("output", self._given_outputs, len(shapes))
+        defaults = ["output"] if len(shapes) == 1 else [f"output_{index}" for index in range(len(shapes))]
+        self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
+        self._require_known(self._axes, [*self.input_names, *self.output_names])
+        self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]
+        self._output_shapes = list(shapes)
+
+    def label_warning(self) -> str | None:
+        """Says which names stand for different sizes in the example itself."""
+        uses: dict[str, dict[str, int]] = {}
+        names, shapes = [*self.input_names, *self.output_names], [*self._input_shapes, *self._output_shapes]
+        for name, axes, shape in zip(names, [*self.input_axes, *self.output_axes], shapes):
+            for axis, label in axes.items():
+                uses.setdefault(label, {})[f"axis {axis} of {name!r}"] = shape[axis]
+        clashes = [
+            f"The dynamic axis {label!r} has different sizes in the example: "
+            + ", ".join(f"{size} on {place}" for place, size in sizes.items())
+            + "."
+            for label, sizes in uses.items()
+            if len(set(sizes.values())) > 1
+        ]
+        advice = "ONNX Runtime takes axes with one name to be equal, and may fail on them. Give each its own name."
+        return "\n".join([*clashes, advice]) if clashes else None
+
+    def _axes_of(self, name: str, shape: Sequence[int]) -> Axes:
+        axes: Axes = {}
+        for axis, label in self._axes.get(name, {}).items():
+            if not -len(shape) <= axis < len(shape):
+                raise InvalidArgumentError(
+                    f"dynamic_axes names axis {axis} of {name!r}, which has only {len(shape)} axes: {list(shape)}."
+                )
+            if axes.setdefault(axis % len(shape), label) != label:
+                raise InvalidArgumentError(f"dynamic_axes names axis {axis % len(shape)} of {name!r} twice.")
+        return axes
+
+    @staticmethod
+    def _require_known(names: Iterable[str], known: Sequence[str]) -> None:
+        for name in names:
+            if name not in known:
+                guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
+                raise InvalidArgumentError(
+                    f"dynamic_axes names {name!r}, which is no input or output. Their names are {list(known)}.{guess}"
+                )
+
+
+def _shape(leaf: Any) -> Sequence[int]:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def _checked_names(option: str, names: Any) -> list[str]:
+    if names is None:
+        return []
+    if isinstance(names, (str, bytes, set, frozenset)) or not isinstance(names, Iterable):
+        raise InvalidArgumentError(f"{option} must be a list of strings, not {names!r}.")
+    names = list(names)
+    for name in names:
+        if not is_text(name) or not name:
+            raise InvalidArgumentError(f"Each of {option} must be a string that is not empty, which {name!r} is not.")
+    return names
+
+
+def _require_distinct(names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise InvalidArgumentError(f"The name {name!r} is a duplicate: each input and output needs its own.")
+        seen.add(name)
+
+
+def _require_enough(side: str, names: Sequence[str], count: int) -> None:
+    if len(names) > count:
+        raise InvalidArgumentError(
+            f"{side}_names has {len(names)} names, but the model has {count} {side}{'s' * (count != 1)}: "
+            f"{list(names[count:])} would name nothing."
+        )
+
+
+def _checked_axes(dynamic_axes: Any) -> dict[str, Axes]:
+    if dynamic_axes is None:
+        return {}
+    if not isinstance(dynamic_axes, Mapping):
+        raise InvalidArgumentError(
+            f"dynamic_axes must be a dict such as {{'x': {{0: 'batch'}}}}, not {dynamic_axes!r}."
+        )
+    checked = {}
+    for name, axes in dynamic_axes.items():
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"The keys of dynamic_axes are names of inputs and outputs, unlike {name!r}.")
+        if not isinstance(axes, (Mapping, list, tuple, range)):
+            raise InvalidArgumentError(f"dynamic_axes[{name!r}] must be a list of axes or a dict, not {axes!r}.")
+        for axis in axes:
+            if not isinstance(axis, numbers.Integral) or isinstance(axis, bool):
+                raise InvalidArgumentError(f"dynamic_axes[{name!r}] has {axis!r} where an axis's number belongs.")
+        if not isinstance(axes, Mapping):
+            axes = {axis: f"{name}_dynamic_axes_{count}" for count, axis in enumerate(dict.fromkeys(axes), 1)}
+        for label in axes.values():
+            if not is_text(label) or not label:
+                raise InvalidArgumentError(f"dynamic_axes[{name!r}] has {label!r} where an axis's name belongs.")
+        checked[name] = {int(axis): label for axis, label in axes.items()}
+    return checked

@@ -1,0 +1,46 @@
+"""Node attributes, from the keywords of `g.op`: `axis_i`, `alpha_f`, `mode_s` and `value_t`, or lists of such."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.tensors.weights import Weight
+
+_Type = ir.AttributeType
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float, "s": str, "t": lambda t: t.detach().cpu()}
+_TYPES = {int: (_Type.INT, _Type.INTS), float: (_Type.FLOAT, _Type.FLOATS), str: (_Type.STRING, _Type.STRINGS)}
+
+
+def parse(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The attributes by their ONNX names, lists as tuples. A keyword whose value is None is left out."""
+    attributes = {}
+    for keyword, value in keywords.items():
+        name, _, suffix = keyword.rpartition("_")
+        if suffix not in _CONVERSIONS or not name:
+            raise TypeError(f"the attribute {keyword!r} needs a suffix for its type: _i, _f, _s or _t")
+        if value is not None:
+            convert = _CONVERSIONS[suffix]
+            attributes[name] = tuple(map(convert, value)) if isinstance(value, (list, tuple, range)) else convert(value)
+    return attributes
+
+
+def identity(attributes: dict[str, Any]) -> Hashable:
+    """Equal for attributes that are the same."""
+    return tuple(
+        (name, (value.dtype, repr(value.tolist())) if isinstance(value, torch.Tensor) else value)
+        for name, value in attributes.items()
+    )
+
+
+def to_ir(attributes: dict[str, Any]) -> list[ir.Attr]:
+    return [_attribute(name, value) for name, value in attributes.items()]
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    if isinstance(value, torch.Tensor):
+        return ir.Attr(name, _Type.TENSOR, Weight.of(value, is_constant=True))
+    if isinstance(value, tuple):
+        return ir.Attr(name, _TYPES[type(value[0]) if value else int][1], value)
+    return ir.Attr(name, _TYPES[type(value)][0], value)

@@ -1,0 +1,319 @@
+"""Builds ONNX nodes one at a time: checked against the opset, typed, folded where fixed, and never twice."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.lowering import attributes as attrs
+from torch_onnx_legacy.lowering import dims, equivalents
+from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
+from torch_onnx_legacy.lowering.inference import Call, infer_shapes
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.schemas import Binding, Schema, bind, schema_at
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value, known_ints
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.source.graph import Scope
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS
+from torch_onnx_legacy.tensors.weights import Weight
+
+FOLD_LIMIT = 1 << 18
+"""A folded result has at most this many elements, or as many as its inputs."""
+_SPELL_OUT_LIMIT = 1024  # A larger constant that repeats along an axis is stored once and expanded.
+_BFLOAT16_SINCE = 13
+_RANDOM = frozenset(
+    ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+)
+_NEVER_REUSED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
+
+
+class Builder:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.opset = options.opset
+        self.nodes: list[ir.Node] = []
+        self.scope = Scope()
+        self.holders: dict[Dim, tuple[Value, int]] = {}
+        """For each dynamic size, the first tensor that has it, and on which axis."""
+        self._reserved: list[str] = []
+        self._reusable: dict[Hashable, Any] = {}
+        self._serials = itertools.count()
+
+    def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+        """Add a node and return its output, or a tuple of them if `outputs` is more than one.
+
+        An input is a value, None, a Python number, a size, or a list of numbers; numbers take the dtype that the
+        operator needs. Attributes end in their type: `axis_i`, `alpha_f`, `mode_s`, `value_t`.
+        """
+        results = self.node(op_type.removeprefix("onnx::"), inputs, attrs.parse(attributes), outputs)
+        return results[0] if outputs == 1 else tuple(results)
+
+    def node(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[Value]:
+        if op_type == "Constant":
+            return [self.constant(attributes["value"])]
+        schema = schema_at(op_type, self.opset)
+        values = self._as_values(schema, inputs)
+        key = (op_type, values, attrs.identity(attributes), count)
+        if (results := self._reusable.get(key)) is None:
+            results = self._simplified(op_type, values, attributes, count) or self._legal(
+                op_type, schema, values, attributes, count
+            )
+            if op_type not in _NEVER_REUSED:
+                self._reusable[key] = results
+        return results
+
+    def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        """A fixed tensor, from a tensor, a Python number or nested lists of numbers. Floats default to float32."""
+        if isinstance(value, torch.Tensor):
+            tensor = value.detach().to("cpu", dtype)
+            if tensor.numel() > 16:
+                return self._new_constant(tensor)
+            key: Hashable = (tensor.dtype, tensor.shape, repr(tensor.tolist()))
+        elif (key := (dtype, repr(value))) in self._reusable:
+            return self._reusable[key]
+        else:
+            exact = torch.tensor(value, dtype=torch.float64 if _holds_floats(value, dtype) else None)
+            self._reusable[key] = self.constant(exact, dtype or (torch.float32 if exact.is_floating_point() else None))
+        if key not in self._reusable:
+            self._reusable[key] = self._new_constant(tensor)
+        return self._reusable[key]
+
+    def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        """Any argument as a tensor."""
+        raise NotImplementedError
+
+    def leaf(self, dtype: torch.dtype, shape: Sequence[Size | None], origin: Origin) -> Value:
+        """A value that no node produces: an input, or a weight."""
+        value = Value(self, dtype, None, origin)
+        value.handle = ir.Value()
+        return self.assume_shape(value, shape)
+
+    def symbol(self) -> Symbol:
+        """A new size, about which nothing is known."""
+        return Symbol(f"s{next(self._serials):06}")
+
+    def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
+        """Give `value` the shape that PyTorch guarantees and inference cannot see. None keeps the inferred size."""
+        if value.const is not None:
+            return value
+        known = value.shape if value.has_rank else (None,) * len(shape)
+        if len(known) != len(shape):
+            raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")
+        sizes = []
+        for axis, (size, inferred) in enumerate(zip(shape, known)):
+            if isinstance(size, int) and isinstance(inferred, int) and size != inferred:
+                raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")
+            if size is None or isinstance(inferred, int):
+                size = self.symbol().dim() if inferred is None else inferred
+            if isinstance(size, Dim) and size not in self.holders:
+                dims.assume_at_least(size, 0)
+                self.holders[size] = value, axis
+            sizes.append(size)
+        value._shape = tuple(sizes)
+        return value
+
+    def copy(self, value: Value) -> Value:
+        """An Identity node, which is neither folded nor shared: each of the graph's outputs needs a name of its own."""
+        return self._legal("Identity", schema_at("Identity", self.opset), [value], {}, 1)[0]
+
+    @contextlib.contextmanager
+    def trial(self, opset: int) -> Iterator[None]:
+        """Build at another opset, to see whether that works. The graph is of no use afterwards."""
+        saved = self.opset, self._reusable
+        self.opset, self._reusable = opset, {}
+        try:
+            yield
+        finally:
+            self.opset, self._reusable = saved
+
+    def skip_names(self, *op_types: str) -> None:
+        """Count names in this scope as taken, by nodes that PyTorch's TorchScript exporter adds here and we do not."""
+        self._reserved += op_types
+
+    def handle(self, value: Value) -> ir.Value:
+        """The place of `value` in the graph, which a constant gets on first use."""
+        if value.handle is None:
+            assert value.const is not None
+            value.handle = self._place(value.const)
+        return value.handle
+
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        if dtype not in TO_ONNX:
+            refuse(f"ONNX has no tensors of {dtype_name(dtype)} at this opset.")
+        if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
+            refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
+
+    def _new_constant(self, tensor: torch.Tensor) -> Value:
+        value = Value(self, tensor.dtype, tuple(tensor.shape), Origin.CONSTANT)
+        value.const = tensor
+        return value
+
+    def _place(self, tensor: torch.Tensor) -> ir.Value:
+        self.check_dtype(tensor.dtype)
+        if tensor.numel() > _SPELL_OUT_LIMIT and (compact := _without_repeats(tensor)).numel() < tensor.numel():
+            inputs = self.constant(compact), self.constant(list(tensor.shape))
+            return self.handle(self._legal("Expand", schema_at("Expand", self.opset), inputs, {}, 1)[0])
+        weight = Weight.of(tensor, is_constant=True)
+        digest = hashlib.blake2b()
+        for block in weight.blocks():
+            digest.update(block)
+        key = (tensor.dtype, tensor.shape, digest.digest())
+        if key not in self._reusable:
+            self._reusable[key] = ir.Value(const_value=weight)
+        return self._reusable[key]
+
+    def _as_values(self, schema: Schema | None, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        if all(x is None or type(x) is Value for x in inputs):
+            return tuple(inputs)
+        variables = [schema.input_variable(index) if schema else "T" for index in range(len(inputs))]
+        dtypes = {variable: x.dtype for variable, x in zip(variables[::-1], inputs[::-1]) if isinstance(x, Value)}
+        values = []
+        for variable, x in zip(variables, inputs):
+            if isinstance(x, (*SCALAR_TYPES, list, tuple, torch.Tensor)):
+                only = schema.allowed[variable] if schema else ()
+                is_exponent = schema is not None and schema.op_type == "Pow"
+                x = self.tensor(x, next(iter(only)) if len(only) == 1 else dtypes.get("T" if is_exponent else variable))
+            elif x is not None and not isinstance(x, Value):
+                refuse(f"It does not support arguments of the kind {type(x).__name__}.")
+            values.append(x)
+        return tuple(values)
+
+    def _simplified(
+        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+    ) -> Sequence[Value] | None:
+        """The outputs, if they need no node."""
+        if op_type == "Cast" and FROM_ONNX.get(attributes["to"]) == inputs[0].dtype:
+            return inputs
+        if op_type == "Shape" and not attributes and inputs[0].has_rank and dims.is_static(inputs[0].shape):
+            return [self.constant(list(inputs[0].shape), torch.int64)]
+        if op_type not in EVALUATORS or any(x is not None and x.const is None for x in inputs):
+            return None
+        if op_type == "Split" and "split" not in attributes and len(inputs) == 1:
+            return None
+        if (schema := schema_at(op_type, 20)) is not None:
+            shape = infer_shapes(schema, Call(inputs, attributes, count), lambda: attrs.to_ir(attributes))[0]
+            limit = max(FOLD_LIMIT, sum(x.const.numel() for x in inputs if x is not None))
+            if shape is not None and None not in shape and dims.product(shape) > limit:  # type: ignore[arg-type]
+                return None
+        try:
+            result = EVALUATORS[op_type](*(x if x is None else x.const for x in inputs), **attributes)
+        except (RuntimeError, IndexError, TypeError):
+            return None  # PyTorch has no kernel for this dtype or form, so the node stays.
+        return [self.constant(tensor) for tensor in ([result] if isinstance(result, torch.Tensor) else result)]
+
+    def _legal(
+        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+    ) -> Sequence[Value]:
+        """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
+        dtypes = tuple(None if x is None else x.dtype for x in inputs)
+        binding = bind(op_type, self.opset, dtypes, tuple(attributes)) if schema else None
+        if schema and binding and not binding.gaps:
+            return self._emit(schema, binding, inputs, attributes, count)
+        for dtype in filter(None, dtypes):
+            self.check_dtype(dtype)
+        rewrite = equivalents.REWRITES.get(op_type)
+        if rewrite is not None and (result := rewrite(self, *inputs, **attributes)) is not None:
+            return [result] if isinstance(result, Value) else result
+        if schema is None or binding is None:
+            refuse(f"ONNX has no {op_type} operator at this opset.")
+        wider = equivalents.wider_dtypes(schema, binding)
+        widened = [self._cast(x, wider.get(schema.input_variable(index))) for index, x in enumerate(inputs)]
+        results = self.node(op_type, widened, attributes, count)
+        variables = map(schema.output_variable, range(count))
+        return [self._cast(x, binding.dtypes[v] if v in wider else None) for x, v in zip(results, variables)]
+
+    def _cast(self, x: Any, dtype: torch.dtype | None) -> Any:
+        return x if x is None or dtype is None else self.node("Cast", [x], {"to": int(TO_ONNX[dtype])}, 1)[0]
+
+    def _emit(
+        self, schema: Schema, binding: Binding, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+    ) -> list[Value]:
+        op_type, ir_attributes = schema.op_type, attrs.to_ir(attributes)
+        dtypes = [_output_dtype(schema, binding, attributes, inputs, index) for index in range(count)]
+        for dtype in dtypes:
+            self.check_dtype(dtype)
+        shapes = infer_shapes(schema, Call(inputs, attributes, count), lambda: ir_attributes)
+        node = ir.Node(
+            "", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, num_outputs=count
+        )
+        node.meta["scope"] = self.scope
+        if self._reserved:
+            node.meta["skipped_names"], self._reserved = self._reserved, []
+        self.nodes.append(node)
+        origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
+        origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin
+        results = []
+        for handle, dtype, shape in zip(node.outputs, dtypes, shapes):
+            results.append(value := Value(self, dtype, None, origin))
+            value.handle, value.producer = handle, Producer(op_type, tuple(inputs), attributes)
+            if shape is not None:
+                self.assume_shape(value, shape)
+                if origin <= Origin.PARAMETER and dims.is_static(value.shape):  # A pass may fold it into a weight.
+                    handle.meta["type"] = dtype, value.shape
+        results[0].contents = _contents(op_type, inputs, attributes, results[0])
+        return results
+
+
+def _holds_floats(value: Any, dtype: torch.dtype | None) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(_holds_floats(item, dtype) for item in value)
+    return isinstance(value, float) or (dtype is not None and dtype.is_floating_point)
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    for axis in range(tensor.dim()):
+        first = tensor.narrow(axis, 0, 1)
+        if tensor.stride(axis) == 0 or (
+            torch.equal(first.expand_as(tensor), tensor)
+            and (not tensor.is_floating_point() or torch.equal(first.signbit().expand_as(tensor), tensor.signbit()))
+        ):
+            tensor = first
+    return tensor
+
+
+def _output_dtype(
+    schema: Schema, binding: Binding, attributes: dict[str, Any], inputs: Sequence[Any], index: int
+) -> torch.dtype:
+    variable = schema.output_variable(index)
+    if variable in binding.dtypes:
+        return binding.dtypes[variable]
+    if len(schema.allowed[variable]) == 1:
+        return next(iter(schema.allowed[variable]))
+    for name in ("to", "dtype", "output_datatype"):
+        if name in attributes:
+            return FROM_ONNX[attributes[name]]
+    if "value" in attributes:
+        return attributes["value"].dtype
+    if schema.op_type.endswith("Like") or schema.op_type == "Bernoulli":
+        return inputs[0].dtype
+    return {"Multinomial": torch.int32, "QuantizeLinear": torch.uint8}.get(schema.op_type, torch.float32)
+
+
+def _contents(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], result: Value) -> dims.Shape | None:
+    """Follows sizes through the nodes with which symbolics take shapes apart and put them together."""
+    if result.dtype != torch.int64 or result.origin is not Origin.SIZE or not result.has_rank or result.rank > 1:
+        return None
+    if op_type == "Shape":
+        return inputs[0].shape[attributes.get("start") : attributes.get("end")] if inputs[0].has_rank else None
+    known: list[Any] = [known_ints(x) for x in inputs]
+    if None in known:
+        return None
+    if op_type in ("Unsqueeze", "Squeeze", "Reshape", "Identity"):
+        return known[0]
+    if op_type == "Concat":
+        return sum(known, ())
+    if op_type == "Gather" and dims.is_static(known[1]):
+        return tuple(known[0][index] for index in known[1])
+    if op_type in _ARITHMETIC and len(known[0]) == len(known[1]):
+        return tuple(map(_ARITHMETIC[op_type], *known))
+    return None
+
+
+_ARITHMETIC = {"Add": lambda a, b: a + b, "Sub": lambda a, b: a - b, "Mul": lambda a, b: a * b}

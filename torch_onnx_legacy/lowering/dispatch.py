@@ -1,0 +1,137 @@
+"""Lowers one call of a PyTorch operator: by computing it, by its symbolic, or by its decomposition."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.lowering import registry
+from torch_onnx_legacy.lowering.builder import FOLD_LIMIT
+from torch_onnx_legacy.lowering.context import GraphContext
+from torch_onnx_legacy.lowering.dims import Dim
+from torch_onnx_legacy.lowering.refusal import Refusal, refuse
+from torch_onnx_legacy.lowering.registry import Entry
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
+from torch_onnx_legacy.source.graph import Node, Operator
+
+# They say where and how a tensor is stored, which is the runtime's business.
+_STORAGE_OPTIONS = frozenset(("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"))
+# Their results are not fixed by their arguments.
+_UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
+
+
+class NoSymbolic(Refusal):
+    def __init__(self) -> None:
+        super().__init__("")
+
+
+Fallback = Callable[[Node, list[Any]], Sequence[Any]]
+
+
+def lower_call(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
+    """The values of the node's outputs."""
+    operator = node.operator
+    entry = registry.lookup(operator.name, operator.overload, g.opset)
+    result = _computed(g, node, args) if entry is None or entry.is_built_in else None
+    if result is None:
+        if entry is None:
+            return fallback(node, _with_tensors(g, operator, args, ()))
+        promoted = entry.promotion.positions if entry.promotion else (0,) if operator.name == "aten::to" else ()
+        g.output_count = len(node.outputs)
+        result = g.invoke(entry, *_arrange(entry, operator, _with_tensors(g, operator, args, promoted)))
+    results = result if isinstance(result, (list, tuple)) else [result]
+    if len(results) != len(node.outputs):
+        raise TypeError(f"the symbolic gave {len(results)} results for {len(node.outputs)}")
+    return results
+
+
+def _with_tensors(g: GraphContext, operator: Operator, args: list[Any], except_at: Sequence[int]) -> list[Any]:
+    """Numbers as 0-d tensors where the schema wants a tensor, unless type promotion is about to convert them."""
+    args = list(args)
+    for position, is_list in _tensor_positions(operator):
+        if position in except_at or position >= len(args):
+            continue
+        if is_list:
+            args[position] = [g.tensor(item) if isinstance(item, SCALAR_TYPES) else item for item in args[position]]
+        elif isinstance(args[position], SCALAR_TYPES):
+            args[position] = g.tensor(args[position])
+    return args
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_positions(operator: Operator) -> list[tuple[int, bool]]:
+    return [(position, p.type != "Tensor") for position, p in enumerate(operator.parameters) if "Tensor" in p.type]
+
+
+def _arrange(entry: Entry, operator: Operator, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A schema's keyword-only arguments go by name where the symbolic has that name, and by position otherwise."""
+    keywords = _keywords(entry, operator, len(args))
+    positional = [arg for position, arg in enumerate(args) if position not in keywords]
+    return positional, {name: args[position] for position, name in keywords.items() if name}
+
+
+@functools.lru_cache(maxsize=4096)
+def _keywords(entry: Entry, operator: Operator, count: int) -> dict[int, str | None]:
+    """By position, the names of the arguments that go by name; None for those that are dropped."""
+    taken = entry.signature.parameters
+    keywords: dict[int, str | None] = {}
+    for position, parameter in enumerate(operator.parameters[:count]):
+        if parameter.keyword_only and parameter.name in taken:
+            keywords[position] = parameter.name
+        elif parameter.keyword_only and parameter.name in _STORAGE_OPTIONS:
+            keywords[position] = None
+    try:
+        entry.signature.bind(None, *range(count - len(keywords)), **dict.fromkeys(filter(None, keywords.values())))
+    except TypeError:
+        names = ", ".join(parameter.name for parameter in operator.parameters)
+        refuse(f"Its symbolic takes {_plain(entry.signature)}, which does not fit {operator.full_name}({names}).")
+    return keywords
+
+
+def _plain(signature: inspect.Signature) -> str:
+    return f"({', '.join(signature.parameters)})"
+
+
+class _NotFixed(Exception):
+    pass
+
+
+def _fixed(arg: Any) -> Any:
+    if isinstance(arg, Value) and arg.const is not None:
+        return arg.const
+    if isinstance(arg, list):
+        return [_fixed(item) for item in arg]
+    if isinstance(arg, torch.device):
+        return torch.device("cpu")
+    if arg is None or isinstance(arg, (int, float, complex, str, torch.dtype, torch.memory_format, torch.layout)):
+        return arg
+    raise _NotFixed
+
+
+def _computed(g: GraphContext, node: Node, args: list[Any]) -> Any:
+    """The result from eager PyTorch, if the export fixes all arguments."""
+    operator = node.operator
+    if args and (isinstance(args[0], (Dim, Number)) or (isinstance(args[0], Value) and args[0].const is None)):
+        return None
+    if operator.function is None or operator.is_random or operator.name.startswith(_UNINITIALIZED):
+        return None
+    if not operator.name.startswith("aten::") or "quantize" in operator.name:
+        return None
+    try:
+        fixed = [_fixed(arg) for arg in args]
+    except _NotFixed:
+        return None
+    limit = max(FOLD_LIMIT, sum(arg.numel() for arg in fixed if isinstance(arg, torch.Tensor)))
+    if any(output.hint is not None and math.prod(output.hint.sizes) > limit for output in node.outputs):
+        return None
+    try:
+        result = operator.run([*fixed])
+    except (RuntimeError, TypeError):
+        return None  # A number where this overload insists on a tensor, or a kernel that only the GPU has.
+    tensors = result if isinstance(result, (list, tuple)) else [result]
+    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_complex() for t in tensors):
+        return None
+    return [g.constant(tensor) for tensor in tensors]

@@ -1,0 +1,88 @@
+"""What lowering has to tell the user, gathered over the whole graph and put into words once."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
+from torch_onnx_legacy.source.graph import Node
+from torch_onnx_legacy.source.location import user_location
+
+_MOST_LINES = 10
+
+
+@dataclasses.dataclass
+class Unsupported:
+    name: str
+    node: Node | None
+    reason: str
+    works_from: int | None
+    cause: Exception | None = None
+    uses: int = 1
+
+
+class Findings:
+    def __init__(self, opset: int, caller: str) -> None:
+        self._opset = opset
+        self._caller = caller  # The stack of the call to `export`, for a model that has no code of the user's.
+        self.unsupported: dict[tuple[str, str], Unsupported] = {}
+        self.frozen_sizes: dict[str, str] = {}
+        self.frozen_data: dict[str, str] = {}
+
+    def line(self, node: Node | None) -> str:
+        location = user_location(node.stack if node else "") or user_location(self._caller)
+        return str(location) if location else "(no Python line is known)"
+
+    def unsupported_error(self) -> UnsupportedOperatorError:
+        names = tuple(dict.fromkeys(found.name for found in self.unsupported.values()))
+        lines = [f"{_count(len(names), 'operator')} cannot be exported at opset {self._opset}."]
+        for found in self.unsupported.values():
+            module = (found.node.scope.path if found.node else "") or "the model's own forward"
+            lines.append(f"  {found.name} ({_count(found.uses, 'use')}), {'first ' * (found.uses > 1)}in {module}")
+            lines += [f"    {text}" for text in (self.line(found.node), found.reason, self._way_out(found)) if text]
+        error = UnsupportedOperatorError("\n".join(lines), names)
+        error.__cause__ = next((found.cause for found in self.unsupported.values() if found.cause), None)
+        return error
+
+    def _way_out(self, found: Unsupported) -> str:
+        if found.works_from is not None:
+            return f"Supported from opset {found.works_from}: pass opset_version={found.works_from}."
+        if found.reason and found.cause is None:
+            return ""
+        register = f'@torch_onnx_legacy.symbolic("{found.name}", since={self._opset})'
+        return f"Supported at no opset: use other operators here, or register a symbolic with {register}."
+
+    def frozen_data_error(self) -> FrozenValueError:
+        return FrozenValueError(
+            f"{self._frozen_data_text()}\nKeep the value in tensors (torch.where for a branch, .item() for a number). "
+            "If it is the same for all your inputs, pass allow_frozen_values=True."
+        )
+
+    def _frozen_data_text(self) -> str:
+        return _listing(
+            "Python code reads the example's values, so the file would be wrong for others.", self.frozen_data
+        )
+
+    def warning(self) -> str | None:
+        parts = [self._frozen_data_text()] if self.frozen_data else []
+        if self.frozen_sizes:
+            headline = "The example's sizes are frozen into the file, which may be wrong at other sizes."
+            parts.append(_listing(headline, self.frozen_sizes))
+            parts.append("Keep sizes as `x.shape[i]`, without int(), len() or a branch, or make that axis static.")
+        return "\n".join(parts) or None
+
+
+def describe_axes(axes: Iterable[str]) -> str:
+    return " and ".join(sorted(axes)) or "a size that is known only at run time"
+
+
+def _listing(headline: str, findings: dict[str, str]) -> str:
+    lines = [headline]
+    for line, what in list(findings.items())[:_MOST_LINES]:
+        lines += [f"  {line}", f"    This line {what}."]
+    if len(findings) > _MOST_LINES:
+        lines.append(f"  and {_count(len(findings) - _MOST_LINES, 'more line')}")
+    return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

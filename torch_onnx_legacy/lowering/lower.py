@@ -1,0 +1,219 @@
+"""Walks a pure source graph and builds the ONNX nodes for it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.lowering import dims, frozen
+from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
+from torch_onnx_legacy.lowering.dims import Dim, Size
+from torch_onnx_legacy.lowering.dispatch import NoSymbolic, lower_call
+from torch_onnx_legacy.lowering.findings import Findings, Unsupported
+from torch_onnx_legacy.lowering.refusal import Refusal
+from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
+from torch_onnx_legacy.options import MAX_OPSET, Options
+from torch_onnx_legacy.progress import progress_bar
+from torch_onnx_legacy.source.dead_code import needed_for
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Stored, Var, substitute, variables
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.tensors.weights import Weight
+
+
+class InputSpec(NamedTuple):
+    name: str
+    dynamic_axes: Mapping[int, str]
+
+
+@dataclasses.dataclass
+class Lowered:
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[ir.Node]
+    stored_names: dict[ir.Value, str]
+    warning: str | None
+
+
+def lower(graph: Graph, inputs: Sequence[InputSpec], options: Options, caller: str) -> Lowered:
+    lowering = _Lowering(graph, options, caller)
+    token = CURRENT.set(lowering.g)
+    try:
+        return lowering.run(inputs)
+    finally:
+        CURRENT.reset(token)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, options: Options, caller: str) -> None:
+        self.graph = graph
+        self.g = GraphContext(options)
+        self.findings = Findings(options.opset, caller)
+        self._values: dict[Var, Any] = {}
+        self._retyped: set[Var] = (
+            set()
+        )  # Their dtype is not the trace's, where sizes were tensors and promoted as such.
+        self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
+
+    def run(self, specs: Sequence[InputSpec]) -> Lowered:
+        g, graph, findings = self.g, self.graph, self.findings
+        inputs = [self._input(var, spec) for var, spec in zip(graph.inputs, specs)]
+        essential = needed_for(graph, graph.outputs)
+        with progress_bar("Converting", len(graph.nodes), " operators") as advance:
+            for node in graph.nodes:
+                g.scope = node.scope
+                self._lower(node, node in essential)
+                advance(1)
+        g.scope = Scope()
+        outputs = self._edges(inputs)
+        if findings.unsupported:
+            raise findings.unsupported_error()
+        if findings.frozen_data and not g.options.allow_frozen_values:
+            raise findings.frozen_data_error()
+        names: dict[ir.Value, str] = {}
+        for var, stored in graph.stored.items():
+            if stored.name and (handle := getattr(self._values.get(var), "handle", None)) is not None:
+                names.setdefault(handle, stored.name)
+        return Lowered(inputs, outputs, g.nodes, names, findings.warning())
+
+    def _input(self, var: Var, spec: InputSpec) -> Value:
+        g = self.g
+        if var.hint is None:
+            dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(var.number)]
+            value = g.leaf(dtype, (), Origin.SIZE)
+            self._values[var] = number = g.as_scalar(value)
+            if isinstance(number, Dim) and number.symbol:
+                number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name
+            return value
+        shape: list[Size] = list(var.hint.sizes)
+        for axis, label in spec.dynamic_axes.items():
+            symbol = g.symbol()
+            symbol.label, symbol.example = label, var.hint.sizes[axis]
+            symbol.axes = frozenset([f"axis {axis} ({label!r}) of {spec.name!r}"])
+            shape[axis] = symbol.dim()
+        self._values[var] = g.leaf(var.hint.dtype, shape, Origin.DATA)
+        return self._values[var]
+
+    def _value(self, var: Var) -> Any:
+        if var not in self._values:
+            self._values[var] = self._stored(self.graph.stored[var])
+        return self._values[var]
+
+    def _stored(self, stored: Stored) -> Value:
+        tensor = stored.tensor
+        if tensor.layout != torch.strided:
+            raise Refusal("Sparse tensors have no ONNX form. Convert this one with to_dense().")
+        if stored.is_weight:
+            if tensor.dtype not in TO_ONNX:
+                self.g.check_dtype(tensor.dtype)
+            value = self.g.leaf(tensor.dtype, tensor.shape, Origin.BUFFER if stored.is_buffer else Origin.PARAMETER)
+            self.g.handle(value).const_value = Weight.of(tensor)
+        else:
+            value = self.g.constant(tensor)
+        return value
+
+    def _edges(self, inputs: list[Value]) -> list[Value]:
+        """The outputs, each the result of a node of its own, after a check of the dtypes that enter and leave."""
+        g, outputs, taken = self.g, [], set()
+        try:
+            for value in inputs:
+                g.check_dtype(value.dtype)
+            for arg in substitute(self.graph.outputs, self._value):
+                value = g.tensor(arg, torch.get_default_dtype() if _is_float(arg) else None)
+                handle = g.handle(value)
+                if handle.producer() is None or handle in taken:
+                    value = g.copy(value)
+                taken.add(value.handle)
+                outputs.append(value)
+        except Refusal as refusal:
+            if not self.findings.unsupported:
+                name = "the model's inputs and outputs"
+                self.findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, refusal.since)
+        return outputs
+
+    def _lower(self, node: Node, is_essential: bool) -> None:
+        args: list[Any] = []
+        self.g.assumptions.clear()
+        is_doubtful = bool(self._stand_ins) and not self._stand_ins.isdisjoint(variables(node.args))
+        try:
+            args = substitute(node.args, self._value)
+            if (kind := FROZEN_KINDS.get(node.operator)) is not None:
+                frozen.note_read(self.findings, node, kind, args[0])
+                results: Sequence[Any] = args[1:]
+            else:
+                results = lower_call(self.g, node, args, self._fall_back)
+                if not is_doubtful:
+                    self._check(node, results)
+                if is_essential:
+                    frozen.note_tables(self.findings, node, results[0] if results else None)
+                    frozen.note_assumptions(self.findings, node, self.g.assumptions)
+        except Warning:
+            raise  # The user has asked for warnings as errors.
+        except Exception as error:
+            if is_essential and (isinstance(error, Refusal) or not is_doubtful):
+                self._report(node, args, error)
+            results, is_doubtful = [self._stand_in(output, origin_of(args)) for output in node.outputs], True
+        if is_doubtful:
+            self._stand_ins.update(node.outputs)
+        self._values.update(zip(node.outputs, results))
+
+    def _fall_back(self, node: Node, args: list[Any]) -> Sequence[Any]:
+        raise NoSymbolic
+
+    def _check(self, node: Node, results: Sequence[Any]) -> None:
+        """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""
+        is_retyped = any(var in self._retyped for var in variables(node.args)) if self._retyped else False
+        for output, result in zip(node.outputs, results):
+            if (hint := output.hint) is None or not isinstance(result, Value):
+                continue
+            if result.dtype != hint.dtype:
+                if not is_retyped and all(var.number is None for var in variables(node.args)):
+                    raise TypeError(f"the symbolic's result is {result}, and PyTorch's is {hint.dtype}")
+                self._retyped.add(output)
+            if not result.has_rank:
+                self.g.assume_shape(result, [None] * len(hint.sizes))
+            if result.shape == hint.sizes:
+                continue
+            examples = [dims.example(size) for size in result.shape]
+            if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in zip(examples, hint.sizes)):
+                raise TypeError(f"the symbolic's result has the shape {examples}, and PyTorch's {list(hint.sizes)}")
+            for size, seen in zip(result.shape, hint.sizes):
+                if isinstance(size, Dim) and size.symbol and size.symbol.example is None:
+                    size.symbol.example = seen
+
+    def _stand_in(self, output: Var, origin: Origin) -> Any:
+        """A result for a refused operator, with which lowering goes on to find the other refusals."""
+        if output.hint is not None:
+            return self.g.leaf(output.hint.dtype, output.hint.sizes, origin)
+        if output.number is not None:
+            return self.g.as_scalar(self.g.leaf(torch.tensor(output.number).dtype, (), origin))
+        return self.g.leaf(torch.float32, (), origin)
+
+    def _report(self, node: Node, args: list[Any], error: Exception) -> None:
+        if isinstance(error, Refusal):
+            reason, since, cause = error.reason, error.since, None
+        else:
+            reason, since, cause = f"Its symbolic failed with {type(error).__name__}: {error}", None, error
+        name = node.operator.name
+        if name == "alias::unknown_write":
+            name = node.args[0]
+        if (found := self.findings.unsupported.get((name, reason))) is not None:
+            found.uses += 1
+        else:
+            since = since or self._first_working_opset(node, args)
+            self.findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
+
+    def _first_working_opset(self, node: Node, args: list[Any]) -> int | None:
+        for opset in range(self.g.opset + 1, MAX_OPSET + 1):
+            with self.g.trial(opset):
+                try:
+                    self._check(node, lower_call(self.g, node, args, self._fall_back))
+                except Exception:
+                    continue
+            return opset
+        return None
+
+
+def _is_float(arg: Any) -> bool:
+    return isinstance(arg, float) or (isinstance(arg, Number) and arg.value.is_floating)

@@ -1,0 +1,114 @@
+"""The tables of symbolic functions, one for each opset."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.lowering.promotion import Promotion
+
+F = TypeVar("F", bound=Callable[..., Any])
+_PACKAGE = "torch_onnx_legacy.symbolics"
+_BASE_OPSET = 9  # Lower opsets use its table, and are refused node by node.
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    function: Callable[..., Any]
+    since: int
+    promotion: Promotion | None
+    is_built_in: bool
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+_built_in: dict[str, dict[int, Entry]] = {}
+_users: dict[str, dict[int, Entry]] = {}
+_loading = threading.local()
+
+
+def symbolic(*names: str, since: int = _BASE_OPSET, promote: Promotion | None = None) -> Callable[[F], F]:
+    """Register the decorated function as the way to export these operators, from the opset `since` on.
+
+    A name is an operator (`aten::sum`) or one overload (`aten::sum.dim_IntList`), which then takes precedence. The
+    function gets the graph context and the operator's arguments, with the type promotion `promote` applied. A
+    function of yours lies over the package's own, and inherits its promotion.
+    """
+    for name in names or (None,):
+        if not isinstance(name, str) or "::" not in name:
+            raise InvalidArgumentError(f"An operator's name has the form 'namespace::name', which {name!r} has not.")
+    if not isinstance(since, int):
+        raise InvalidArgumentError(f"since must be an opset's number, not {since!r}.")
+
+    def register(function: F) -> F:
+        is_built_in = getattr(_loading, "active", False) or _module_of(function).startswith(_PACKAGE)
+        for name in names:
+            versions = (_built_in if is_built_in else _users).setdefault(name, {})
+            if is_built_in and since in versions:
+                raise ValueError(f"{name} is registered twice for opset {since}")
+            versions[since] = Entry(function, since, promote, is_built_in)
+        lookup.cache_clear()
+        return function
+
+    return register
+
+
+def _module_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+@functools.cache
+def lookup(name: str, overload: str, opset: int) -> Entry | None:
+    """The symbolic with the highest `since` that is not above `opset`."""
+    load_built_ins()
+    keys = (f"{name}.{overload or 'default'}", name)
+    own, user = (_newest(table, keys, max(opset, _BASE_OPSET)) for table in (_built_in, _users))
+    if user is not None and own is not None and user.promotion is None:
+        return dataclasses.replace(user, promotion=own.promotion)
+    return user or own
+
+
+def _newest(table: dict[str, dict[int, Entry]], keys: tuple[str, ...], opset: int) -> Entry | None:
+    for key in keys:
+        if usable := [since for since in table.get(key, ()) if since <= opset]:
+            return table[key][max(usable)]
+    return None
+
+
+def built_in_table() -> dict[str, dict[int, Entry]]:
+    """The package's own symbolics, by name and by `since`."""
+    load_built_ins()
+    return _built_in
+
+
+@functools.cache
+def load_built_ins() -> None:
+    _loading.active = True
+    try:
+        for module in pkgutil.iter_modules(_symbolics_package().__path__):
+            importlib.import_module(f"{_PACKAGE}.{module.name}")
+    finally:
+        _loading.active = False
+
+
+def _symbolics_package() -> ModuleType:
+    # In a checkout the folder lies beside the package, and belongs to this copy of the code, whatever is installed.
+    package = Path(__file__).parent.parent
+    beside = package.parent / "symbolics" / "__init__.py"
+    if _PACKAGE not in sys.modules and not (package / "symbolics").is_dir() and beside.is_file():
+        spec = importlib.util.spec_from_file_location(_PACKAGE, beside)
+        assert spec is not None and spec.loader is not None
+        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[_PACKAGE])
+    return importlib.import_module(_PACKAGE)

@@ -1,0 +1,43 @@
+"""Gives each weight and constant its place in the graph: an initializer, an input, or a Constant node."""
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.passes.names import Namer
+from torch_onnx_legacy.tensors.weights import weight_of
+
+_LARGEST_CONSTANT_NODE = 4096  # Bytes. A larger constant is an initializer, so that it is streamed like a weight.
+
+
+def place_constants(graph: ir.Graph, options: Options) -> None:
+    """Constant nodes, before their first use. Only weights may become inputs, so beside those all constants do."""
+    made: dict[ir.Value, ir.Value] = {}
+    for node in list(graph):
+        for index, value in enumerate(node.inputs):
+            weight = weight_of(value)
+            if value is None or weight is None or not weight.is_constant:
+                continue
+            if weight.byte_count <= _LARGEST_CONSTANT_NODE or options.weights_are_inputs:
+                if value not in made:
+                    constant = ir.Node("", "Constant", [], [ir.AttrTensor("value", weight)])
+                    constant.meta["scope"] = node.meta["scope"]
+                    graph.insert_before(node, constant)
+                    made[value] = constant.outputs[0]
+                node.replace_input_with(index, made[value])
+
+
+def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, ir.Value]:
+    """Name the weights that are in use, and return them: the model's own in its order, then the folded ones."""
+    used = dict.fromkeys(value for node in graph for value in node.inputs if value is not None and weight_of(value))
+    placed = {}
+    for value in sorted(used, key=lambda value: value.meta.get("order", float("inf"))):
+        weight = weight_of(value)
+        assert weight is not None
+        value.name = name = names.unique(value.meta.get("name", "constant"))
+        placed[name] = value
+        if options.weights_are_inputs:
+            value.type, value.shape = ir.TensorType(weight.dtype), weight.shape
+            graph.inputs.append(value)
+        if options.export_params:
+            graph.register_initializer(value)
+    return placed

@@ -1,0 +1,58 @@
+"""Names nodes and values as PyTorch's TorchScript exporter does, since vendor tools cut graphs at such names.
+
+A node is `/module/submodule/OpType`, and its outputs are that plus `_output_0` and so on. A module's second call,
+and a second node of one type in one call, add `_1`.
+"""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.source.graph import Scope
+
+
+class Namer:
+    """Hands out each name once."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def unique(self, base: str) -> str:
+        name = base
+        while name in self._counts:
+            self._counts[base] += 1
+            name = f"{base}_{self._counts[base]}"
+        self._counts[name] = 0
+        return name
+
+
+def name_nodes(graph: ir.Graph, values: Namer) -> None:
+    """Name every node, and every output of one but the graph's own outputs."""
+    scopes, nodes = Namer(), Namer()
+    prefixes: dict[Scope | None, str] = {}
+    for node in graph:
+        scope = node.meta["scope"]
+        key = scope if _path(scope) else None
+        if key not in prefixes:
+            prefixes[key] = scopes.unique(_path(scope))
+        for op_type in node.meta.get("skipped_names", ()):
+            nodes.unique(f"{prefixes[key]}/{op_type}")
+        node.name = nodes.unique(f"{prefixes[key]}/{node.op_type}")
+        for index, output in enumerate(node.outputs):
+            if not output.is_graph_output():
+                output.name = values.unique(f"{node.name}_output_{index}")
+
+
+def _path(scope: Scope | None) -> str:
+    parts = []
+    while scope is not None:
+        if scope.path:
+            parts.append("/" + _short_name(scope.path))
+        scope = scope.parent
+    return "".join(reversed(parts))
+
+
+def _short_name(path: str) -> str:
+    """From the last part that is no number: `model.22.cv2.0` gives `cv2.0`."""
+    parts = path.split(".")
+    return ".".join(parts[max((i for i, part in enumerate(parts) if not part.isdigit()), default=0) :])

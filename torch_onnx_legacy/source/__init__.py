@@ -1,0 +1,1 @@
+"""The source graph, which every capture produces, and the passes that make it pure."""

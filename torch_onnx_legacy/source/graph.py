@@ -1,0 +1,152 @@
+"""The source graph: PyTorch's operators, with their arguments bound to their schemas.
+
+An argument is a `Var`, a Python constant (`None`, a number, a string, a dtype, a device), or a list of arguments.
+Besides ATen's and other libraries' operators, a graph holds a few of our own:
+
+- `number::*`, arithmetic on Python numbers such as sizes, with Python's semantics (see `numbers.py`);
+- `alias::*`, which write a view back into its base (see `views.py`);
+- `frozen::*`, which have no effect but record that Python code read a value (see `Frozen`).
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class TensorHint(NamedTuple):
+    """A tensor as it was on the example. Other inputs give other sizes."""
+
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Var:
+    """A tensor or a Python number, assigned once."""
+
+    __slots__ = ("hint", "number", "producer")
+
+    def __init__(self, hint: TensorHint | None = None, number: bool | int | float | None = None) -> None:
+        self.hint = hint
+        self.number = number
+        """For a Python number, its value on the example; None for a tensor."""
+        self.producer: Node | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str = "Tensor"
+    keyword_only: bool = False
+    is_viewed: bool = False
+    is_written: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator:
+    """One overload of an operator, such as `aten::add` and `Tensor`."""
+
+    name: str
+    overload: str = ""
+    parameters: tuple[Parameter, ...] = ()
+    returns_list: bool = False
+    function: Callable[..., Any] | None = None
+    """Runs the operator eagerly, where PyTorch has it."""
+    is_random: bool = False
+    functional: "Operator | None" = None
+    """For an in-place or `out=` operator, the one that returns a new tensor instead."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}.{self.overload}" if self.overload else self.name
+
+    def run(self, args: Iterable[Any]) -> Any:
+        """Call the operator eagerly with `args` in the schema's order."""
+        assert self.function is not None
+        bound = list(zip(self.parameters, args))
+        keywords = {parameter.name: arg for parameter, arg in bound if parameter.keyword_only}
+        return self.function(*(arg for parameter, arg in bound if not parameter.keyword_only), **keywords)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """One call of a module. Two calls of the same module are two scopes."""
+
+    path: str = ""
+    parent: "Scope | None" = None
+
+
+class Node:
+    """One call. An operator that returns a list has one output for each item."""
+
+    __slots__ = ("args", "operator", "outputs", "scope", "stack")
+
+    def __init__(self, operator: Operator, args: list[Any], outputs: list[Var], scope: Scope, stack: str) -> None:
+        self.operator = operator
+        self.args = args
+        self.outputs = outputs
+        self.scope = scope
+        self.stack = stack
+        """The Python stack as text, for `location.user_location`."""
+        for output in outputs:
+            output.producer = self
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return next((arg for p, arg in zip(self.operator.parameters, self.args) if p.name == name), default)
+
+
+class Frozen(enum.Enum):
+    """What Python code did with a node's first argument. The value completes "This line ..."."""
+
+    BRANCH = "branches on"
+    NUMBER = "makes a Python value of"
+    LAYOUT = "writes in place, and whether the write reaches the original tensor depends on"
+
+    @property
+    def operator(self) -> Operator:
+        return _FROZEN_OPERATORS[self]
+
+
+_FROZEN_OPERATORS = {kind: Operator(f"frozen::{kind.name.lower()}") for kind in Frozen}
+FROZEN_KINDS = {operator: kind for kind, operator in _FROZEN_OPERATORS.items()}
+
+
+class Stored(NamedTuple):
+    """A tensor that is no argument of the model."""
+
+    tensor: torch.Tensor
+    name: str | None = None
+    is_weight: bool = False
+    """Whether it is in the `state_dict`. Any other tensor is a constant."""
+    is_buffer: bool = False
+
+
+@dataclasses.dataclass
+class Graph:
+    inputs: list[Var] = dataclasses.field(default_factory=list)
+    stored: dict[Var, Stored] = dataclasses.field(default_factory=dict)
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    outputs: list[Any] = dataclasses.field(default_factory=list)
+
+
+def variables(args: Iterable[Any]) -> Iterator[Var]:
+    for arg in args:
+        if isinstance(arg, Var):
+            yield arg
+        elif isinstance(arg, list):
+            yield from variables(arg)
+
+
+def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
+    return [
+        replace(arg) if isinstance(arg, Var) else substitute(arg, replace) if isinstance(arg, list) else arg
+        for arg in args
+    ]
+
+
+def hint_of(tensor: torch.Tensor) -> TensorHint:
+    strides = tensor.stride() if tensor.layout == torch.strided else ()
+    return TensorHint(tensor.dtype, tuple(tensor.shape), strides)

@@ -1,0 +1,41 @@
+"""The user's own line in a recorded Python stack."""
+
+import linecache
+import os
+import re
+import sysconfig
+import threading
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUMBING = (threading.__file__, os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"))
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}  {linecache.getline(self.file, self.line).strip()}".rstrip()
+
+
+def format_stack(frame: FrameType | None) -> str:
+    """The stack from `frame` outward, in the form in which the tracer records its own."""
+    lines = []
+    while frame is not None:
+        lines.append(f"{frame.f_code.co_filename}({frame.f_lineno}): {frame.f_code.co_name}\n")
+        frame = frame.f_back
+    return "".join(lines)
+
+
+def user_location(stack: str) -> Location | None:
+    """The innermost frame that belongs neither to PyTorch nor to this package."""
+    for file, line in _FRAME.findall(stack):
+        if not file.startswith((_TORCH, _OURS)) and file not in _PLUMBING:
+            return Location(file, int(line))
+    return None

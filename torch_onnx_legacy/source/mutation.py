@@ -1,0 +1,202 @@
+"""Resolve in-place writes, so that every node only computes new values.
+
+Tensors that share memory form a tree of views below one root. A write replaces the written tensor's value and is
+carried up to the root at once; any other view in the tree is computed again from its base when it is next read.
+"""
+
+import dataclasses
+from typing import Any
+
+from torch_onnx_legacy.source import views
+from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Var, substitute, variables
+from torch_onnx_legacy.source.views import Sharing
+
+# These change a tensor's shape and none of its elements, so they are views under an in-place name.
+_RELABELS = frozenset(
+    f"aten::{name}_"
+    for name in ("squeeze", "unsqueeze", "transpose", "t", "swapaxes", "swapdims", "as_strided", "detach")
+)
+_KEEP_TYPE = Operator("alias::assign")
+_UNKNOWN_WRITE = Operator("alias::unknown_write")
+
+
+@dataclasses.dataclass(eq=False)
+class _Memory:
+    writes: int = 0
+    twins: list[tuple["_Memory", "_Tensor"]] = dataclasses.field(default_factory=list)
+    """Memory that other sizes would make the same as this one, each with the copy that separates the two."""
+    doubt: tuple["_Tensor", Node] | None = None
+    """The latest write to a twin."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Tensor:
+    value: Var
+    memory: _Memory
+    writes: int = 0
+    """The memory's count of writes when `value` was computed."""
+    base: "_Tensor | None" = None
+    view: Node | None = None
+    """The original node that made this tensor from `base`, which was `source` there, as its output `index`."""
+    source: Var | None = None
+    index: int = 0
+    sharing: Sharing = Sharing.NO
+
+
+def resolve_mutation(graph: Graph) -> None:
+    written = _written_variables(graph)
+    if written is not None:
+        _Resolver(written).run(graph)
+
+
+def _targets(node: Node) -> list[Var]:
+    if node.operator.name in _RELABELS:
+        return []
+    return list(variables(arg for p, arg in zip(node.operator.parameters, node.args) if p.is_written))
+
+
+def _written_variables(graph: Graph) -> set[Var] | None:
+    """Every variable that may share memory with one that is written. None if no operator is in-place."""
+    if not any(p.is_written for operator in {node.operator for node in graph.nodes} for p in operator.parameters):
+        return None
+    roots: dict[Var, Var] = {}
+    written = set()
+    for node in graph.nodes:
+        written.update(roots.get(target, target) for target in _targets(node))
+        for index, output in enumerate(node.outputs):
+            if (base := views.possible_base(node, index)) is not None:
+                roots[output] = roots.get(base, base)
+    return written | {var for var, root in roots.items() if root in written}
+
+
+class _Resolver:
+    def __init__(self, written: set[Var]) -> None:
+        self._written = written
+        self._tensors: dict[Var, _Tensor] = {}
+        self._nodes: list[Node] = []
+        self._current: Node
+
+    def run(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self._current = node
+            if node.operator.name in _RELABELS and node.operator.functional:
+                node.operator = node.operator.functional
+            if targets := _targets(node):
+                self._mutate(node, targets)
+            elif node.operator.name in ("number::size", "number::numel"):
+                self._nodes.append(self._with_args(node, substitute(node.args, self._any_value)))
+            else:
+                self._nodes.append(self._with_args(node, substitute(node.args, self._read)))
+                self._note_views(node)
+        graph.outputs = substitute(graph.outputs, self._read)
+        graph.nodes = self._nodes
+
+    @staticmethod
+    def _with_args(node: Node, args: list[Any]) -> Node:
+        return Node(node.operator, args, node.outputs, node.scope, node.stack)
+
+    def _emit(self, operator: Operator, *args: Any) -> Var:
+        self._nodes.append(Node(operator, list(args), [result := Var()], self._current.scope, self._current.stack))
+        return result
+
+    def _tensor(self, var: Var) -> _Tensor:
+        if var not in self._tensors:
+            self._tensors[var] = _Tensor(var, _Memory())
+        return self._tensors[var]
+
+    def _note_views(self, node: Node) -> None:
+        for index, output in enumerate(node.outputs):
+            if output not in self._written or (source := views.possible_base(node, index)) is None:
+                continue
+            base, sharing = self._tensor(source), views.sharing(node, index, source)
+            if sharing in (Sharing.YES, Sharing.YES_AT_THIS_SIZE):
+                view = _Tensor(output, base.memory, base.memory.writes, base, node, source, index, sharing)
+                self._tensors[output] = view
+            elif sharing is Sharing.NO_AT_THIS_SIZE:
+                copy = self._tensors[output] = _Tensor(output, _Memory(), source=source, sharing=sharing)
+                copy.memory.twins.append((base.memory, copy))
+                base.memory.twins.append((copy.memory, copy))
+
+    def _any_value(self, var: Var) -> Var:
+        """A value with the shape of `var`, which no write changes."""
+        return self._tensors[var].value if var in self._tensors else var
+
+    def _read(self, var: Var) -> Var:
+        if (tensor := self._tensors.get(var)) is None:
+            return var
+        value = self._refresh(tensor)
+        return self._doubted(value, *tensor.memory.doubt) if tensor.memory.doubt else value
+
+    def _refresh(self, tensor: _Tensor) -> Var:
+        stale = []
+        view = tensor
+        while view.base is not None and view.writes != view.memory.writes:
+            stale.append(view)
+            view = view.base
+        for view in reversed(stale):
+            assert view.base is not None
+            view.value, view.writes = self._replay(view, view.base.value)[view.index], view.memory.writes
+            if view.sharing is Sharing.YES_AT_THIS_SIZE:
+                view.value = self._doubted(view.value, view, self._current)
+        return tensor.value
+
+    def _replay(self, tensor: _Tensor, base: Var) -> list[Var]:
+        view = tensor.view
+        assert view is not None
+        args = substitute(view.args, lambda var: base if var is tensor.source else self._any_value(var))
+        self._nodes.append(node := Node(view.operator, args, [Var() for _ in view.outputs], view.scope, view.stack))
+        return node.outputs
+
+    def _doubted(self, value: Var, link: _Tensor, write: Node) -> Var:
+        """`value`, marked as right only while the sizes keep `link` the view or the copy that it was."""
+        assert link.source is not None and link.source.hint is not None
+        shared = link.sharing is Sharing.YES_AT_THIS_SIZE
+        sizes = views.layout_sizes(self._emit, self._any_value(link.source), link.source.hint, shared)
+        self._nodes.append(Node(Frozen.LAYOUT.operator, [sizes, value], [result := Var()], write.scope, write.stack))
+        return result
+
+    def _mutate(self, node: Node, targets: list[Var]) -> None:
+        operator, functional = node.operator, node.operator.functional
+        if functional is None:
+            reads = substitute(node.args, self._read)
+            results = [Var() for _ in targets]
+            self._nodes.append(Node(_UNKNOWN_WRITE, [operator.name, reads], results + node.outputs, *_origin(node)))
+        else:
+            is_out = [p.is_written and p.keyword_only for p in operator.parameters]
+            args = substitute((arg for arg, out in zip(node.args, is_out) if not out), self._read)
+            results = [Var() for _ in targets]
+            self._nodes.append(Node(functional, args, results, *_origin(node)))
+            results = [
+                self._emit(_KEEP_TYPE, self._any_value(target), result, any(is_out))
+                for target, result in zip(targets, results)
+            ]
+        for target, result in zip(targets, results):
+            self._write(self._tensor(target), result)
+        for output, target, result in zip(node.outputs, targets, results):
+            result.hint = output.hint
+            self._tensors[output] = self._tensor(target)
+
+    def _write(self, tensor: _Tensor, value: Var) -> None:
+        memory = tensor.memory
+        if tensor.base is not None:
+            self._refresh(tensor.base)
+        memory.writes += 1
+        for twin, copy in memory.twins:
+            twin.doubt = copy, self._current
+        while True:
+            tensor.value, tensor.writes = value, memory.writes
+            if (base := tensor.base) is None:
+                return
+            value = self._write_back(tensor, base.value, value)
+            tensor = base
+
+    def _write_back(self, tensor: _Tensor, base: Var, value: Var) -> Var:
+        assert tensor.view is not None
+        value = views.write_back(
+            self._emit, lambda other: self._replay(tensor, other), tensor.view, tensor.index, base, value
+        )
+        return self._doubted(value, tensor, self._current) if tensor.sharing is Sharing.YES_AT_THIS_SIZE else value
+
+
+def _origin(node: Node) -> tuple[Any, str]:
+    return node.scope, node.stack

@@ -1,0 +1,133 @@
+"""Which results share memory with an argument, and how a write through such a view reaches its base."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute
+from torch_onnx_legacy.source.numbers import SIZE
+
+Emit = Callable[..., Var]
+"""(operator, *args): appends a node and returns its result."""
+
+
+def _names(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+_DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+# Their schemas promise a new tensor, but they may return an argument or a view of it.
+_UNDECLARED = _DROPOUTS | _names(
+    "type_as einsum sum_to_size atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid _unsafe_view "
+    "unsafe_chunk unsafe_split unsafe_split_with_sizes conj_physical dequantize cartesian_prod"
+)
+# Their schemas promise a view, but they may copy: the first group by the argument's strides.
+_COPY_BY_LAYOUT = _names("reshape reshape_as flatten ravel contiguous")
+_MAY_COPY = _COPY_BY_LAYOUT | _names("to resolve_conj resolve_neg")
+
+_IDENTITIES = _DROPOUTS | _names("alias detach to type_as contiguous lift_fresh positive resolve_conj resolve_neg")
+_RESHAPES = _names(
+    "view view_as reshape reshape_as _unsafe_view flatten unflatten ravel squeeze unsqueeze "
+    "atleast_1d atleast_2d atleast_3d"
+)
+_OWN_INVERSES = _names("transpose t numpy_T mT swapaxes swapdims")
+_SPLITS = _names("split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes")
+_INVERSES = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
+
+
+class Sharing(enum.Enum):
+    NO = enum.auto()
+    YES = enum.auto()
+    # The same, but other sizes may decide otherwise: a transposed matrix of one row is still contiguous.
+    NO_AT_THIS_SIZE = enum.auto()
+    YES_AT_THIS_SIZE = enum.auto()
+
+
+def possible_base(node: Node, index: int) -> Var | None:
+    """The argument with which output `index` may share memory."""
+    operator = node.operator
+    if operator.name in _UNDECLARED:
+        base = node.args[1 if operator.name == "aten::einsum" else 0]
+        if isinstance(base, list):
+            base = base[index] if len(base) == len(node.outputs) else None
+    else:
+        base = next((arg for p, arg in zip(operator.parameters, node.args) if p.is_viewed), None)
+    return base if isinstance(base, Var) and base.number is None else None
+
+
+def sharing(node: Node, index: int, base: Var) -> Sharing:
+    """Whether output `index` did share the memory of `base` on the example."""
+    name = node.operator.name
+    if name in _DROPOUTS:
+        return Sharing.NO if node.args[2] and node.args[1] else Sharing.YES
+    if name not in _MAY_COPY and name not in _UNDECLARED:
+        return Sharing.YES
+    hint, result = base.hint, node.outputs[index].hint
+    assert hint is not None and result is not None
+    if name == "aten::to":
+        same_layout = node.argument("memory_format") is None or hint.strides == result.strides
+        return Sharing.YES if hint.dtype == result.dtype and same_layout and not node.argument("copy") else Sharing.NO
+    shared = _shares_when_run(node, index, base)
+    if name in _COPY_BY_LAYOUT and hint.strides != _dense_strides(hint.sizes):
+        if not shared:
+            return Sharing.NO_AT_THIS_SIZE
+        if 1 in hint.sizes:
+            return Sharing.YES_AT_THIS_SIZE
+    return Sharing.YES if shared else Sharing.NO
+
+
+def _dense_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(sizes, device="meta").stride()
+
+
+def _blank(hint: TensorHint) -> torch.Tensor:
+    return torch.empty_strided(hint.sizes, hint.strides, dtype=hint.dtype)
+
+
+def _shares_when_run(node: Node, index: int, base: Var) -> bool:
+    assert base.hint is not None
+    memory = _blank(base.hint)
+
+    def example(var: Var) -> Any:
+        return memory if var is base else var.number if var.hint is None else _blank(var.hint)
+
+    result = node.operator.run(substitute(node.args, example))
+    result = result[index] if isinstance(result, (list, tuple)) else result
+    return result.untyped_storage() is memory.untyped_storage()
+
+
+def write_back(emit: Emit, replay: Callable[[Var], list[Var]], view: Node, index: int, base: Var, new: Var) -> Var:
+    """`base` after its view, output `index` of `view`, has been overwritten with `new`.
+
+    `replay` applies `view` to another base.
+    """
+    name, rest = view.operator.name, view.args[1:]
+    if name in _IDENTITIES:
+        return new
+    if name in _RESHAPES and view.operator.overload != "dtype":
+        return emit(Operator("aten::reshape_as"), new, base)
+    if name in _OWN_INVERSES:
+        return replay(new)[0]
+    if name in _INVERSES:
+        return emit(Operator(_INVERSES[name]), base, new, *rest)
+    if name == "aten::permute" and not any(isinstance(axis, Var) for axis in rest[0]):
+        order = [axis % len(rest[0]) for axis in rest[0]]
+        return emit(view.operator, new, [order.index(axis) for axis in range(len(order))])
+    if name == "aten::unbind":
+        return emit(Operator("aten::select_scatter"), base, new, rest[0], index)
+    if name in _SPLITS:
+        pieces = [new if position == index else piece for position, piece in enumerate(replay(base))]
+        return emit(Operator("aten::cat"), pieces, view.argument("dim"))
+    hint, result = view.args[0].hint if isinstance(view.args[0], Var) else None, view.outputs[index].hint
+    if hint is not None and result is not None and hint.dtype != result.dtype:
+        return emit(Operator("alias::retype"), base, new, name)
+    # Any other view: apply it to the base's element numbers, which tells where each new element belongs.
+    positions = replay(emit(Operator("alias::positions"), base))[index]
+    return emit(Operator("alias::put"), base, positions, new)
+
+
+def layout_sizes(emit: Emit, base: Var, hint: TensorHint, shared: bool) -> list[Var]:
+    """The sizes of `base` that could change whether reshaping it copies."""
+    return [emit(SIZE, base, axis) for axis, size in enumerate(hint.sizes) if size == 1 or not shared]

@@ -1,0 +1,179 @@
+"""What a symbolic function needs besides its `g`. `docs/adding-an-operator.md` shows them in use."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
+from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
+from torch_onnx_legacy.lowering.dims import Dim
+from torch_onnx_legacy.lowering.promotion import common, floating
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.registry import symbolic
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
+from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.tensors import dtypes
+
+__all__ = [
+    "GraphContext",
+    "Value",
+    "args_have_same_dtype",
+    "check_training_mode",
+    "common",
+    "constant_of",
+    "dtype_of",
+    "floating",
+    "is_complex_value",
+    "is_constant",
+    "parse_args",
+    "quantized_args",
+    "rank_of",
+    "refuse",
+    "require_opset",
+    "sizes_of",
+    "symbolic",
+    "unpack_list",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+_SCALAR_TYPE_NUMBERS = {dtype: number for number, dtype in dtypes.SCALAR_TYPES.items()}
+
+
+def _as_value(g: GraphContext, arg: Any) -> Any:
+    return g.tensor(arg) if isinstance(arg, SCALAR_TYPES) else arg
+
+
+def _as_one(convert: Callable[[Any], Any], g: GraphContext, arg: Any) -> Any:
+    fixed = g.require_constant(arg)
+    while isinstance(fixed, list) and len(fixed) == 1:
+        fixed = fixed[0]
+    return convert(_SCALAR_TYPE_NUMBERS[fixed] if isinstance(fixed, torch.dtype) else fixed)
+
+
+def _as_list(convert: Callable[[Any], Any], g: GraphContext, arg: Any) -> list[Any]:
+    fixed = g.require_constant(arg)
+    return [convert(item) for item in (fixed if isinstance(fixed, list) else [fixed])]
+
+
+def _as_tensor(g: GraphContext, arg: Any) -> torch.Tensor:
+    if (tensor := g.tensor(arg).const) is None:
+        refuse("It needs a tensor that is fixed at export, but this one is a weight or is known only at run time.")
+    return tensor
+
+
+_PARSERS: dict[str, Callable[[GraphContext, Any], Any]] = {
+    "v": _as_value,
+    "i": functools.partial(_as_one, int),
+    "f": functools.partial(_as_one, float),
+    "b": functools.partial(_as_one, bool),
+    "s": functools.partial(_as_one, str),
+    "is": functools.partial(_as_list, int),
+    "fs": functools.partial(_as_list, float),
+    "t": _as_tensor,
+    "dtype": lambda g, arg: arg if isinstance(arg, torch.dtype) else dtypes.SCALAR_TYPES[g.require_constant(arg)],
+    "none": lambda g, arg: arg,
+}
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)[1:]
+
+
+def parse_args(*descriptors: str) -> Callable[[F], F]:
+    """Convert a symbolic's arguments after `g`, or refuse the operator if one that must be fixed is not.
+
+    `v` is a graph value; `i`, `f`, `b` and `s` are a fixed int, float, bool and string; `is` and `fs` are lists of
+    fixed ints and floats; `t` is a fixed `torch.Tensor`; `dtype` is a `torch.dtype`; `none` leaves the argument
+    alone. None always stays None.
+    """
+    if unknown := [descriptor for descriptor in descriptors if descriptor not in _PARSERS]:
+        raise InvalidArgumentError(f"parse_args has no descriptor {unknown[0]!r}. It has: {' '.join(_PARSERS)}.")
+    parsers = [_PARSERS[descriptor] for descriptor in descriptors]
+
+    def decorate(function: F) -> F:
+        by_name = dict(zip(_argument_names(function), parsers))
+
+        @functools.wraps(function)
+        def wrapper(g: GraphContext, *args: Any, **kwargs: Any) -> Any:
+            parsed = [None if arg is None else parse(g, arg) for parse, arg in zip(parsers, args)]
+            named = {k: by_name[k](g, arg) if k in by_name and arg is not None else arg for k, arg in kwargs.items()}
+            return function(g, *parsed, *args[len(parsers) :], **named)
+
+        return cast(F, wrapper)
+
+    return decorate
+
+
+def quantized_args(
+    *is_quantized: bool, scale: float | None = None, zero_point: int | None = None, quantize_output: bool = True
+) -> Callable[[F], F]:
+    """Mark the arguments of a float symbolic that may be quantized tensors. Float arguments pass unchanged."""
+
+    def decorate(function: F) -> F:
+        return function
+
+    return decorate
+
+
+def rank_of(value: Value) -> int | None:
+    """The number of axes, or None if it is known only at run time."""
+    return value.rank if value.has_rank else None
+
+
+def sizes_of(value: Value) -> list[int | None] | None:
+    """The static sizes, with None for a dynamic one. `value.shape` has the dynamic ones too, as symbols."""
+    return [size if isinstance(size, int) else None for size in value.shape] if value.has_rank else None
+
+
+def dtype_of(value: Value) -> torch.dtype:
+    return value.dtype
+
+
+def is_complex_value(value: Any) -> bool:
+    return isinstance(value, complex) or getattr(value, "dtype", torch.bool).is_complex
+
+
+def args_have_same_dtype(args: Sequence[Value]) -> bool:
+    return len({arg.dtype for arg in args}) <= 1
+
+
+def is_constant(arg: Any) -> bool:
+    """Whether the export fixes this argument. A weight is not fixed: the file's user may replace it."""
+    if isinstance(arg, (list, tuple)):
+        return all(map(is_constant, arg))
+    return arg.const is not None if isinstance(arg, Value) else not isinstance(arg, (Dim, Number))
+
+
+def constant_of(arg: Any) -> Any:
+    """The argument's `torch.Tensor` or Python value if the export fixes it, otherwise None."""
+    if not is_constant(arg):
+        return None
+    if isinstance(arg, (list, tuple)):
+        return [constant_of(item) for item in arg]
+    return arg.const if isinstance(arg, Value) else arg
+
+
+def unpack_list(arg: Any) -> list[Any]:
+    """The items of a list argument."""
+    if not isinstance(arg, (list, tuple)):
+        refuse("It needs a list whose length is fixed at export.")
+    return list(arg)
+
+
+def require_opset(g: GraphContext, since: int, feature: str) -> None:
+    """Refuse the operator below the opset `since`, which the error then names."""
+    if g.opset < since:
+        refuse(f"{feature} has no exact form at opset {g.opset}.", since=since)
+
+
+def check_training_mode(op_train_mode: int, op_name: str) -> None:
+    """Warn if an operator's `training` flag is not the mode that the export asked for."""
+    wanted = g.options.training if (g := CURRENT.get()) else TrainingMode.PRESERVE
+    if wanted is not TrainingMode.PRESERVE and bool(op_train_mode) != (wanted is TrainingMode.TRAINING):
+        mode = "training" if op_train_mode else "evaluation"
+        message = f"{op_name} runs in {mode} mode although the export's mode is {wanted.name}, and is exported so."
+        warnings.warn(message, ExportWarning, stacklevel=2)

@@ -1,0 +1,53 @@
+"""PyTorch's element types and their ONNX counterparts."""
+
+import onnx_ir as ir
+import torch
+
+TO_ONNX: dict[torch.dtype, ir.DataType] = {
+    torch.bool: ir.DataType.BOOL,
+    torch.uint8: ir.DataType.UINT8,
+    torch.int8: ir.DataType.INT8,
+    torch.uint16: ir.DataType.UINT16,
+    torch.int16: ir.DataType.INT16,
+    torch.uint32: ir.DataType.UINT32,
+    torch.int32: ir.DataType.INT32,
+    torch.uint64: ir.DataType.UINT64,
+    torch.int64: ir.DataType.INT64,
+    torch.float16: ir.DataType.FLOAT16,
+    torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.float32: ir.DataType.FLOAT,
+    torch.float64: ir.DataType.DOUBLE,
+}
+FROM_ONNX: dict[int, torch.dtype] = {int(code): dtype for dtype, code in TO_ONNX.items()}
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+# By the number that TorchScript and `symbolic` functions use for each type.
+SCALAR_TYPES: dict[int, torch.dtype] = dict(
+    enumerate(
+        getattr(torch, name)
+        for name in [
+            *("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
+            *("complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"),
+            *("quint4x2", "quint2x4", "bits1x8", "bits2x4", "bits4x2", "bits8", "bits16"),
+            *("float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz", "uint16", "uint32", "uint64"),
+        ]
+    )
+)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which PyTorch does the arithmetic inside one operator."""
+    return torch.float32 if dtype in HALF_PRECISION else dtype
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    """The least and the greatest value: infinities for floating types."""
+    if dtype == torch.bool:
+        return False, True
+    if dtype.is_floating_point:
+        return -float("inf"), float("inf")
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
