@@ -10,6 +10,7 @@ import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.assembly import assemble
+from torch_onnx_legacy.capture.decomposition import decompose
 from torch_onnx_legacy.capture.number_inputs import capture
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, writer
@@ -95,7 +96,7 @@ def export(
     traced.results.clear()
     inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
     with plain_torch():
-        lowered = lower(traced.graph, inputs, options, format_stack(sys._getframe(1)))
+        lowered = lower(traced.graph, inputs, options, decompose, format_stack(sys._getframe(1)))
         onnx_model, weights = assemble(lowered, inputs, interface.output_names, interface.output_axes, options)
     for message, category in ((interface.label_warning(), ExportWarning), (lowered.warning, FrozenValueWarning)):
         if message:

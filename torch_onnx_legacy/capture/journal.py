@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+_CONVOLUTION = torch.ops.aten.convolution.default
+_TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 
 
 class Interrupted(BaseException):
@@ -49,7 +51,12 @@ class WriteJournal(TorchDispatchMode):
         if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
             self._save(args[3])
             self._save(args[4])
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func is _CONVOLUTION and torch._C._get_tracing_state() is not None:
+            # The tracer skips this operator and records the one that it calls, which a mode would hide from it.
+            with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):
+                result = func(*args)
+        else:
+            result = func(*args, **kwargs) if kwargs else func(*args)
         if allocates and type(result) is torch.Tensor and result.layout == torch.strided:
             self._settled.add(torch._C._storage_address(result))
         return result

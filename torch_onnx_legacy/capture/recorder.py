@@ -107,7 +107,9 @@ class Recorder:
         return self.represent(tensor, result)
 
     def derive(self, operator: Operator, args: list[Any], number: Any, frame: FrameType) -> Var:
-        return self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame)).outputs[0]
+        return self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame)).outputs[
+            0
+        ]
 
     def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, as_index: bool = False) -> None:
         if isinstance(arg, (Var, list)):

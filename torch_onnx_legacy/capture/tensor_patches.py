@@ -132,7 +132,7 @@ _METHODS: dict[str, _Method] = {
     "__complex__": functools.partial(_convert, complex),
     "__bool__": _bool,
     "item": _item,
-    **dict.fromkeys(("tolist", "numpy", "__dlpack__"), _read),
+    **dict.fromkeys(("tolist", "numpy", "__dlpack__", "data_ptr"), _read),
     **dict.fromkeys(("equal", "allclose", "is_nonzero", "__contains__"), _compare),
     **dict.fromkeys(("__format__", "__repr__"), _show),
     "__len__": _length,

@@ -23,6 +23,7 @@ def patch_torch(undo: ExitStack) -> None:
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
     replace_body(undo, F.interpolate, _interpolate)
     replace_body(undo, nn.modules.transformer._detect_is_causal_mask, _is_causal)
+    replace_body(undo, torch._check_with, _check)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
     if "torch._dynamo" in sys.modules:
@@ -111,3 +112,11 @@ def _interpolate(
 def _is_causal(original: Callable[..., bool], mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
     return is_causal is True if active() else original(mask, is_causal, size)
+
+
+def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:
+    """`torch._check` insists on a bool, which a comparison of traced sizes is not."""
+    if (recorder := active()) is not None and isinstance(cond, torch.Tensor):
+        with recorder.paused():
+            cond = bool(cond)
+    original(error_type, cond, *args, **kwargs)

@@ -21,7 +21,7 @@ from torch_onnx_legacy.source.graph import Graph, Var, hint_of
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.structure import Structure, flatten
 
-_ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
+ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ def trace(
         finally:
             journal.undo()
 
-    with _ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+    with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         undo.callback(state.restore)
         undo.enter_context(
             torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))

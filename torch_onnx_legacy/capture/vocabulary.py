@@ -49,13 +49,19 @@ _renamed: dict[Operator, Operator] = {}
 
 
 def normalize(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
+    """For the tracer's nodes."""
     name = operator.name
-    if name == "aten::_convolution":
-        return operator_of(torch.ops.aten.convolution.default), args[:9]
     if name == "aten::copy_":
         return operator, [args[0], _assigned(args[1]), *args[2:]]
     if name == "aten::index_put_":
         return operator, [*args[:2], _assigned(args[2]), *args[3:]]
+    return rename(operator, args)
+
+
+def rename(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
+    name = operator.name
+    if name == "aten::_convolution":
+        return operator_of(torch.ops.aten.convolution.default), args[:9]
     if synonym := _SYNONYMS.get(name) or _IN_PLACE_SYNONYMS.get(name):
         if operator not in _renamed:
             _renamed[operator] = _same_overload(operator, synonym)

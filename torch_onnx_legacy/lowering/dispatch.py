@@ -23,11 +23,6 @@ _STORAGE_OPTIONS = frozenset(("layout", "device", "pin_memory", "memory_format",
 _UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
 
 
-class NoSymbolic(Refusal):
-    def __init__(self) -> None:
-        super().__init__("")
-
-
 Fallback = Callable[[Node, list[Any]], Sequence[Any]]
 
 

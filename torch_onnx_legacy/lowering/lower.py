@@ -10,13 +10,15 @@ import torch
 from torch_onnx_legacy.lowering import dims, frozen
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size
-from torch_onnx_legacy.lowering.dispatch import NoSymbolic, lower_call
+from torch_onnx_legacy.lowering.dispatch import lower_call
+from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.lowering.refusal import Refusal
 from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
+from torch_onnx_legacy.source.decomposition import Decompose
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Stored, Var, substitute, variables
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 from torch_onnx_legacy.tensors.weights import Weight
@@ -36,8 +38,8 @@ class Lowered:
     warning: str | None
 
 
-def lower(graph: Graph, inputs: Sequence[InputSpec], options: Options, caller: str) -> Lowered:
-    lowering = _Lowering(graph, options, caller)
+def lower(graph: Graph, inputs: Sequence[InputSpec], options: Options, decompose: Decompose, caller: str) -> Lowered:
+    lowering = _Lowering(graph, options, decompose, caller)
     token = CURRENT.set(lowering.g)
     try:
         return lowering.run(inputs)
@@ -46,9 +48,10 @@ def lower(graph: Graph, inputs: Sequence[InputSpec], options: Options, caller: s
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, options: Options, caller: str) -> None:
+    def __init__(self, graph: Graph, options: Options, decompose: Decompose, caller: str) -> None:
         self.graph = graph
         self.g = GraphContext(options)
+        self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
         self._values: dict[Var, Any] = {}
         self._retyped: set[Var] = (
@@ -157,9 +160,6 @@ class _Lowering:
         if is_doubtful:
             self._stand_ins.update(node.outputs)
         self._values.update(zip(node.outputs, results))
-
-    def _fall_back(self, node: Node, args: list[Any]) -> Sequence[Any]:
-        raise NoSymbolic
 
     def _check(self, node: Node, results: Sequence[Any]) -> None:
         """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""

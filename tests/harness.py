@@ -1,0 +1,107 @@
+"""Export through the public API, check the file, run it in ONNX Runtime, and compare with eager PyTorch."""
+
+import copy
+import io
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import torch_onnx_legacy
+from torch_onnx_legacy.structure import flatten
+
+LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
+
+
+def randn(*shapes):
+    """An argument tuple with one normally distributed tensor for each shape."""
+    return tuple(torch.randn(shape) for shape in shapes)
+
+
+def as_args(args):
+    return args if isinstance(args, tuple) else (args,)
+
+
+def session(model, level=LEVELS[0]):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.graph_optimization_level = 1, level
+    return onnxruntime.InferenceSession(model, options)
+
+
+def export(model, args, *others, opset=11, **options):
+    """The checked `ModelProto`. Inputs are x0, x1, ...; an axis is dynamic if its size differs in one of `others`."""
+    leaves = [flatten(as_args(example))[0] for example in (args, *others)]
+    names = [f"x{index}" for index in range(len(leaves[0]))]
+    axes = {
+        name: {axis: f"{name}_{axis}" for axis, sizes in enumerate(zip(*(x.shape for x in xs))) if len(set(sizes)) > 1}
+        for name, *xs in zip(names, *leaves)
+        if isinstance(xs[0], torch.Tensor)
+    }
+    file = io.BytesIO()
+    torch_onnx_legacy.export(
+        model, as_args(args), file, **{"opset_version": opset, "input_names": names, "dynamic_axes": axes, **options}
+    )
+    proto = onnx.load_from_string(file.getvalue())
+    onnx.checker.check_model(proto, full_check=True)
+    assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", opset)]
+    return proto
+
+
+def run(proto, args, level=LEVELS[0]):
+    """The file's outputs as tensors. `proto` may also be a session."""
+    runner = proto if hasattr(proto, "run") else session(proto.SerializeToString(), level)
+    given = {f"x{index}": _array(leaf) for index, leaf in enumerate(flatten(as_args(args))[0])}
+    return [torch.from_numpy(x) for x in runner.run(None, {x.name: given[x.name] for x in runner.get_inputs()})]
+
+
+def _array(leaf):
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().numpy()
+    return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None).numpy()
+
+
+def eager(model, args):
+    """The flattened results of a copy of the model, in evaluation mode, on copies of the arguments."""
+    leaves, structure = flatten(as_args(args))
+    args = structure.fill(leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
+    args, kwargs = (args[:-1], args[-1]) if args and isinstance(args[-1], dict) else (args, {})
+    model = copy.deepcopy(model).eval() if isinstance(model, torch.nn.Module) else model
+    with torch.no_grad():
+        return [torch.as_tensor(leaf) for leaf in flatten(model(*args, **kwargs))[0]]
+
+
+def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, **options):
+    """The file must give eager PyTorch's dtypes, shapes and values on `args` and on each of `others`.
+
+    It runs with the runtime's optimizer off and on. Integers must be equal. Returns the `ModelProto`.
+    """
+    proto = export(model, args, *others, opset=opset, **options)
+    expected = [eager(model, example) for example in (args, *others)]
+    for level in LEVELS:
+        runner = session(proto.SerializeToString(), level)
+        for example, wanted in zip((args, *others), expected):
+            results = run(runner, example)
+            assert len(results) == len(wanted)
+            for result, want, declared in zip(results, wanted, proto.graph.output):
+                tolerance = {"rtol": rtol, "atol": atol} if want.is_floating_point() else {"rtol": 0, "atol": 0}
+                torch.testing.assert_close(result, want, equal_nan=True, check_stride=False, **tolerance)
+                sizes = declared.type.tensor_type.shape.dim
+                assert [
+                    size.dim_value if size.HasField("dim_value") else n
+                    for size, n in zip(sizes, want.shape, strict=True)
+                ] == list(want.shape)
+    return proto
+
+
+def assert_refused(model, args, *others, match, opset=11, **options):
+    """The export must raise `UnsupportedOperatorError`, with a message that `match` finds. Returns the error."""
+    with pytest.raises(torch_onnx_legacy.UnsupportedOperatorError, match=f"(?s){match}") as caught:
+        export(model, args, *others, opset=opset, **options)
+    assert "Its symbolic failed" not in str(caught.value)
+    return caught.value
+
+
+def op_types(proto):
+    """The graph's operators in order, without its constants."""
+    return [node.op_type for node in proto.graph.node if node.op_type != "Constant"]
