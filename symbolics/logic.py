@@ -1,11 +1,13 @@
 """Comparisons, logic on truth values, and choosing by them."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
 
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, refuse, symbolic
+from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, symbolic
 
 
 def _compare(op_type: str, g: GraphContext, a: Value, b: Value) -> Value:
@@ -26,21 +28,22 @@ def _logical(op_type: str, g: GraphContext, *operands: Value) -> Value:
     return g.op(op_type, *(g.cast(x, torch.bool) for x in operands))
 
 
-def _bitwise(op_type: str, g: GraphContext, a: Value, b: Value) -> Value:
-    if a.dtype != torch.bool and g.opset < 18:
-        refuse("This opset has no bitwise operators on integers.")
-    return g.op(op_type if a.dtype == torch.bool else f"Bitwise{op_type}", a, b)
-
-
 for _op_type in ("And", "Or", "Xor", "Not"):
     symbolic(f"aten::logical_{_op_type.lower()}")(partial(_logical, _op_type))
-for _op_type in ("And", "Or", "Xor"):
-    symbolic(f"aten::bitwise_{_op_type.lower()}", promote=common(0, 1))(partial(_bitwise, _op_type))
 
 
-@symbolic("aten::bitwise_not")
-def bitwise_not(g: GraphContext, x: Value) -> Value:
-    return ~x if x.dtype == torch.bool else -1 - x
+@symbolic("aten::isclose", promote=common(0, 1))
+def isclose(
+    g: GraphContext, a: Value, b: Value, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False
+) -> Value:
+    same = g.op("Equal", a, b)
+    if equal_nan and a.is_floating:
+        same = same | (g.op("IsNaN", a) & g.op("IsNaN", b))
+    if rtol == 0 and atol == 0:
+        return same
+    a, b = (x if x.is_floating else g.cast(x, torch.get_default_dtype()) for x in (a, b))
+    error = g.op("Abs", a - b)
+    return same | ((error < math.inf) & (error <= g.op("Abs", b * rtol) + atol))
 
 
 @symbolic(

@@ -4,6 +4,8 @@ Symbolics build the plain node, and the builder comes here when it cannot be wri
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -82,7 +84,8 @@ REWRITES["GreaterOrEqual"] = functools.partial(_order_or_equal, "Greater", "Less
 def _equal(g: "GraphContext", a: Value, b: Value) -> Value | None:
     if not a.is_floating or g.opset >= 11:
         return None
-    return ~((a < b) | (a > b) | g.op("IsNaN", a) | g.op("IsNaN", b))
+    unordered = (g.op("IsNaN", x) for x in (a, b) if x.const is None or x.const.isnan().any())
+    return ~functools.reduce(operator.or_, unordered, (a < b) | (a > b))
 
 
 def _extreme(comparison: str, g: "GraphContext", *values: Value) -> Value | None:
@@ -151,22 +154,31 @@ def _round(g: "GraphContext", x: Value) -> Value | None:
 
 @_rewrite("Mod")
 def _mod(g: "GraphContext", a: Value, b: Value, fmod: int = 0) -> Value | None:
-    if g.opset >= 10 or a.is_floating:
+    if g.opset >= 10:
         return None
+    if a.is_floating:
+        return None if a.dtype == torch.float64 else _float_mod(g, a, b)
     rest = a - a / b * b
     return rest if fmod else g.op("Where", ((rest < 0) ^ (b < 0)) & ~g.op("Equal", rest, 0), rest + b, rest)
+
+
+def _float_mod(g: "GraphContext", a: Value, b: Value) -> Value:
+    """Long division in float64, in which a float32 times a digit of 28 bits is exact."""
+    dividend, divisor = (g.op("Abs", g.cast(x, torch.float64)) for x in (a, b))
+    least = 2.0**-149 if b.const is None else max(2.0**-149, b.const.abs().nan_to_num().min().item())
+    rest = dividend
+    for place in reversed(range(max(1, math.ceil((128 - math.log2(least)) / 28)))):
+        unit = divisor * 2.0 ** (28 * place)
+        rest = rest - g.op("Floor", rest / unit) * unit
+    return g.op("Where", dividend < divisor, a, g.cast(rest, a.dtype) * g.op("Sign", a))
 
 
 @_rewrite("IsInf")
 def _is_inf(g: "GraphContext", x: Value, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     largest = torch.finfo(x.dtype).max
-    return (
-        g.op("Abs", x) > largest
-        if detect_negative and detect_positive
-        else x > largest
-        if detect_positive
-        else x < -largest
-    )
+    if detect_negative and detect_positive:
+        return g.op("Abs", x) > largest
+    return x > largest if detect_positive else x < -largest
 
 
 @_rewrite("HardSwish")

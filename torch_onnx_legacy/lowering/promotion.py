@@ -43,6 +43,8 @@ class Promotion:
     to_float: bool = False
     wide_numbers: bool = False
     """With half precision, PyTorch keeps a Python number in float32, where 1e5 and 1e-8 still exist."""
+    wide: bool = False
+    """Half precision is computed in float32 and rounded once, for a symbolic of several steps and one result."""
 
     def apply(self, g: "GraphContext", args: list[Any]) -> tuple[list[Any], torch.dtype | None]:
         """The new arguments, and the dtype to cast the result to if they are wider than it."""
@@ -52,17 +54,15 @@ class Promotion:
         if self.to_float and not dtype.is_floating_point:
             dtype = torch.get_default_dtype()
         narrow = None
-        if self.wide_numbers and dtype in HALF_PRECISION and not all(_fits(item, dtype) for item in operands):
+        if dtype in HALF_PRECISION and (
+            self.wide or (self.wide_numbers and not all(_fits(item, dtype) for item in operands))
+        ):
             narrow, dtype = dtype, torch.float32
 
         def convert(arg: Any) -> Any:
-            return (
-                [convert(item) for item in arg]
-                if isinstance(arg, list)
-                else None
-                if arg is None
-                else g.cast(arg, dtype)
-            )
+            if isinstance(arg, list):
+                return [convert(item) for item in arg]
+            return None if arg is None else g.cast(arg, dtype)
 
         return [convert(arg) if position in self.positions else arg for position, arg in enumerate(args)], narrow
 
@@ -73,11 +73,11 @@ def _fits(operand: Any, dtype: torch.dtype) -> bool:
     return isinstance(operand, Value) and (operand.dtype == dtype or operand.rank > 0)
 
 
-def common(*positions: int, wide_numbers: bool = False) -> Promotion:
+def common(*positions: int, wide_numbers: bool = False, wide: bool = False) -> Promotion:
     """The arguments at these positions get their common dtype, as for `torch.add`."""
-    return Promotion(positions, wide_numbers=wide_numbers)
+    return Promotion(positions, wide_numbers=wide_numbers, wide=wide)
 
 
-def floating(*positions: int, wide_numbers: bool = False) -> Promotion:
+def floating(*positions: int, wide_numbers: bool = False, wide: bool = False) -> Promotion:
     """The same, but integers and bools become the default float type, as for `torch.sin` and `torch.div`."""
-    return Promotion(positions, to_float=True, wide_numbers=wide_numbers)
+    return Promotion(positions, to_float=True, wide_numbers=wide_numbers, wide=wide)
