@@ -30,8 +30,8 @@ def each(names):
 
 
 UNARY = (
-    "abs neg sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p sqrt rsqrt "
-    "reciprocal floor ceil round trunc sign sgn signbit angle square deg2rad rad2deg isnan isinf isposinf isneginf "
+    "abs neg sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p sqrt "
+    "rsqrt reciprocal floor ceil round trunc sign sgn signbit angle square deg2rad rad2deg isnan isinf isposinf isneginf "
     "isfinite nan_to_num logical_not"
 )
 BINARY = (
