@@ -6,6 +6,8 @@ from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
+from .coordinates import along
+
 
 @symbolic("alias::assign")
 def assign(g: GraphContext, target: Any, result: Value, may_resize: bool) -> Value:
@@ -22,8 +24,33 @@ def positions(g: GraphContext, x: Value) -> Value:
 
 @symbolic("alias::put")
 def put(g: GraphContext, x: Value, where: Value, new: Value) -> Value:
-    flat = (g.reshape(value, [value.numel]) for value in (x, where, new))
+    flat = (g.flatten(value) for value in (x, where, g.cast(new, x.dtype)))
     return g.reshape(g.op("ScatterElements", *flat), x.shape)
+
+
+@symbolic("alias::strided")
+def strided(
+    g: GraphContext, owner: Value, layout: list[int] | None, sizes: list[Size], strides: list[Size], offset: Size
+) -> Value:
+    if layout is None:
+        refuse("as_strided reads memory that belongs to no tensor of the model. Call it on a .contiguous() copy.")
+    reads = g.tensor(offset)
+    for axis, (size, stride) in enumerate(zip(sizes, strides)):
+        dims.assume_at_least(size, 0)
+        reads = reads + g.scale(along(g, sizes, axis), stride)
+    return g.op("Gather", g.flatten(g.transpose(owner, layout)), reads)
+
+
+@symbolic("alias::places")
+def places(g: GraphContext, owner: Value, layout: list[int]) -> Value:
+    """Each element's place in memory."""
+    stored = [owner.shape[axis] for axis in layout]
+    return g.transpose(g.reshape(g.arange(owner.numel), stored), [layout.index(axis) for axis in range(owner.rank)])
+
+
+@symbolic("alias::first")
+def first_element(g: GraphContext, x: Value) -> Size:
+    return g.as_size(g.reduce("ReduceSum", g.slice(g.flatten(x), 0, 0, 1)))  # The sum is 0 if there is none.
 
 
 @symbolic("alias::retype")
@@ -49,6 +76,12 @@ def copy(g: GraphContext, x: Value, source: Value, non_blocking: bool = False) -
 @symbolic("aten::select_scatter")
 def select_scatter(g: GraphContext, x: Value, source: Value, dim: int, index: Size) -> Value:
     return _splice(g, x, g.unsqueeze(g.cast(source, x.dtype), [dim]), dim, g.wrap_index(index, x.shape[dim]))
+
+
+@symbolic("alias::narrow_scatter")
+def narrow_scatter(g: GraphContext, x: Value, source: Value, dim: int, start: Size | Value) -> Value:
+    first = g.as_size(start) if isinstance(start, Value) else start
+    return _splice(g, x, source, dim, g.wrap_index(first, x.shape[dim]))
 
 
 @symbolic("aten::slice_scatter")

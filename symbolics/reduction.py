@@ -1,49 +1,130 @@
-"""Reductions along axes."""
+"""Sums, products and extremes along axes."""
 
 import functools
-from typing import Any
+import math
 
 import torch
 
+from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.versioned import axis_of
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
+from .accumulation import accumulate, reduced_axes, reduced_count, scan
 
-def _accumulated(g: GraphContext, x: Value, dtype: torch.dtype | None) -> Value:
-    """PyTorch sums integers and bools in int64."""
-    return g.cast(x, dtype or (None if x.is_floating else torch.int64))
+Axes = list[int] | None
 
 
 @symbolic("aten::sum")
 @parse_args("v", "is", "b")
 def sum_(
-    g: GraphContext, x: Value, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    return g.reduce("ReduceSum", _accumulated(g, x, dtype), axes or None, keepdim)
+    return accumulate(g, x, dtype, lambda x: g.reduce("ReduceSum", x, axes or None, keepdim))
+
+
+@symbolic("aten::sum_to_size")
+def sum_to_size(g: GraphContext, x: Value, shape: list[dims.Size]) -> Value:
+    extra = x.rank - len(shape)
+    axes = [*range(extra)] + [
+        axis
+        for axis, size in enumerate(shape, extra)
+        if size != x.shape[axis] and g.decide(size, 1, "sums along an axis if the size asked for is 1")
+    ]
+    return g.squeeze(sum_(g, x, axes, True), range(extra)) if axes else x
 
 
 @symbolic("aten::mean")
 @parse_args("v", "is", "b")
 def mean(
-    g: GraphContext, x: Value, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    return g.reduce("ReduceMean", g.cast(x, dtype), axes or None, keepdim)
+    count = reduced_count(x, axes)
+    if dims.at_least(count, 1):
+        return accumulate(g, x, dtype, lambda x: g.reduce("ReduceMean", x, axes or None, keepdim))
+    # The mean of nothing is NaN, where ReduceMean gives 0.
+    return accumulate(g, x, dtype, lambda x: sum_(g, x, axes, keepdim) / count)
 
 
-@parse_args("v", "is", "b", "none")
-def _extreme(g: GraphContext, x: Value, axes: Any = None, keepdim: bool = False, *, op_type: str) -> Value:
-    return g.reduce(op_type, x, axes or None, keepdim)
+@symbolic("aten::nansum")
+def nansum(
+    g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    return sum_(g, g.op("Where", g.op("IsNaN", x), 0, x) if x.is_floating else x, axes, keepdim, dtype=dtype)
 
 
-symbolic("aten::amax", "aten::max.default")(functools.partial(_extreme, op_type="ReduceMax"))
-symbolic("aten::amin", "aten::min.default")(functools.partial(_extreme, op_type="ReduceMin"))
+@symbolic("aten::nanmean")
+def nanmean(
+    g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    count = sum_(g, ~g.op("IsNaN", x), axes, keepdim)
+    return accumulate(g, x, dtype, lambda x: nansum(g, x, axes, keepdim) / g.cast(count, x.dtype))
 
 
-@parse_args("v", "i", "b", "none")
+@symbolic("aten::count_nonzero")
+def count_nonzero(g: GraphContext, x: Value, axes: Axes = None) -> Value:
+    return sum_(g, g.cast(x, torch.bool), axes)
+
+
+@symbolic("aten::prod")
+@parse_args("v", "is", "b")
+def prod(
+    g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    """An exact product of integers takes about 160 nodes along a dynamic axis."""
+
+    def multiply(x: Value) -> Value:
+        if x.is_floating or not x.rank:
+            return g.reduce("ReduceProd", x, axes, keepdim)
+        # ONNX Runtime's ReduceProd goes through float64.
+        line, axis = (x, axis_of(x.rank, axes[0])) if axes else (g.flatten(x), 0)
+        line = g.concat([line, g.full([1 if i == axis else n for i, n in enumerate(line.shape)], 1, x.dtype)], axis)
+        total = g.gather(scan(g, line, axis, lambda a, b: a * b), axis, -1)
+        return g.unsqueeze(total, reduced_axes(x, axes)) if keepdim else total
+
+    return accumulate(g, x, dtype, multiply)
+
+
+@symbolic("aten::logsumexp", promote=floating(0))
+@parse_args("v", "is", "b")
+def logsumexp(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    return accumulate(g, x, None, lambda x: g.reduce("ReduceLogSumExp", x, axes or None, keepdim))
+
+
+def _nan_flags(g: GraphContext, x: Value) -> Value:
+    return g.cast(g.op("IsNaN", x), torch.float32)
+
+
+def _has_nan(g: GraphContext, x: Value, axes: Axes, keepdim: bool) -> Value:
+    """NaN wins every PyTorch comparison of this kind. ONNX Runtime keeps or drops it by its position."""
+    return g.reduce("ReduceMax", _nan_flags(g, x), axes, keepdim) > 0
+
+
+@parse_args("v", "is", "b")
+def _extreme(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, op_type: str) -> Value:
+    found = g.reduce(op_type, x, axes or None, keepdim)
+    if not x.is_floating or not x.rank:
+        return found
+    return g.op("Where", _has_nan(g, x, axes or None, keepdim), math.nan, found)
+
+
+amax = symbolic("aten::amax", "aten::max.default")(functools.partial(_extreme, op_type="ReduceMax"))
+amin = symbolic("aten::amin", "aten::min.default")(functools.partial(_extreme, op_type="ReduceMin"))
+
+
+@symbolic("aten::aminmax", "aten::_aminmax")
+def aminmax(g: GraphContext, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(g, x, dim, keepdim), amax(g, x, dim, keepdim)
+
+
+@parse_args("v", "i", "b")
 def _position(g: GraphContext, x: Value, dim: int | None = None, keepdim: bool = False, *, op_type: str) -> Value:
     if dim is None or not x.rank:
-        return g.reshape(g.op(op_type, g.reshape(x, [-1]), axis_i=0, keepdims_i=0), [1] * x.rank * keepdim)
-    return g.op(op_type, x, axis_i=axis_of(x.rank, dim), keepdims_i=keepdim)
+        return g.unsqueeze(_position(g, g.flatten(x), 0, op_type=op_type), range(x.rank * keepdim))
+    along = {"axis_i": axis_of(x.rank, dim), "keepdims_i": keepdim}
+    found = g.op(op_type, x, **along)
+    if not x.is_floating:
+        return found
+    return g.op("Where", _has_nan(g, x, [dim], keepdim), g.op("ArgMax", _nan_flags(g, x), **along), found)
 
 
 def _extreme_and_position(
@@ -59,18 +140,11 @@ for _which in ("max", "min"):
 
 @symbolic("aten::any")
 @parse_args("v", "is", "b")
-def any_(g: GraphContext, x: Value, axes: list[int] | None = None, keepdim: bool = False) -> Value:
+def any_(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     found = g.reduce("ReduceSum", g.cast(g.cast(x, torch.bool), torch.int64), axes, keepdim) > 0
     return g.cast(found, torch.uint8 if x.dtype == torch.uint8 else None)
 
 
 @symbolic("aten::all")
-def all_(g: GraphContext, x: Value, axes: Any = None, keepdim: bool = False) -> Value:
+def all_(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     return g.cast(~any_(g, ~g.cast(x, torch.bool), axes, keepdim), torch.uint8 if x.dtype == torch.uint8 else None)
-
-
-@symbolic("aten::cumsum", since=11)
-@parse_args("v", "i")
-def cumsum(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    x = _accumulated(g, x, dtype)
-    return g.op("CumSum", x, g.constant(axis_of(x.rank, dim), torch.int32)) if x.rank else x

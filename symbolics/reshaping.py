@@ -1,10 +1,11 @@
 """Views that keep every element: reshapes, permutations and broadcasts."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.lowering.inference import reshaped
 from torch_onnx_legacy.lowering.versioned import axis_of
@@ -99,9 +100,36 @@ def broadcast_tensors(g: GraphContext, tensors: list[Value]) -> list[Value]:
     return g.broadcast(*tensors)
 
 
-@symbolic("aten::repeat")
-def repeat(g: GraphContext, x: Value, counts: list[Size]) -> Value:
-    x = g.unsqueeze(x, range(len(counts) - x.rank))
-    for count in counts:
-        dims.assume_at_least(count, 0)
-    return x if all(count == 1 for count in counts) else g.op("Tile", x, counts)
+@symbolic("aten::meshgrid")
+def meshgrid(g: GraphContext, vectors: list[Value], *, indexing: str | None = "ij") -> list[Value]:
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [vectors[axis].numel for axis in axes]
+    lines = (g.unsqueeze(g.flatten(x), range(1, len(axes) - axis)) for x, axis in zip(vectors, axes))
+    return [g.expand(line, shape) for line in lines]
+
+
+def at_least_rank(rank: int, g: GraphContext, x: Any) -> Any:
+    """`torch.atleast_2d` and its like, for a tensor or a list of them."""
+    if isinstance(x, list):
+        return [at_least_rank(rank, g, item) for item in x]
+    if rank == 3 and x.rank < 3:
+        return g.unsqueeze(at_least_rank(2, g, x), [2])
+    return g.unsqueeze(x, range(rank - x.rank))
+
+
+for _rank in (1, 2, 3):
+    symbolic(f"aten::atleast_{_rank}d")(functools.partial(at_least_rank, _rank))
+
+
+def _copy_of(view: str, g: GraphContext, *args: Any) -> Any:
+    return g.call(f"aten::{view}", *args)
+
+
+for _view in (
+    "alias detach diagonal expand narrow permute select slice split split_with_sizes squeeze t transpose unbind "
+    "unfold unsqueeze view.default view.dtype"
+).split():
+    _name, _dot, _overload = _view.partition(".")
+    symbolic(f"aten::{_name}_copy{_dot}{_overload}")(functools.partial(_copy_of, _view))

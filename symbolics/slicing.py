@@ -1,7 +1,8 @@
-"""Views of a part of a tensor: slices and splits."""
+"""Views of a part of a tensor: slices, splits and windows."""
 
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 _COUNT = "makes as many tensors as a size allows"
@@ -41,7 +42,7 @@ def _even_sizes(size: Size, each: Size, count: int) -> list[Size]:
 @symbolic("aten::split", "aten::unsafe_split")
 @parse_args("v", "none", "i")
 def split(g: GraphContext, x: Value, each: Size, dim: int = 0) -> list[Value]:
-    if isinstance(each, int) and each:
+    if each != 0 and x.shape[dim] != each * g.output_count:
         g.decide(dims.maximum(dims.ceil_divide(x.shape[dim], each), 1), g.output_count, _COUNT, outcome=True)
     return g.split(x, _even_sizes(x.shape[dim], each, g.output_count), dim)
 
@@ -49,12 +50,34 @@ def split(g: GraphContext, x: Value, each: Size, dim: int = 0) -> list[Value]:
 @symbolic("aten::chunk", "aten::unsafe_chunk")
 @parse_args("v", "i", "i")
 def chunk(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
+    """Where a short dynamic axis makes PyTorch return fewer chunks, the file's last ones are empty."""
     if g.output_count < chunks:
         g.decide(x.shape[dim], dims.example(x.shape[dim]) or 0, _COUNT)
-    sizes = _even_sizes(x.shape[dim], dims.ceil_divide(x.shape[dim], chunks), g.output_count)
+    each = dims.ceil_divide(x.shape[dim], chunks)
     # Slices, and these names, are what tools that cut a YOLO head at `/model.22/Mul_2` expect.
-    g.skip_names("Shape", "Gather", "Add", "Div", *["Mul"] * len(sizes))
-    return [g.narrow(x, dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    g.skip_names("Shape", "Gather", "Add", "Div", *["Mul"] * g.output_count)
+    return _cut(g, x, dim, [each * index for index in range(1, g.output_count)])
+
+
+def _cut(g: GraphContext, x: Value, dim: int, cuts: list[Size]) -> list[Value]:
+    return [g.slice(x, dim, start, end) for start, end in zip([None, *cuts], [*cuts, None])]
+
+
+@symbolic("aten::tensor_split")
+@parse_args("v", "none", "i")
+def tensor_split(g: GraphContext, x: Value, where: Size | list[Size] | Value, dim: int = 0) -> list[Value]:
+    if isinstance(where, Value):
+        where = [g.as_size(g.gather(where, 0, i)) for i in range(where.shape[0])] if where.rank else g.as_size(where)
+    if isinstance(where, list):
+        return _cut(g, x, dim, where)
+    count = int(where)
+    each, longer = x.shape[dim] // count, x.shape[dim] % count
+    return _cut(g, x, dim, [each * index + dims.minimum(index, longer) for index in range(1, count)])
+
+
+symbolic("aten::hsplit")(lambda g, x, where: tensor_split(g, x, where, min(x.rank - 1, 1)))
+symbolic("aten::vsplit")(lambda g, x, where: tensor_split(g, x, where, 0))
+symbolic("aten::dsplit")(lambda g, x, where: tensor_split(g, x, where, 2))
 
 
 @symbolic("aten::unbind")
@@ -63,3 +86,15 @@ def unbind(g: GraphContext, x: Value, dim: int = 0) -> list[Value]:
     count = g.output_count
     g.decide(x.shape[dim], count, _COUNT, outcome=True)
     return [g.squeeze(piece, [dim]) for piece in g.split(x, [1] * count, dim)] if count else []
+
+
+@symbolic("aten::unfold")
+@parse_args("v", "i")
+def unfold(g: GraphContext, x: Value, dim: int, size: Size, step: Size) -> Value:
+    if not x.rank:
+        return g.narrow(g.unsqueeze(x, [0]), 0, 0, size)
+    axis = axis_of(x.rank, dim)
+    count = (x.shape[axis] - size) // step + 1
+    dims.assume_at_least(count, 1)
+    windows = g.unsqueeze(g.scale(g.arange(count), step), [1]) + g.arange(size)
+    return g.move_axis(g.op("Gather", x, windows, axis_i=axis), axis + 1, -1)

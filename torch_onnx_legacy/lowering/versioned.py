@@ -10,7 +10,7 @@ from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.inference import END, reshaped
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.scalars import ScalarBuilder
-from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
+from torch_onnx_legacy.lowering.values import Origin, Value, known_ints, origin_of
 from torch_onnx_legacy.tensors.dtypes import limits
 
 # The opset at which attributes became inputs. Reductions other than ReduceSum followed at 18.
@@ -24,6 +24,7 @@ _INPUTS_SINCE = {
     "Split": 13,
     "ReduceSum": 13,
 }
+_REARRANGING = frozenset("Expand Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze".split())
 
 
 def axis_of(rank: int, dim: Any) -> int:
@@ -224,9 +225,7 @@ class VersionedBuilder(ScalarBuilder):
         """A number or a tensor of indices, with the negative ones counted from the end."""
         if isinstance(index, Value):
             index = self.cast(index, torch.int64)
-            if index.const is not None and not bool((index.const < 0).any()):
-                return index
-            return self.op("Where", index < 0, index + size, index)
+            return index if _is_never_negative(index) else self.op("Where", index < 0, index + size, index)
         if dims.at_least(index, 0):
             return index
         return index + size if dims.at_least(-1, index) else self.as_size(self.wrap_index(self.tensor(index), size))
@@ -248,6 +247,12 @@ class VersionedBuilder(ScalarBuilder):
                 if op_type.startswith("ReduceL") or op_type == "ReduceSumSquare"
                 else x
             )
+        if op_type == "ReduceSum" and not x.is_floating and not _is_widened(x):
+            # ONNX Runtime adds integers up in float64, and saturates. Its MatMul is exact, and wraps around.
+            for axis in chosen:
+                ones = self.full([x.shape[axis], 1], 1, x.dtype)
+                x = self.swap_axes(self.op("MatMul", self.swap_axes(x, axis, -1), ones), axis, -1)
+            return x if keepdim else self.squeeze(x, chosen)
         return self._versioned(op_type, x, {"axes_i": chosen}, keepdims_i=keepdim)
 
     def clip(self, x: Value, low: Any = None, high: Any = None) -> Value:
@@ -268,23 +273,33 @@ class VersionedBuilder(ScalarBuilder):
         if all(amount == 0 for amount in pads):
             return x
         element = self.tensor(fill, x.dtype)
-        fits_attributes = dims.is_static(pads) and x.is_floating and element.const is not None
-        if self.opset < _INPUTS_SINCE["Pad"] and mode == "constant" and not fits_attributes:
+        fits_attributes = dims.is_static(pads) and x.is_floating and _fits_float32(element)
+        if self.opset < _INPUTS_SINCE["Pad"] and not fits_attributes:
             for axis, amounts in enumerate(zip(before, after)):
-                head, tail = (self.full([*x.shape[:axis], n, *x.shape[axis + 1 :]], element, x.dtype) for n in amounts)
-                x = self.concat([head, x, tail], axis)
+                x = x if amounts == (0, 0) else self._pad_axis(x, axis, *amounts, mode, element)
             return x
         is_zero = element.const is not None and element.const.item() == 0
         return self._versioned("Pad", x, {"pads_i": pads, "value_f": None if is_zero else element}, mode_s=mode)
 
+    def _pad_axis(self, x: Value, axis: int, before: Size, after: Size, mode: str, element: Value) -> Value:
+        if mode == "constant":
+            shapes = ([*x.shape[:axis], amount, *x.shape[axis + 1 :]] for amount in (before, after))
+            head, tail = (self.full(shape, element, x.dtype) for shape in shapes)
+            return self.concat([head, x, tail], axis)
+        last = x.shape[axis] - 1
+        reads = self.arange(x.shape[axis] + before + after) - before
+        reads = last - self.op("Abs", last - self.op("Abs", reads)) if mode == "reflect" else self.clip(reads, 0, last)
+        return self.op("Gather", x, reads, axis_i=axis)
+
     def top_k(self, x: Value, k: Size, axis: int, largest: bool = True) -> tuple[Value, Value]:
-        """Sorted values and their indices. Of equal values, the one with the lower index comes first."""
+        """Sorted values and their indices. Of equal values, the one with the lower index comes first.
+
+        Below opset 11, `x` must be floating, and NaN comes first in either direction.
+        """
         axis = axis_of(x.rank, axis)
         if self.opset >= 11:
             return self.op("TopK", x, [k], axis_i=axis, largest_i=largest, outputs=2)
         if not largest:
-            if not x.is_floating:
-                refuse("TopK finds only the largest integers at this opset.")
             values, indices = self.top_k(-x, k, axis)
             return -values, indices
         return self._versioned("TopK", x, {"k_i": [k] if self.opset >= 10 else k}, axis_i=axis, outputs=2)
@@ -292,6 +307,28 @@ class VersionedBuilder(ScalarBuilder):
     def scale(self, x: Value, factor: Any) -> Value:
         """`x * factor`, without a node for a factor of 1."""
         return x if isinstance(factor, (int, float)) and factor == 1 else x * self.tensor(factor, x.dtype)
+
+
+def _is_never_negative(index: Value) -> bool:
+    while index.producer and index.producer.op_type in _REARRANGING and index.producer.inputs[0] is not None:
+        index = index.producer.inputs[0]
+    if index.const is not None:
+        return not bool((index.const < 0).any())
+    if index.producer and index.producer.op_type == "Range":
+        return [known_ints(value) for value in index.producer.inputs[::2]] == [(0,), (1,)]
+    return index.producer is not None and index.producer.op_type in ("NonZero", "ArgMax", "ArgMin")
+
+
+def _is_widened(x: Value) -> bool:
+    """Whether `x` is int64 with elements so small that float64 holds any sum of them."""
+    source = x.producer.inputs[0] if x.producer and x.producer.op_type == "Cast" else None
+    return x.dtype == torch.int64 and source is not None and source.dtype.itemsize <= 2
+
+
+def _fits_float32(element: Value) -> bool:
+    return element.const is not None and (
+        element.dtype != torch.float64 or bool(element.const.float() == element.const)
+    )
 
 
 def _empty_together(size: Size, copied: Sequence[Size]) -> bool:

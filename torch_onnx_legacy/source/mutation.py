@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_onnx_legacy.source import views
 from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Var, substitute, variables
+from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
 
 # These change a tensor's shape and none of its elements, so they are views under an in-place name.
@@ -44,6 +45,10 @@ class _Tensor:
 
 
 def resolve_mutation(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.operator.name in _RELABELS and node.operator.functional:
+            node.operator = node.operator.functional
+    resolve_strides(graph)
     written = _written_variables(graph)
     if written is not None:
         _Resolver(written).run(graph)
@@ -79,8 +84,6 @@ class _Resolver:
     def run(self, graph: Graph) -> None:
         for node in graph.nodes:
             self._current = node
-            if node.operator.name in _RELABELS and node.operator.functional:
-                node.operator = node.operator.functional
             if targets := _targets(node):
                 self._mutate(node, targets)
             elif node.operator.name in ("number::size", "number::numel"):
@@ -143,7 +146,7 @@ class _Resolver:
     def _replay(self, tensor: _Tensor, base: Var) -> list[Var]:
         view = tensor.view
         assert view is not None
-        args = substitute(view.args, lambda var: base if var is tensor.source else self._any_value(var))
+        args = views.with_base(view, tensor.source, base, self._any_value)
         self._nodes.append(node := Node(view.operator, args, [Var() for _ in view.outputs], view.scope, view.stack))
         return node.outputs
 
@@ -183,12 +186,37 @@ class _Resolver:
         memory.writes += 1
         for twin, copy in memory.twins:
             twin.doubt = copy, self._current
+        tensor, value = self._past_overlaps(tensor, value)
         while True:
             tensor.value, tensor.writes = value, memory.writes
             if (base := tensor.base) is None:
                 return
             value = self._write_back(tensor, base.value, value)
             tensor = base
+
+    def _past_overlaps(self, tensor: _Tensor, value: Var) -> tuple[_Tensor, Var]:
+        """The same write, as one to the nearest base above which no view overlaps itself.
+
+        Written back view by view, the untouched rows of an `expand` would overwrite the touched one.
+        """
+        links: list[tuple[_Tensor, Node]] = []
+        top, count, below = tensor, 0, tensor
+        while below.base is not None and below.view is not None:
+            links.append((below, below.view))
+            if views.may_overlap(below.view):
+                top, count = below.base, len(links)
+            below = below.base
+        if not count:
+            return tensor, value
+        places = self._emit(Operator("alias::positions"), top.value)
+        for link, view in reversed(links[:count]):
+            if not views.keeps_dtype(view, link.index, link.source):
+                return top, self._emit(Operator("alias::retype"), top.value, value, view.operator.name)
+            if not views.is_identity(view):
+                places = self._replay(link, places)[link.index]
+            if link.sharing is Sharing.YES_AT_THIS_SIZE:
+                places = self._doubted(places, link, self._current)
+        return top, self._emit(Operator("alias::put"), top.value, places, value)
 
     def _write_back(self, tensor: _Tensor, base: Var, value: Var) -> Var:
         assert tensor.view is not None

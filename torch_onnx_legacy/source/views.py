@@ -33,8 +33,14 @@ _RESHAPES = _names(
     "atleast_1d atleast_2d atleast_3d"
 )
 _OWN_INVERSES = _names("transpose t numpy_T mT swapaxes swapdims")
+# Several of their elements can be one element of the base.
+_OVERLAPPING = _names("expand expand_as broadcast_to broadcast_tensors meshgrid unfold") | {"alias::strided"}
 _SPLITS = _names("split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes")
-_INVERSES = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
+_INVERSES = {
+    "aten::slice": "aten::slice_scatter",
+    "aten::select": "aten::select_scatter",
+    "aten::diagonal": "aten::diagonal_scatter",
+}
 
 
 class Sharing(enum.Enum):
@@ -55,6 +61,30 @@ def possible_base(node: Node, index: int) -> Var | None:
     else:
         base = next((arg for p, arg in zip(operator.parameters, node.args) if p.is_viewed), None)
     return base if isinstance(base, Var) and base.number is None else None
+
+
+def is_identity(node: Node) -> bool:
+    """Whether a result that shares memory is the argument itself, as that of an in-place operator is."""
+    return node.operator.name in _IDENTITIES or any(p.is_written for p in node.operator.parameters)
+
+
+def may_overlap(view: Node) -> bool:
+    return view.operator.name in _OVERLAPPING
+
+
+def may_offset(view: Node) -> bool:
+    """Whether the view can start elsewhere in memory than its base."""
+    return view.operator.name not in _RESHAPES | _OWN_INVERSES | {"aten::permute"}
+
+
+def keeps_dtype(view: Node, index: int, base: Var | None) -> bool:
+    before, after = base and base.hint, view.outputs[index].hint
+    return before is None or after is None or before.dtype == after.dtype
+
+
+def with_base(view: Node, base: Var | None, other: Var, read: Callable[[Var], Var]) -> list[Any]:
+    """The arguments that make the same view of `other`. `read` gives the remaining ones."""
+    return substitute(view.args, lambda var: other if var is base else read(var))
 
 
 def sharing(node: Node, index: int, base: Var) -> Sharing:
@@ -115,13 +145,16 @@ def write_back(emit: Emit, replay: Callable[[Var], list[Var]], view: Node, index
     if name == "aten::permute" and not any(isinstance(axis, Var) for axis in rest[0]):
         order = [axis % len(rest[0]) for axis in rest[0]]
         return emit(view.operator, new, [order.index(axis) for axis in range(len(order))])
+    if name == "aten::movedim":
+        return emit(view.operator, new, rest[1], rest[0])
+    if name == "aten::narrow":
+        return emit(Operator("alias::narrow_scatter"), base, new, *rest[:2])
     if name == "aten::unbind":
         return emit(Operator("aten::select_scatter"), base, new, rest[0], index)
     if name in _SPLITS:
         pieces = [new if position == index else piece for position, piece in enumerate(replay(base))]
         return emit(Operator("aten::cat"), pieces, view.argument("dim"))
-    hint, result = view.args[0].hint if isinstance(view.args[0], Var) else None, view.outputs[index].hint
-    if hint is not None and result is not None and hint.dtype != result.dtype:
+    if not keeps_dtype(view, index, possible_base(view, index)):
         return emit(Operator("alias::retype"), base, new, name)
     # Any other view: apply it to the base's element numbers, which tells where each new element belongs.
     positions = replay(emit(Operator("alias::positions"), base))[index]

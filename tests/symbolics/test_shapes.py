@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import assert_matches_eager
+from tests.tables import cases, check, huge, normal, truths
+from torch_onnx_legacy import FrozenValueWarning
+
+MOVES = {
+    "flip": lambda x: (x.flip(0, -1), x.fliplr(), *(x.rot90(turns, (2, 0)) for turns in range(-1, 3))),
+    "roll": lambda x: (x.roll(1, 0), x.roll((-7, 5), (1, 2)), x.roll(3), x.roll(x.shape[0], 1)),
+    "repeat": lambda x: (x.tile(2), x.repeat(2, 1, 0, 1), x.repeat_interleave(2, 1), x.repeat_interleave(x.shape[0])),
+    "split": lambda x: (*x.tensor_split(3, 1), *x.tensor_split([1, -1, 9]), *x.dsplit([2]), *x.hsplit([1])),
+    "slice": lambda x: (x[1:], x[:, -3:-1], x[..., 1::2], x[5:2], x[:, : x.shape[0] - 2], x[:, x.shape[0] - 3 :]),
+    "stack": lambda x: [join([x, x]) for join in (torch.hstack, torch.vstack, torch.dstack, torch.column_stack)],
+    "reshape": lambda x: (x.flatten(), x.flatten(1), x.movedim(0, -1), x[:, None].expand(-1, 2, -1, -1), x.mT),
+    "copies": lambda x: (torch.permute_copy(x, (2, 0, 1)), torch.slice_copy(x, 1, 1), torch.view_copy(x, (-1,))),
+    "meshgrid": lambda x: torch.meshgrid(x.flatten(), x.flatten()[:2], x.flatten()[:3], indexing="xy"),
+    "constant_pad": lambda x: (F.pad(x, (1, 2, 0, 1, 2, 0), value=3), F.pad(x, (x.shape[0], 0))),
+}
+
+
+@cases(MOVES, 9, 11, 18)
+def test_elements_move_at_any_size(model, opset):
+    check(model, normal, [(3, 4, 5), (1, 7, 2), (2, 0, 3)], opset)
+
+
+@cases(MOVES, 11)
+@pytest.mark.parametrize("make", [huge, truths])
+def test_other_dtypes_move_unchanged(model, make, opset):
+    check(model, make, [(3, 4, 5), (1, 7, 2)], opset)
+
+
+IMAGES = {
+    "shuffles": lambda x: (
+        F.pixel_shuffle(x, 2),
+        F.pixel_unshuffle(x, 2),
+        F.channel_shuffle(x, 2),
+        F.pixel_shuffle(x[0], 2),
+    ),
+    "unfold": lambda x: (x.unfold(2, 3, 2), x.unfold(-1, x.shape[0], 1), x[0, 0, 0, 0].unfold(0, 1, 1)),
+    "chunk": lambda x: (*x.chunk(2, 2), *x.split([1, x.shape[2] - 1], 2), *x.unbind(1)),
+    **{
+        mode: lambda x, mode=mode: [
+            F.pad(x, pads, mode) for pads in ((1, 3, 2, 0), (-1, 2, 1, -1), (x.shape[0], 0, 0, 1))
+        ]
+        for mode in ("constant", "reflect", "replicate", "circular")
+    },
+}
+
+
+@cases(IMAGES, 9, 11)
+@pytest.mark.parametrize("make", [normal, huge])
+def test_images_of_any_size(model, make, opset):
+    check(model, make, [(2, 8, 4, 6), (3, 8, 10, 4)], opset)
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+def test_repeat_interleave_by_a_tensor(opset):
+    def model(x, counts):
+        return x.repeat_interleave(counts, 0), torch.repeat_interleave(counts), x.repeat_interleave(counts[:1], 1)
+
+    check(
+        model, lambda *counts: (normal(len(counts), 2), torch.tensor(counts)), [(1, 2), (0, 3, 0, 0, 1, 0), (0,)], opset
+    )
+
+
+def test_zero_dimensional_tensors():
+    def model(x):
+        return x.flip(0), x.roll(1), x.flatten(), x.squeeze(0), x.t(), x.repeat(2), torch.atleast_3d(x), x.tile(())
+
+    assert_matches_eager(model, torch.tensor(2.0), torch.tensor(3.0))
+
+
+def test_a_short_axis_makes_empty_chunks():
+    check(lambda x: torch.cat([part * part.shape[0] for part in x.chunk(4)]), normal, [(8,), (5,), (1,)], 11)
+
+
+def test_a_count_of_pieces_that_follows_a_size_warns():
+    with pytest.warns(FrozenValueWarning, match="as many tensors"):
+        check(lambda x: x.split(x.shape[0] // 2), normal, [(4,), (6,)], 11)
