@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.lowering.values import Scalar
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, refuse, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
 
 from .elementary import absolute, equal, exp, has_minus_sign, is_nan, log1p, negated_where, sqrt, where
@@ -126,7 +126,8 @@ for _name in ("max", "min"):
 @symbolic("aten::clamp", promote=common(0, 1, 2))
 def clamp(g: GraphContext, x: Value, low: Any = None, high: Any = None) -> Value:
     if all(bound is None or _is_plain_number(bound) for bound in (low, high)):
-        return g.clip(x, low, high)
+        are_crossed = low is not None and high is not None and is_constant([low, high]) and low.const > high.const
+        return g.clip(x, high if are_crossed else low, high)  # Runtimes reject crossed bounds.
     x = x if low is None else g.op("Max", x, low)
     return x if high is None else g.op("Min", x, high)
 

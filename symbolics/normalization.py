@@ -10,12 +10,23 @@ from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, s
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
 
-def _standardize(g: GraphContext, x: Value, axes: Sequence[int], eps: float) -> Value:
-    """In the order of operations that ONNX Runtime fuses back into one node."""
+def _moments(g: GraphContext, x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value]:
+    """The mean and the standard deviation, in the order of operations that ONNX Runtime fuses back into one node."""
     x = g.cast(x, compute_dtype(x.dtype))
-    centred = x - g.reduce("ReduceMean", x, axes, keepdim=True)
-    variance = g.reduce("ReduceMean", g.op("Pow", centred, 2), axes, keepdim=True)
-    return centred / g.op("Sqrt", variance + eps)
+    mean = g.reduce("ReduceMean", x, axes, keepdim=True)
+    return mean, g.op("Sqrt", g.reduce("ReduceMean", g.op("Pow", x - mean, 2), axes, keepdim=True) + eps)
+
+
+def _standardize(g: GraphContext, x: Value, axes: Sequence[int], eps: float) -> Value:
+    mean, deviation = _moments(g, x, axes, eps)
+    return (g.cast(x, mean.dtype) - mean) / deviation
+
+
+def _statistics(g: GraphContext, x: Value, axes: Sequence[int], eps: float, *parameters: Value | None) -> list[Value]:
+    """The mean and the inverse deviation that the `native_*` forms also return, in the parameters' dtype."""
+    mean, deviation = _moments(g, x, axes, eps)
+    dtype = next(tensor.dtype for tensor in (*parameters, x) if tensor is not None)
+    return [g.cast(mean, dtype), g.cast(g.op("Reciprocal", deviation), dtype)]
 
 
 def _affine(g: GraphContext, x: Value, weight: Value | None, bias: Value | None, dtype: torch.dtype) -> Value:
@@ -52,6 +63,13 @@ def layer_norm_17(
     return g.op("LayerNormalization", x, weight, bias, axis_i=-len(shape), epsilon_f=eps)
 
 
+@symbolic("aten::native_layer_norm")
+@parse_args("v", "none", "v", "v", "f")
+def native_layer_norm(g: GraphContext, x: Value, shape: list[Size], weight: Any, bias: Any, eps: float) -> list[Value]:
+    result = g.call("aten::layer_norm", x, shape, weight, bias, eps)
+    return [result, *_statistics(g, x, range(-len(shape), 0), eps, weight, bias)]
+
+
 @symbolic("aten::rms_norm")
 @parse_args("v", "none", "v", "f")
 def rms_norm(
@@ -77,6 +95,7 @@ def batch_norm(
     eps: float,
     *_: Any,
 ) -> Value:
+    """In training mode it uses the batch's statistics, and the file does not update the running ones."""
     if training:
         normal = _standardize(g, x, [0, *range(2, x.rank)], eps)
         return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)
@@ -84,6 +103,31 @@ def batch_norm(
     weight, bias = _or_default(g, weight, 1, wide), _or_default(g, bias, 0, wide)
     statistics = (g.cast(vector, wide.dtype) for vector in (mean, variance))
     return g.cast(g.op("BatchNormalization", wide, weight, bias, *statistics, epsilon_f=eps), x.dtype)
+
+
+@symbolic("aten::native_batch_norm")
+def native_batch_norm(g: GraphContext, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
+    mean, _, training, _, eps = rest
+    result = g.call("aten::batch_norm", x, weight, bias, *rest)
+    if not training:
+        return [result, *[g.full([0], 0, mean.dtype)] * 2]
+    axes = [0, *range(2, x.rank)]
+    return [result, *(g.squeeze(value, axes) for value in _statistics(g, x, axes, eps, weight, bias, mean))]
+
+
+symbolic("aten::_native_batch_norm_legit.no_stats")(
+    lambda g, x, weight, bias, *rest: native_batch_norm(g, x, weight, bias, None, None, *rest)
+)
+
+
+@symbolic("aten::_native_batch_norm_legit_no_training")
+def batch_norm_no_training(g: GraphContext, *args: Any) -> list[Value]:
+    return native_batch_norm(g, *args[:5], False, *args[5:])
+
+
+@symbolic("aten::_batch_norm_no_update")
+def batch_norm_no_update(g: GraphContext, *args: Any) -> list[Value]:
+    return [*batch_norm_no_training(g, *args), g.full([0], 0, torch.uint8)]
 
 
 @symbolic("aten::instance_norm")
@@ -111,9 +155,20 @@ def instance_norm(
 @symbolic("aten::group_norm")
 @parse_args("v", "i", "v", "v", "f")
 def group_norm(g: GraphContext, x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
-    grouped = g.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    grouped = g.cast(_grouped(g, x, groups), compute_dtype(x.dtype))
     normal = g.reshape(g.call("aten::instance_norm", grouped, None, None, None, None, True, 0, eps), x.shape)
     return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)
+
+
+def _grouped(g: GraphContext, x: Value, groups: int) -> Value:
+    return g.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+
+
+@symbolic("aten::native_group_norm")
+def native_group_norm(g: GraphContext, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
+    groups, eps = g.require_constant(rest[3:])
+    statistics = _statistics(g, _grouped(g, x, groups), [2], eps, weight, bias)
+    return [g.call("aten::group_norm", x, groups, weight, bias, eps), *(g.squeeze(value, [2]) for value in statistics)]
 
 
 @symbolic("aten::norm_except_dim")
@@ -129,3 +184,10 @@ def norm_except_dim(g: GraphContext, v: Value, order: float = 2, dim: int = 0) -
 @parse_args("v", "v", "i")
 def weight_norm(g: GraphContext, v: Value, gain: Value, dim: int = 0) -> Value:
     return v * (gain / norm_except_dim(g, v, 2, dim))
+
+
+@symbolic("aten::_weight_norm_interface")
+@parse_args("v", "v", "i")
+def weight_norm_interface(g: GraphContext, v: Value, gain: Value, dim: int = 0) -> tuple[Value, Value]:
+    norm = norm_except_dim(g, g.cast(v, compute_dtype(v.dtype)), 2, dim)
+    return weight_norm(g, v, gain, dim), g.reshape(norm, gain.shape)

@@ -62,6 +62,8 @@ def rename(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
     name = operator.name
     if name == "aten::_convolution":
         return operator_of(torch.ops.aten.convolution.default), args[:9]
+    if name == "aten::_native_batch_norm_legit" and operator.overload != "no_stats" and args[5] is False:
+        return operator_of(torch.ops.aten.native_batch_norm.default), args  # Outside training it writes nothing.
     if synonym := _SYNONYMS.get(name) or _IN_PLACE_SYNONYMS.get(name):
         if operator not in _renamed:
             _renamed[operator] = _same_overload(operator, synonym)
