@@ -1,11 +1,17 @@
 """Matrix products and linear layers."""
 
+import functools
+from typing import Any
+
+from torch_onnx_legacy.lowering.inference import matmul_shape
 from torch_onnx_legacy.lowering.values import Scalar
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, symbolic
 
 
-@symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot")
+@symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::vdot")
 def matmul(g: GraphContext, a: Value, b: Value) -> Value:
+    if 0 in a.shape or 0 in b.shape:
+        return g.full(matmul_shape(a.shape, b.shape), 0, a.dtype)
     return g.op("MatMul", a, b)
 
 
@@ -18,7 +24,7 @@ def linear(g: GraphContext, x: Value, weight: Value, bias: Value | None = None) 
     return product if bias is None else product + bias
 
 
-def _gemm(g: GraphContext, a: Value, b: Value, c: Value | None, **attributes: float | None) -> Value:
+def _gemm(g: GraphContext, a: Value, b: Value, c: Value | None, **attributes: Any) -> Value:
     if c is None and g.opset < 11:
         c = g.constant([0], a.dtype)
     return g.op("Gemm", a, b, c, **attributes)
@@ -31,7 +37,75 @@ def addmm(g: GraphContext, c: Value, a: Value, b: Value, beta: Scalar = 1, alpha
     return baddbmm(g, c, a, b, beta, alpha)
 
 
+def _add_scaled(g: GraphContext, c: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
+    product = product if alpha == 1 else g.call("aten::mul", product, g.tensor(alpha, product.dtype))
+    if beta == 0:  # Then a NaN in `c` does not spread.
+        return product
+    c = c if beta == 1 else g.call("aten::mul", c, g.tensor(beta, c.dtype))
+    return g.assume_shape(g.call("aten::add", product, c), product.shape)
+
+
 @symbolic("aten::baddbmm", "aten::addmv")
 def baddbmm(g: GraphContext, c: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
-    product = g.scale(g.op("MatMul", a, b), alpha)
-    return product if beta == 0 else product + g.scale(c, beta)  # With beta=0 a NaN in `c` does not spread.
+    return _add_scaled(g, c, matmul(g, a, b), beta, alpha)
+
+
+@symbolic("aten::addbmm")
+def addbmm(g: GraphContext, c: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    return _add_scaled(g, c, g.call("aten::tensordot", a, b, [0, 2], [0, 1]), beta, alpha)
+
+
+@symbolic("aten::addr", promote=common(0, 1, 2))
+def addr(g: GraphContext, c: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    return _add_scaled(g, c, outer(g, a, b), beta, alpha)
+
+
+@symbolic("aten::outer")
+def outer(g: GraphContext, a: Value, b: Value) -> Value:
+    return g.call("aten::mul", g.unsqueeze(a, [1]), b)
+
+
+@symbolic("aten::linalg_vecdot")
+def vecdot(g: GraphContext, a: Value, b: Value, *, dim: int = -1) -> Value:
+    return g.cast(g.call("aten::sum", a * b, [dim]), a.dtype)
+
+
+@symbolic("aten::linalg_multi_dot", "aten::chain_matmul")
+def multi_dot(g: GraphContext, factors: list[Value]) -> Value:
+    """Multiplies from left to right."""
+    return functools.reduce(functools.partial(matmul, g), factors)
+
+
+@symbolic("aten::kron", promote=common(0, 1))
+def kron(g: GraphContext, a: Value, b: Value) -> Value:
+    rank = max(a.rank, b.rank)
+    a, b = (g.unsqueeze(x, range(rank - x.rank)) for x in (a, b))
+    blocks = g.call("aten::mul", g.unsqueeze(a, range(1, 2 * rank, 2)), g.unsqueeze(b, range(0, 2 * rank, 2)))
+    return g.reshape(blocks, [first * second for first, second in zip(a.shape, b.shape)])
+
+
+@symbolic("aten::linalg_cross", "aten::cross")
+def cross(g: GraphContext, a: Value, b: Value, dim: int | None = None) -> Value:
+    if dim is None:
+        what = "takes the first axis of size 3 for a cross product"
+        dim = next(axis for axis, size in enumerate(a.shape) if g.decide(size, 3, what))
+    (a1, a2), (b1, b2) = ([g.gather(x, dim, g.constant(order)) for order in ([1, 2, 0], [2, 0, 1])] for x in (a, b))
+    return a1 * b2 - a2 * b1
+
+
+def identity_like(g: GraphContext, x: Value) -> Value:
+    """Identity matrices in the shape of `x`."""
+    is_diagonal = g.op("Equal", g.unsqueeze(g.arange(x.shape[-2]), [1]), g.arange(x.shape[-1]))
+    return g.expand(g.cast(is_diagonal, x.dtype), x.shape)
+
+
+@symbolic("aten::linalg_matrix_power", "aten::matrix_power")
+@parse_args("v", "i")
+def matrix_power(g: GraphContext, x: Value, n: int) -> Value:
+    """A negative power needs matrices of a small static size."""
+    if n < 0:
+        return matrix_power(g, g.call("aten::linalg_inv", x), -n)
+    if n < 2:
+        return x if n else identity_like(g, x)
+    even = matrix_power(g, matmul(g, x, x), n // 2)
+    return matmul(g, even, x) if n % 2 else even

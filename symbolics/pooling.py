@@ -1,86 +1,119 @@
-"""Pooling layers."""
+"""Pooling layers: ONNX's own where they are exact, and otherwise reductions over gathered windows."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
-from torch_onnx_legacy.tensors.dtypes import limits
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
+from torch_onnx_legacy.tensors.dtypes import compute_dtype, limits
 
-from .convolution import per_axis
+from .sliding import (
+    Slide,
+    gather_or_fill,
+    has_native_layers,
+    is_within,
+    outer,
+    per_axis,
+    slides,
+    sum_along,
+    window_attributes,
+    with_batch_axis,
+)
 
 
-def _pool(name: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+def _pool(name: str, counts: Sequence[int] = (1, 2, 3)) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers the 1D, 2D and 3D operators. The function always gets an input with a batch axis."""
 
-    def batched(function: Callable[..., Value], count: int, g: GraphContext, x: Value, *args: Any) -> Value:
-        if x.rank > count + 1:
-            return function(g, x, *args)
-        return g.squeeze(function(g, g.unsqueeze(x, [0]), *args), [0])
-
-    def register(function: Callable[..., Value]) -> Callable[..., Value]:
-        for count in (1, 2, 3):
-            symbolic(f"aten::{name}{count}d")(functools.partial(batched, function, count))
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        for count in counts:
+            batched = functools.partial(with_batch_axis, function, count + 2)
+            batched.__doc__ = function.__doc__
+            symbolic(f"aten::{name.format(count)}")(batched)
         return function
 
     return register
 
 
-@dataclasses.dataclass
-class _Windows:
-    kernel: list[int]
-    strides: list[int]
-    padding: list[int]
-    dilations: list[int]
-    overhang: list[int]
-    """The further padding at each axis's end with which rounding down gives the windows of `ceil_mode`."""
-
-    @classmethod
-    def of(
-        cls, g: GraphContext, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
-    ) -> "_Windows":
-        lists = (per_axis(g.require_constant(v), x.rank - 2) for v in (kernel, stride or kernel, padding, dilation))
-        kernel, stride, padding, dilation = lists
-        overhang = []
-        for size, width, step, pad, gap in zip(x.shape[2:], kernel, stride, padding, dilation):
-            reach = (width - 1) * gap + 1
-            most = min(step - 1, reach - 1 - pad) if ceil else 0  # A window may not start in the padding.
-            needed = -(size + 2 * pad - reach) % step if isinstance(size, int) else most
-            overhang.append(needed if needed <= most else 0)
-        return cls(kernel, stride, padding, dilation, overhang)
-
-    @property
-    def ends(self) -> list[int]:
-        return [pad + more for pad, more in zip(self.padding, self.overhang)]
+def _slides(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> list[Slide]:
+    axes = slides(x.shape[2:], kernel, stride, padding, dilation)
+    # As in `F.avg_pool2d(x, x.shape[2:])`, which has one window at every size.
+    axes = [dataclasses.replace(a, stride=1) if _covers(a) and not isinstance(a.size, int) else a for a in axes]
+    return [axis.in_ceil_mode() for axis in axes] if ceil_mode else axes
 
 
-def _covers_all(x: Value, kernel: Sequence[Size], padding: Sequence[Size]) -> bool:
-    """As in `F.avg_pool2d(x, x.shape[2:])`, which has one window at every size."""
-    return not dims.is_static(kernel) and tuple(per_axis(kernel, x.rank - 2)) == x.shape[2:] and not any(padding)  # type: ignore[arg-type]
+def _covers(axis: Slide) -> bool:
+    return axis.width == axis.size and (axis.before, axis.after, axis.dilation) == (0, 0, 1)
 
 
-@_pool("max_pool")
-def max_pool(
-    g: GraphContext, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Value:
-    if _covers_all(x, kernel, padding):
+def _fit_attributes(axes: Sequence[Slide]) -> bool:
+    return all(dims.is_static((a.width, a.stride, a.before, a.after, a.dilation)) for a in axes)
+
+
+def _native_max_pool(g: GraphContext, x: Value, axes: list[Slide]) -> Value:
+    if any(axis.after >= axis.width for axis in axes):  # ONNX Runtime rejects such pads.
+        x = g.pad(x, [0, 0, *(a.before for a in axes)], [0, 0, *(a.after for a in axes)], fill=limits(x.dtype)[0])
+        axes = [dataclasses.replace(axis, before=0, after=0) for axis in axes]
+    dilations = [axis.dilation for axis in axes]
+    return g.op("MaxPool", x, **window_attributes(axes), dilations_i=None if set(dilations) == {1} else dilations)
+
+
+@_pool("max_pool{}d")
+def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
+    """Becomes MaxPool, for which ONNX leaves open whether a NaN wins its window. With `return_indices` it does."""
+    axes = _slides(x, *window)
+    if x.is_floating and _fit_attributes(axes) and (g.opset >= 10 or all(axis.dilation == 1 for axis in axes)):
+        return _native_max_pool(g, x, axes)
+    if has_native_layers(x) and all(map(_covers, axes)):
         return g.op("GlobalMaxPool", x)
-    windows = _Windows.of(g, x, kernel, stride, padding, dilation, ceil_mode)
-    pads: Any = windows.padding + windows.ends
-    if any(pad >= width for pad, width in zip(windows.ends, windows.kernel)):  # ONNX Runtime rejects such pads.
-        x, pads = g.pad(x, [0, 0, *windows.padding], [0, 0, *windows.ends], fill=limits(x.dtype)[0]), None
-    dilations = None if set(windows.dilations) == {1} else windows.dilations
-    if dilations and g.opset < 10:
-        refuse("MaxPool has no dilation at this opset.")
-    return g.op(
-        "MaxPool", x, kernel_shape_i=windows.kernel, strides_i=windows.strides, pads_i=pads, dilations_i=dilations
-    )
+    return max_pool_with_indices(g, x, *window)[0]
 
 
-@_pool("avg_pool")
+@_pool("max_pool{}d_with_indices")
+def max_pool_with_indices(g: GraphContext, x: Value, *window: Any) -> tuple[Value, Value]:
+    """Gathers every window, which takes the kernel's size times the result's memory."""
+    tables, sizes = [], x.shape[2:]
+    for index, axis in enumerate(_slides(x, *window), 2):
+        positions = axis.positions(g)
+        if not axis.before == axis.after == 0:
+            # A tap in the padding repeats the window's first real one, which changes neither maximum nor index.
+            starts = g.narrow(positions, 0, 0, 1)
+            first = g.op("Where", starts < 0, g.op("Mod", starts, axis.dilation), starts)
+            positions = g.op("Where", is_within(positions, axis.size), positions, first)
+        if axis.dilation != 1 and axis.before != 0:  # Such a window can step over the whole input.
+            after = [axis.dilation if other == index else 0 for other in range(x.rank)]
+            x = g.pad(x, [0] * x.rank, after, fill=limits(x.dtype)[0])
+        tables.append(positions)
+    return _peaks(g, x, tables, sizes)
+
+
+def _peaks(g: GraphContext, x: Value, tables: list[Value], sizes: Sequence[Size]) -> tuple[Value, Value]:
+    """Each window's maximum, and its index in the flattened image: that of the last NaN, or else of the first peak."""
+    for index, table in enumerate(tables):
+        x = g.op("Gather", x, table, axis_i=2 + 2 * index)
+    taps = list(range(2, x.rank, 2))
+    peaks = g.call("aten::amax", x, taps, True)
+    places = outer(g, "Add", [g.scale(table, dims.product(sizes[i + 1 :])) for i, table in enumerate(tables)])
+    ranks = g.op("Where", x < peaks, dims.product(sizes), places)
+    if x.is_floating:
+        best = g.reduce("ReduceMin", g.op("Where", g.op("IsNaN", x), -1 - places, ranks), taps)
+        return g.squeeze(peaks, taps), g.op("Where", best < 0, -1 - best, best)
+    return g.squeeze(peaks, taps), g.reduce("ReduceMin", ranks, taps)
+
+
+@_pool("max_unpool{}d", (2, 3))
+def max_unpool(g: GraphContext, x: Value, indices: Value, sizes: list[Size], *_: Any) -> Value:
+    planes = x.shape[:2]
+    places, values = (g.reshape(item, [*planes, dims.product(x.shape[2:])]) for item in (indices, x))
+    zeros = g.full([*planes, dims.product(sizes)], 0, x.dtype)
+    return g.reshape(g.op("ScatterElements", zeros, places, values, axis_i=2), [*planes, *sizes])
+
+
+@_pool("avg_pool{}d")
 def avg_pool(
     g: GraphContext,
     x: Value,
@@ -89,32 +122,73 @@ def avg_pool(
     padding: Any,
     ceil_mode: bool,
     count_padding: bool,
-    divisor: Any = None,
+    divisor: Size | None = None,
 ) -> Value:
-    if divisor is None and _covers_all(x, kernel, padding):
+    axes = _slides(x, kernel, stride, padding, [1], ceil_mode)
+    if has_native_layers(x) and _fit_attributes(axes):
+        if divisor is None:
+            return _native_avg_pool(g, x, axes, count_padding)
+        mean = g.op("AveragePool", x, **window_attributes(axes), count_include_pad_i=1)
+        return g.scale(mean, g.call("number::truediv", dims.product(axis.width for axis in axes), divisor))
+    if has_native_layers(x) and divisor is None and all(map(_covers, axes)):
         return g.op("GlobalAveragePool", x)
-    windows = _Windows.of(g, x, kernel, stride, padding, [1], ceil_mode)
-    pads = windows.padding + windows.ends
-    if count_padding and divisor is None and any(windows.overhang):  # The padding counts, but not the overhang.
-        x = g.pad(x, [0, 0, *windows.padding], [0, 0, *windows.padding])
-        pads, count_padding = [0] * len(windows.padding) + windows.overhang, False
-    counts = any(pads) and (count_padding or divisor is not None)
-    mean = g.op(
-        "AveragePool",
-        x,
-        kernel_shape_i=windows.kernel,
-        strides_i=windows.strides,
-        pads_i=pads,
-        count_include_pad_i=counts,
-    )
-    return mean if divisor is None else g.scale(mean, int(dims.product(windows.kernel)) / g.require_constant(divisor))
+    tables = [axis.positions(g) for axis in axes]
+    inside = [is_within(table, axis.size) for table, axis in zip(tables, axes)]
+    counted = [table < axis.size + axis.before for table, axis in zip(tables, axes)] if count_padding else inside
+    return _window_means(g, x, tables, inside, _tap_counts(g, counted) if divisor is None else divisor)
 
 
-@_pool("adaptive_avg_pool")
+def _native_avg_pool(g: GraphContext, x: Value, axes: list[Slide], count_padding: bool) -> Value:
+    padding = [0, 0, *(axis.before for axis in axes)]
+    if count_padding and any(axis.after != axis.before for axis in axes):  # What `ceil_mode` adds never counts.
+        x, count_padding = g.pad(x, padding, padding), False
+        axes = [dataclasses.replace(axis, before=0, after=axis.after - axis.before) for axis in axes]
+    return g.op("AveragePool", x, **window_attributes(axes), count_include_pad_i=count_padding and any(padding))
+
+
+def _tap_counts(g: GraphContext, counted: list[Value]) -> Value:
+    return outer(g, "Mul", [g.reduce("ReduceSum", g.cast(mask, torch.int64), [0]) for mask in counted])
+
+
+def _window_means(g: GraphContext, x: Value, tables: list[Value], inside: list[Value], divisor: Any) -> Value:
+    total = g.cast(x, compute_dtype(x.dtype))
+    for axis, (table, is_valid) in enumerate(zip(tables, inside), 2):
+        total = sum_along(g, gather_or_fill(g, total, axis, table, is_valid), axis)
+    return g.cast(total / g.tensor(divisor, total.dtype), x.dtype)
+
+
+def _adaptive_windows(g: GraphContext, size: Size, count: Size) -> tuple[Value, Value]:
+    """[taps, count]: each window's positions, and which of them lie inside it. The others repeat its first."""
+    dims.assume_at_least(size, 1)
+    starts = g.arange(count) * size / count
+    ends = ((g.arange(count) + 1) * size + (count - 1)) / count
+    lengths = (ends - starts).const
+    taps = dims.ceil_divide(size, count) + (count != 1) if lengths is None else max(lengths.tolist(), default=1)
+    positions = g.unsqueeze(g.arange(taps), [1]) + starts
+    inside = positions < ends
+    return g.op("Where", inside, positions, starts), inside
+
+
+@_pool("_adaptive_avg_pool{}d", (2, 3))
+@_pool("adaptive_avg_pool{}d")
 def adaptive_avg_pool(g: GraphContext, x: Value, sizes: list[Size]) -> Value:
-    if all(size == 1 for size in sizes):
+    have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
+    if has_native_layers(x) and all(size == 1 for size in sizes):
         return g.op("GlobalAveragePool", x)
-    if any(have % size != 0 for have, size in zip(x.shape[2:], sizes)):
-        refuse("The output's size must divide the input's.")
-    kernel = [have // size for have, size in zip(x.shape[2:], sizes)]
-    return g.op("AveragePool", x, kernel_shape_i=kernel, strides_i=kernel)
+    if all(size in (1, own) for size, own in zip(sizes, have)):  # As in `AdaptiveAvgPool2d((None, 1))`.
+        pooled = [axis for axis, size in enumerate(sizes, 2) if size != x.shape[axis]]
+        return g.call("aten::mean", x, pooled, True) if pooled else x
+    if dims.is_static((*have, *sizes)) and all(size and own % size == 0 for size, own in zip(sizes, have)):
+        kernel = [own // size for size, own in zip(sizes, have)]
+        return avg_pool(g, x, kernel, kernel, [0], False, False)
+    tables, inside = map(list, zip(*(_adaptive_windows(g, own, size) for size, own in zip(sizes, have))))
+    return _window_means(g, x, tables, inside, _tap_counts(g, inside))
+
+
+@_pool("adaptive_max_pool{}d")
+def adaptive_max_pool(g: GraphContext, x: Value, sizes: list[Size]) -> tuple[Value, Value]:
+    have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
+    peaks, indices = _peaks(g, x, [_adaptive_windows(g, own, size)[0] for size, own in zip(sizes, have)], have)
+    if all(size == 1 for size in sizes):  # The indices are rarely used, and then no window is gathered.
+        peaks = g.call("aten::amax", x, list(range(2, x.rank)), True)
+    return peaks, indices

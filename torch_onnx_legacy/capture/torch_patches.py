@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch.onnx
 from torch import nn
 
+from torch_onnx_legacy.capture.layer_patches import patch_layers
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.recorder import active, in_tracing_thread
 from torch_onnx_legacy.source.graph import Scope
@@ -21,8 +21,7 @@ def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", _forward_in_scope)
     _inline_functions(undo)
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
-    replace_body(undo, F.interpolate, _interpolate)
-    replace_body(undo, nn.modules.transformer._detect_is_causal_mask, _is_causal)
+    patch_layers(undo)
     replace_body(undo, torch._check_with, _check)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
@@ -49,6 +48,7 @@ def _forward_in_scope(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _subclasses(base: type) -> Iterator[type]:
+    subclass: type
     for subclass in type.__subclasses__(base):
         yield subclass
         yield from _subclasses(subclass)
@@ -87,31 +87,6 @@ def _traced_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return wrapper
-
-
-def _interpolate(
-    original: Callable[..., Any],
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> torch.Tensor:
-    """While tracing, `F.interpolate` works out a size from a scale in float32, and eager code does so in float64."""
-    recorder = active()
-    if recorder and size is None and scale_factor is not None and (recompute_scale_factor or mode == "area"):
-        scales = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * (input.dim() - 2)
-        sizes = [input.size(axis) * scale for axis, scale in enumerate(scales, 2)]
-        size = [recorder.compute("trunc", length, frame=sys._getframe()) for length in sizes]
-        scale_factor = recompute_scale_factor = None
-    return original(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-
-
-def _is_causal(original: Callable[..., bool], mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
-    return is_causal is True if active() else original(mask, is_causal, size)
 
 
 def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:
