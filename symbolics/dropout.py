@@ -21,24 +21,26 @@ def _is_active(g: GraphContext, p: float, train: bool) -> bool:
     return True
 
 
+def _dropped(g: GraphContext, x: Value, p: float) -> tuple[Value, Value]:
+    if p == 1:
+        return x * 0, g.full(x.shape, False, torch.bool)
+    result, kept = g.op("Dropout", x, g.constant(p), g.constant(True), outputs=2)
+    # ONNX Runtime's optimizer deletes a Dropout whose mask is unused, even in training mode.
+    return result * g.cast(kept, x.dtype), kept
+
+
 @symbolic("aten::dropout")
 @parse_args("v", "f", "b")
 def dropout(g: GraphContext, x: Value, p: float, train: bool) -> Value:
     """Training mode needs opset 12."""
-    if not _is_active(g, p, train):
-        return x
-    return x * 0 if p == 1 else g.op("Dropout", x, g.constant(p), g.constant(True))
+    return _dropped(g, x, p)[0] if _is_active(g, p, train) else x
 
 
 @symbolic("aten::native_dropout")
 @parse_args("v", "f", "b")
 def native_dropout(g: GraphContext, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     """Training mode needs opset 12."""
-    if not _is_active(g, p, train is not False):
-        return x, g.full(x.shape, True, torch.bool)
-    if p == 1:
-        return x * 0, g.full(x.shape, False, torch.bool)
-    return g.op("Dropout", x, g.constant(p), g.constant(True), outputs=2)
+    return _dropped(g, x, p) if _is_active(g, p, train is not False) else (x, g.full(x.shape, True, torch.bool))
 
 
 def _register_masked(name: str, per_channel: bool, keeps_moments: bool) -> None:

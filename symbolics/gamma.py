@@ -80,7 +80,9 @@ def zeta(g: GraphContext, s: Value, q: Value) -> Value:
     mirrored = _zeta_of_positive(g, s, floor(q) + 1 - q) - _zeta_of_positive(g, s, 1 - q)
     ahead = _zeta_of_positive(g, s, where(q < 0, fraction, q))
     behind = where(_is_whole(q), math.inf, ahead + mirrored * g.op("Pow", g.constant(-1, s.dtype), s))
-    return g.cast(where(equal(s, 1), math.inf, where(s < 1, math.nan, where(q <= 0, behind, ahead))), dtype)
+    return g.cast(
+        where(equal(s, 1), math.inf, where((s < 1) | equal(q, math.inf), math.nan, where(q <= 0, behind, ahead))), dtype
+    )
 
 
 @symbolic("aten::polygamma", "aten::special_polygamma", promote=floating(1, wide=True))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
@@ -201,3 +202,42 @@ def multilabel_margin_loss_forward(g: GraphContext, x: Value, target: Value, red
 
 
 symbolic("aten::multilabel_margin_loss")(lambda g, *args: multilabel_margin_loss_forward(g, *args)[0])
+
+
+def _ctc_states(g: GraphContext, targets: Value, lengths: Value, blank: int) -> Value:
+    """Each sample's labels with a blank before, between and after them."""
+    if targets.rank == 2:
+        longest, starts = targets.shape[1], g.arange(targets.shape[0]) * targets.shape[1]
+    else:
+        longest, starts = g.as_size(g.call("aten::amax", lengths, [0])), g.call("aten::cumsum", lengths, 0) - lengths
+    dims.assume_at_least(longest, 0)
+    states = g.arange(2 * longest + 1)
+    is_label = (states / 2 * 2 < states) & (states / 2 < g.unsqueeze(lengths, [1]))
+    labels = g.concat([g.cast(g.flatten(targets), torch.int64), g.constant([blank])], 0)
+    return g.op("Gather", labels, where(is_label, g.unsqueeze(starts, [1]) + states / 2, targets.numel))
+
+
+@symbolic("aten::ctc_loss")
+def ctc_loss(g: GraphContext, log_p: Value, targets: Value, steps: Any, lengths: Any, *options: Any) -> Value:
+    """Needs a static number of time steps, and takes about 50 nodes for each."""
+    blank, reduction, zero_infinity = g.require_constant(options)
+    scores = log_p if log_p.rank == 3 else g.unsqueeze(log_p, [1])
+    steps, lengths = (g.reshape(g.cast(x, torch.int64), [scores.shape[1]]) for x in (steps, lengths))
+    labels = _ctc_states(g, targets, lengths, blank)
+    states = g.arange(labels.shape[1])
+
+    def earlier(x: Value, count: int) -> Value:
+        return g.op("Gather", x, where(states < count, 0, states - count), axis_i=1)
+
+    may_skip = (states > 1) & ~equal(labels, earlier(labels, 2))
+    paths = g.expand(where(states > 0, g.constant(-math.inf, log_p.dtype), 0), labels.shape)
+    for step in range(scores.shape[0]):
+        moved = where(states > 0, earlier(paths, 1), -math.inf), where(may_skip, earlier(paths, 2), -math.inf)
+        arrived = g.call("aten::logsumexp", g.stack([paths, *moved], 0), [0])
+        emitted = g.call("aten::gather", g.gather(scores, 0, step), 1, labels)
+        paths = where(g.unsqueeze(steps, [1]) > step, arrived + emitted, paths)
+    is_final = equal((states + 1) / 2, g.unsqueeze(lengths, [1]))
+    losses = -g.call("aten::logsumexp", where(is_final, paths, -math.inf), [1])
+    losses = where(equal(losses, math.inf), 0, losses) if zero_infinity else losses
+    losses = losses / g.cast(maximum(lengths, 1), losses.dtype) if reduction == _MEAN else losses
+    return _reduced(g, g.reshape(losses, log_p.shape[1:-1]), reduction)

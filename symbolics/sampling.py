@@ -86,6 +86,10 @@ def _waiting_times(g: GraphContext, shape: Sequence[Size], dtype: torch.dtype, g
     return -log(maximum(samples, torch.finfo(samples.dtype).eps / 1024))
 
 
+def _exponential(g: GraphContext, x: Value, rate: Any, generator: Any) -> Value:
+    return _waiting_times(g, x.shape, x.dtype, generator) / rate
+
+
 def _cauchy(g: GraphContext, x: Value, median: Any, sigma: Any, generator: Any) -> Value:
     angles = uniform(g, x.shape, compute_dtype(x.dtype), -math.pi / 2, math.pi / 2, generator)
     return _moved(g, g.call("aten::tan", angles), median, sigma)
@@ -107,7 +111,7 @@ _FILLS: dict[str, Callable[..., Value]] = {
     "uniform": lambda g, x, *args: uniform(g, x.shape, x.dtype, *args),
     "normal_functional": lambda g, x, *args: _normal(g, x.shape, x.dtype, *args),
     "log_normal": lambda g, x, *args: exp(_normal(g, x.shape, compute_dtype(x.dtype), *args)),
-    "exponential": lambda g, x, rate, generator: _waiting_times(g, x.shape, x.dtype, generator) / rate,
+    "exponential": _exponential,
     "cauchy": _cauchy,
     "geometric": _geometric,
 }

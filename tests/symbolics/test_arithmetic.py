@@ -31,8 +31,8 @@ def each(names):
 
 UNARY = (
     "abs neg sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p sqrt "
-    "rsqrt reciprocal floor ceil round trunc sign sgn signbit angle square deg2rad rad2deg isnan isinf isposinf isneginf "
-    "isfinite nan_to_num logical_not"
+    "rsqrt reciprocal floor ceil round trunc sign sgn signbit angle square deg2rad rad2deg isnan isinf isposinf "
+    "isneginf isfinite nan_to_num logical_not"
 )
 BINARY = (
     "add mul div maximum minimum fmax fmin atan2 copysign xlogy heaviside isclose eq ne lt le gt ge logical_and "

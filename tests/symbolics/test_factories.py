@@ -22,6 +22,7 @@ FACTORIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # The other sizes show that none is.
 @pytest.mark.parametrize("opset", [9, 11, 17])
 @pytest.mark.parametrize("name", FACTORIES)
 def test_factories_follow_a_dynamic_size(name, opset):

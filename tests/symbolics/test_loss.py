@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.harness import assert_matches_eager
+from tests.harness import assert_matches_eager, assert_refused
 
 pytestmark = [
     pytest.mark.parametrize("reduction", ["none", "mean", "sum"]),
@@ -13,6 +13,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch compares the shapes.
 def test_elementwise_losses(reduction, opset):
     def model(x, y, p):
         options = {"reduction": reduction}
@@ -75,3 +76,19 @@ def test_margin_losses(reduction, opset):
 
     examples = ((*torch.randn(3, *shape), torch.randint(-1, shape[1], shape)) for shape in ((4, 5), (9, 3)))
     assert_matches_eager(model, *examples, opset=opset)
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_ctc_loss_needs_a_static_number_of_steps(zero_infinity, reduction, opset):
+    def model(scores, targets, steps, lengths):
+        options = {"blank": 3, "reduction": reduction, "zero_infinity": zero_infinity}
+        single = F.ctc_loss(scores[:, 0], targets[0], steps[0], lengths[0] * 0 + targets.shape[1], **options)
+        joined = targets[torch.arange(targets.shape[1]) < lengths[:, None]]
+        return single, [F.ctc_loss(scores, labels, steps, lengths, **options) for labels in (targets, joined)]
+
+    def example(*tensors, count=6):
+        return torch.randn(count, len(tensors[1]), 4).log_softmax(2), *map(torch.tensor, tensors)
+
+    first = [[0, 0, 1], [2, -1, -1], [1, 1, 1]], [6, 3, 4], [3, 1, 3]
+    assert_matches_eager(model, example(*first), example([[1, 2], [9, 9]], [5, 6], [2, 0]), opset=opset)
+    assert_refused(model, example(*first), example(*first, count=7), opset=opset, match="axis 0.*Make that static")

@@ -49,6 +49,7 @@ def test_half_precision_variance_does_not_overflow(name):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch asks if x is empty.
 def test_functional_norms(opset):
     def model(x):
         return F.normalize(x), F.normalize(x, 1, -1), F.local_response_norm(x, 2), F.local_response_norm(x, 3, 0.5)
@@ -57,6 +58,7 @@ def test_functional_norms(opset):
 
 
 @pytest.mark.parametrize("opset", [9, 17])
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # The batch size stays dynamic.
 def test_native_forms_return_their_statistics(opset):
     def model(x, w, b):
         return (

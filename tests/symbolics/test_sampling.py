@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.harness import LEVELS, assert_matches_eager, assert_refused, export, op_types, run
+from tests.harness import LEVELS, assert_matches_eager, assert_refused, export, op_types, run, session
 
 COUNT = 20_000
 WEIGHTS = torch.tensor([1.0, 0, 5, 2, 0.5])
@@ -41,7 +41,7 @@ SAMPLERS = {
     "two_static_draws": lambda x: torch.randn(COUNT) - torch.randn(COUNT),
 }
 DROPOUTS = {
-    "plain": lambda x: F.dropout(x, 0.25),
+    "plain": lambda x: F.dropout(x.relu(), 0.25).relu(),
     "twice": lambda x: F.dropout(x, 0.5) - F.dropout(x, 0.5),
     "of_a_constant": lambda x: F.dropout(torch.ones(COUNT), 0.5) + x.sum() * 0,
     "native": lambda x: torch.native_dropout(x, 0.25, True)[1],
@@ -97,3 +97,12 @@ def test_a_random_scalar():
 def test_a_generator_is_refused():
     model = lambda x: x + torch.rand(3, generator=torch.Generator().manual_seed(1))  # noqa: E731
     assert_refused(model, torch.ones(3), match="cannot follow a torch.Generator")
+
+
+@pytest.mark.filterwarnings("ignore:dropout runs in training mode")
+@pytest.mark.parametrize("draw", [torch.rand_like, torch.bernoulli, F.dropout])
+def test_a_draw_on_a_constant_differs_between_runs(draw):
+    x = torch.zeros(200)
+    proto = export(lambda x: x + draw(torch.full((200,), 0.5)), x, opset=13)
+    runner = session(proto.SerializeToString(), LEVELS[1])
+    assert not run(runner, x)[0].equal(run(runner, x)[0])
