@@ -38,7 +38,7 @@ class _OnlyForBackward(Value):
         pass
 
 
-@symbolic("aten::embedding_bag", "aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+@symbolic("aten::embedding_bag")
 @parse_args("v", "v", "v", "none", "i", "none", "v", "b", "i")
 def embedding_bag(
     g: GraphContext,
@@ -57,11 +57,19 @@ def embedding_bag(
     bounds = g.concat([g.cast(offsets, torch.int64), g.tensor([indices.numel])], 0)
     bags = owners(g, g.call("aten::diff", bounds), indices.numel)
     # One more bag takes the padding, and whatever follows the last offset.
-    if padding is not None and padding >= 0:
-        bags = g.assume_shape(g.op("Where", g.op("Equal", indices, padding), count, bags), indices.shape)
+    if padding is not None:
+        bags = g.assume_shape(
+            g.op("Where", g.op("Equal", indices, g.wrap_index(padding, weight.shape[0])), count, bags), indices.shape
+        )
     rows = g.op("Gather", weight, indices)
     if factors is not None:
         rows = g.assume_shape(rows * g.unsqueeze(factors, [1]), rows.shape)
     empty = g.full([count + 1, weight.shape[1]], 0, weight.dtype)
     result = scatter_along(g, empty, 0, bags, rows, _MODES[mode], include_self=mode == 0)
     return [g.narrow(result, 0, 0, count), *(_OnlyForBackward(g, indices.dtype, None, Origin.DATA) for _ in range(3))]
+
+
+@symbolic("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+def embedding_bag_kernel(g: GraphContext, *args: Any) -> list[Value]:
+    # Here a negative padding index means that there is none.
+    return embedding_bag(g, *args[:-1], None if args[-1] < 0 else args[-1])

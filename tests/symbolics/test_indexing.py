@@ -155,5 +155,6 @@ def test_as_strided_reads_memory(model, opset):
     check(model, normal, [(3, 4), (5, 6)], opset)
 
 
-def test_as_strided_refuses_an_input_with_gaps():
-    assert_refused(lambda x: x.as_strided((2,), (1,)), normal(6)[::2], match="contiguous")
+def test_as_strided_refuses_a_stored_tensor_with_gaps():
+    table = normal(6)[::2]
+    assert_refused(lambda x: x + table.as_strided((2,), (1,)), normal(2), match="contiguous")

@@ -22,7 +22,7 @@ FLOATING = {
     "variance": lambda x: (
         x.var(),
         x.std(1, False),
-        *torch.var_mean(x, (0, 2), keepdim=True),
+        torch.var(x, (0, 2), keepdim=True),
         x.var(1, correction=1.5),
     ),
     "vector_norm": lambda x: [torch.linalg.vector_norm(x, p, (0, 2)) for p in (0, 1, 2, 3.5, -1, math.inf, -math.inf)],
@@ -82,7 +82,7 @@ def test_narrow_types_accumulate_widely():
 
 
 def test_variance_is_accurate_far_from_zero():
-    assert_matches_eager(lambda x: x.var(1), normal(3, 50) + 1e4, rtol=1e-3)
+    assert_matches_eager(lambda x: (*torch.var_mean(x, 1), *torch.std_mean(x)), normal(3, 50) + 1e4, rtol=1e-3)
 
 
 def test_counting_a_mask_is_one_reduction():

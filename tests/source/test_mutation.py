@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from tests.harness import assert_matches_eager, assert_refused
+from tests.tables import cases, check, normal
+from torch_onnx_legacy import FrozenValueWarning
+
+SHAPES = [(4, 6), (7, 4)]
+VIEWS = {
+    "slice": lambda x: x[1:, ::2],
+    "select": lambda x: x[:, -1],
+    "narrow": lambda x: x.narrow(1, -3, 2),
+    "reshape": lambda x: x.view(-1, 2)[:, 0],
+    "transpose": lambda x: x.t()[1],
+    "movedim": lambda x: x[None].movedim(0, 2)[1],
+    "diagonal": lambda x: x.diagonal(1),
+    "chunk": lambda x: x.chunk(2, 1)[1],
+    "unbind": lambda x: x[:, :3].unbind(1)[1],
+    "tensor_split": lambda x: x.tensor_split(3)[0],
+    "row_of_expand": lambda x: x.expand(3, -1, -1)[0, 1],
+    "window": lambda x: x.unfold(0, 3, 1)[0],
+    "as_strided": lambda x: x[1].as_strided((2, 2), (3, 1)),
+    "relabelled": lambda x: x[1:].t_().unsqueeze_(0)[0, 1],
+    "data": lambda x: x.data[0],
+}
+
+
+@cases(VIEWS, 9, 11)
+def test_a_view_and_its_base_see_each_others_writes(model, opset):
+    def both_ways(x):
+        base = x * 2
+        view, other = model(base), base[1]
+        view.add_(10)
+        before = base.clone()
+        base.mul_(3)
+        return before, base, view, other
+
+    check(both_ways, normal, SHAPES, opset)
+
+
+def test_a_copy_is_not_written_back():
+    def model(x):
+        base = x + 1
+        for copy in (base.clone(), base.double(), base[[0, 1]], base.flip(0), base.t().contiguous()):
+            copy.zero_()
+        return base
+
+    assert_matches_eager(model, normal(3, 4))
+
+
+def test_a_write_to_an_input_is_seen_by_later_reads():
+    check(lambda x: (x + 0, x[0].zero_(), x + 0), normal, SHAPES, 11)
+
+
+def test_a_write_keeps_the_dtype_of_its_target():
+    def model(x):
+        whole = x.long()
+        whole[0] = x[1] * 3
+        x[1] += x[0].double()
+        return whole, x
+
+    check(model, normal, SHAPES, 11)
+
+
+def test_a_write_that_a_size_could_reroute_warns():
+    def model(x):
+        base = x + 1
+        base.t().reshape(-1).zero_()  # A view if there is one row, and otherwise a copy.
+        return base
+
+    with pytest.warns(FrozenValueWarning, match="writes in place"):
+        check(model, normal, SHAPES, 11)
+
+
+def test_a_write_through_another_dtype_is_refused():
+    assert_refused(lambda x: (x.view(torch.int32).zero_(), x)[1], normal(3), match="another dtype")

@@ -1,0 +1,135 @@
+"""Random chains of views, in-place writes, broadcasts and mixed dtypes, against eager PyTorch at other sizes.
+
+Set PROPERTY_EXAMPLES to try more chains than the default.
+"""
+
+import os
+
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, note, reject, settings
+from hypothesis import strategies as st
+
+from tests.harness import assert_matches_eager
+from torch_onnx_legacy import FrozenValueWarning
+
+DTYPES = (torch.float32, torch.int64, torch.float64, torch.int32, torch.bool, torch.uint8)
+
+
+def along(x, axis, index):
+    return x[(slice(None),) * axis + (index,)]
+
+
+# A step takes two earlier tensors, an axis of the first, and two small numbers.
+VIEWS = {
+    "slice": lambda x, y, d, m, n: along(x, d, slice(m, n or None)),
+    "step": lambda x, y, d, m, n: along(x, d, slice(m, None, abs(n) + 1)),
+    "slice_by_size": lambda x, y, d, m, n: along(x, d, slice(x.shape[d] // 2 + m, y.shape[-1] + n)),
+    "select": lambda x, y, d, m, n: x.select(d, m),
+    "narrow": lambda x, y, d, m, n: x.narrow(d, m, abs(n)),
+    "transpose": lambda x, y, d, m, n: x.transpose(d, m),
+    "movedim": lambda x, y, d, m, n: x.movedim(d, m),
+    "permute": lambda x, y, d, m, n: x.permute([*range(d, x.dim()), *range(d)]),
+    "unsqueeze": lambda x, y, d, m, n: x.unsqueeze(m),
+    "view": lambda x, y, d, m, n: x.view(x.shape[d], -1),
+    "reshape": lambda x, y, d, m, n: x.reshape(-1, abs(m) + 1),
+    "flatten": lambda x, y, d, m, n: x.flatten(d),
+    "unflatten": lambda x, y, d, m, n: x.unflatten(d, (-1, abs(m))),
+    "expand": lambda x, y, d, m, n: x.unsqueeze(d).expand(*x.shape[:d], y.shape[0], *x.shape[d:]),
+    "broadcast": lambda x, y, d, m, n: torch.broadcast_tensors(x[...], y[...])[m % 2],
+    "diagonal": lambda x, y, d, m, n: x.diagonal(n, d, m),
+    "unfold": lambda x, y, d, m, n: x.unfold(d, 2, abs(m)),
+    "chunk": lambda x, y, d, m, n: [(first, second) for first, second in [x.chunk(2, d)]][0][m % 2],
+    "split": lambda x, y, d, m, n: x.split([1, x.shape[d] - 1], d)[m % 2],
+    "tensor_split": lambda x, y, d, m, n: x.tensor_split(3, d)[m],
+    "contiguous": lambda x, y, d, m, n: x.contiguous(),
+    "detach": lambda x, y, d, m, n: x.detach(),
+    "to": lambda x, y, d, m, n: x.to(DTYPES[m % 4]),
+    "type_as": lambda x, y, d, m, n: x.type_as(y),
+}
+WRITES = {
+    "add_": lambda x, y, d, m, n: x.add_(y.clone()),
+    "add_number_": lambda x, y, d, m, n: x.add_(m * 2 + 1),
+    "mul_": lambda x, y, d, m, n: x.mul_(m),
+    "fill_": lambda x, y, d, m, n: x.fill_(abs(m) + 7),
+    "copy_": lambda x, y, d, m, n: x.copy_(y.abs()),
+    "masked_fill_": lambda x, y, d, m, n: x.masked_fill_(y > m, abs(n)),
+    "assign": lambda x, y, d, m, n: x.__setitem__((slice(None),) * d + (m,), abs(n) + 4) or x,
+    "assign_by_mask": lambda x, y, d, m, n: x.__setitem__(x > m, x[x > m] + x[x > m]) or x,
+    "assign_by_index": lambda x, y, d, m, n: x.__setitem__((..., [m, n]), 5) or x,
+    "out": lambda x, y, d, m, n: torch.add(x.clone(), m, out=x),
+}
+COMPUTES = {
+    "add": lambda x, y, d, m, n: x + y,
+    "scale": lambda x, y, d, m, n: x * (m / 2 if n % 2 else m),
+    "compare": lambda x, y, d, m, n: x > y,
+    "where": lambda x, y, d, m, n: torch.where(x > m, x, y),
+    "clone": lambda x, y, d, m, n: x.clone(),
+    "sum": lambda x, y, d, m, n: x.sum(d, keepdim=m > 0),
+    "cat": lambda x, y, d, m, n: torch.cat([x, y if m > 0 else x], d),
+    "flip": lambda x, y, d, m, n: x.flip(d),
+    "roll": lambda x, y, d, m, n: x.roll(m * 2 + n, d),
+    "pad": lambda x, y, d, m, n: F.pad(x, (m, n)),
+    "sizes": lambda x, y, d, m, n: x + (x.shape[d] * m + y.numel()) // (abs(n) + 1) % 5,
+    "mask": lambda x, y, d, m, n: x[x > m],
+}
+STEPS = VIEWS | WRITES | COMPUTES
+NAMES = st.one_of(*(st.sampled_from(sorted(kind)) for kind in (VIEWS, WRITES, COMPUTES | VIEWS)))
+BACK, SMALL = st.integers(0, 3), st.integers(-2, 2)
+CHAINS = st.lists(st.tuples(NAMES, BACK, BACK, BACK, SMALL, SMALL), min_size=6, max_size=16)
+SIZES = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=3, max_size=3)
+
+
+def overlaps_itself(x):
+    places = torch.arange(x.untyped_storage().nbytes()).as_strided(x.shape, x.stride())
+    return places.unique().numel() < x.numel()
+
+
+def run_chain(chain, inputs, is_trial=False):
+    pool = [x.clone() for x in inputs]
+    for name, first, second, axis, m, n in chain:
+        x, y = pool[-1 - first % len(pool)], pool[-1 - second % len(pool)]
+        if is_trial and name in WRITES and overlaps_itself(x):
+            raise RuntimeError("PyTorch leaves the result of this write open")
+        if is_trial and name in ("type_as", "copy_") and torch.uint8 in (x.dtype, y.dtype) and x.dtype != y.dtype:
+            raise RuntimeError("a float beyond an integer's range has no defined conversion")
+        result = STEPS[name](x, y, axis % max(x.dim(), 1), m, n)
+        pool += [] if name in WRITES and m % 2 else [result]
+    return pool
+
+
+def valid_steps(chain, examples):
+    """The chain without the steps that eager PyTorch rejects at any of the sizes."""
+    kept = []
+    for step in chain:
+        try:
+            for inputs in examples:
+                run_chain([*kept, step], inputs, is_trial=True)
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        kept.append(step)
+    return kept
+
+
+@settings(
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 100)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+@given(CHAINS, SIZES, st.tuples(*[st.sampled_from(DTYPES)] * 2), st.sampled_from([9, 11, 13, 18]))
+def test_a_chain_matches_eager_at_other_sizes(chain, sizes, dtypes, opset):
+    torch.manual_seed(0)
+    examples = [
+        tuple(torch.randint(-4, 5, shape).to(dtype) for shape, dtype in zip([(columns, 1), (rows, columns, 4)], dtypes))
+        for rows, columns in sizes
+    ]
+    chain = valid_steps(chain, examples)
+    note(f"The steps that ran: {chain}")
+    try:
+        assert_matches_eager(lambda *inputs: run_chain(chain, inputs), *examples, opset=opset)
+    except FrozenValueWarning as warning:
+        # Whether a reshape copies can depend on a size, and the user has then been told. Any other warning is a fault.
+        if any("writes in place" not in line for line in str(warning).splitlines() if "This line" in line):
+            raise
+        reject()
