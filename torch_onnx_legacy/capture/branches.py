@@ -7,18 +7,26 @@ import linecache
 from types import CodeType, FrameType
 from typing import Any
 
-_LEAVES_CONDITION = ("STORE", "RETURN", "YIELD", "FOR_ITER", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "DELETE")
+_ENDS_OPERAND = ("STORE", "DELETE", "POP_TOP", "RETURN", "YIELD", "FOR_ITER", "JUMP", "RAISE")
 _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CACHE")
 
 
 def is_harmless(frame: FrameType) -> bool:
     """True for a check whose other outcome only raises, and for a condition that its other operands decide."""
-    return _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame)
+    return _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame)
 
 
 def feeds_only_a_check(frame: FrameType) -> bool:
     """True for the `len(x)` of `assert len(x) == n`."""
-    return _only_checks(frame.f_code, frame.f_lasti, (*_CONVERSIONS, "LOAD_", "COMPARE_OP"))
+    return _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, (*_CONVERSIONS, "LOAD_", "COMPARE_OP"))
+
+
+def _line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+
+
+def _asserts(frame: FrameType) -> bool:
+    return _line(frame).startswith(("assert ", "assert("))
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,35 +50,46 @@ def _only_checks(code: CodeType, offset: int, before_branch: tuple[str, ...]) ->
         if not _is_branch(instructions[index]):
             return False
 
-    def ends(start: int, depth: int) -> set[int]:
-        """Where the code from `start` goes on once the condition is over, unless it raises."""
-        for position in range(start, len(instructions)):
-            instruction = instructions[position]
-            if instruction.opname == "RAISE_VARARGS":
-                return set()
-            if _is_branch(instruction) and depth and start not in joins:
-                return successors(position, depth - 1)
-            if "JUMP" in instruction.opname or instruction.opname.startswith(("RETURN", "YIELD", "FOR_ITER")):
-                break
-            if instruction.opname.startswith(_LEAVES_CONDITION) or instruction.opname == "POP_TOP":
-                depth = 0  # A statement: this is a body. It is still harmless if it leads straight to a raise.
-        return {start}
+    def sides(branch: int) -> set[int]:
+        return {start for start in (branch + 1, positions[instructions[branch].argval]) if not _raises(code, start)}
 
-    def successors(branch: int, depth: int) -> set[int]:
-        target = positions[instructions[branch].argval]
-        joins.add(target)
-        return ends(branch + 1, depth) | ends(target, depth)
+    # Follow the other operands of an `and` or an `or`, until all paths that do not raise have met.
+    open_ends = sides(index)
+    while len(open_ends) > 1:
+        first = position = min(open_ends)
+        while not _is_branch(instructions[position]):
+            if instructions[position].opname.startswith(_ENDS_OPERAND) or position + 1 in open_ends:
+                return False
+            position += 1
+        if min(later := sides(position), default=position + 1) <= position:
+            return False
+        open_ends = (open_ends - {first}) | later
+    return True
 
-    joins: set[int] = set()
-    target = positions[instructions[index].argval]
-    if not ends(index + 1, 0) or not ends(target, 0):
-        return True
-    return len(successors(index, 6)) <= 1
+
+def _raises(code: CodeType, start: int) -> bool:
+    """Whether every path from this instruction raises."""
+    instructions, positions = _instructions(code)
+    pending, seen = [start], set()
+    while pending:
+        if (position := pending.pop()) in seen:
+            continue
+        seen.add(position)
+        instruction = instructions[position]
+        if instruction.opname.startswith(("RETURN", "YIELD", "FOR_ITER", "RERAISE")):
+            return False
+        if "JUMP" in instruction.opname:
+            if positions[instruction.argval] < position:
+                return False
+            pending.append(positions[instruction.argval])
+        if instruction.opname != "RAISE_VARARGS" and ("JUMP" not in instruction.opname or _is_branch(instruction)):
+            pending.append(position + 1)
+    return True
 
 
 def _decided_elsewhere(frame: FrameType) -> bool:
     """As in `length > 1 and self.training` during evaluation."""
-    condition = _condition(linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip())
+    condition = _condition(_line(frame))
     if condition is None:
         return False
     deciding = isinstance(condition.op, ast.Or)

@@ -135,7 +135,11 @@ def _trace(
 
 def _is_harmless(condition: Any, may_equate: bool) -> bool:
     """A general path holds also where a special one would have been taken, and sizes that must agree do."""
+    import sympy
+
     kind = type(condition).__name__
     if kind == "Equality":
         return may_equate and all(side.is_Symbol for side in condition.args)
-    return kind == "Unequality"
+    if kind != "Unequality" or any("Mod" in type(part).__name__ for part in condition.atoms(sympy.Function)):
+        return False
+    return all(side in (0, 1) or not side.is_number for side in condition.args)

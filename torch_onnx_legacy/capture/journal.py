@@ -9,8 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
-_CONVOLUTION = torch.ops.aten.convolution.default
 _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
+
+
+def tracer_allowed() -> Any:
+    """A context that lifts the ban on tracing which holds inside a dispatch mode and inside `torch.tensor`."""
+    return torch._C._SetExcludeDispatchKeyGuard(_TRACER, False)
 
 
 class Interrupted(BaseException):
@@ -23,7 +27,8 @@ def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
     schema = operator._schema
     arguments = enumerate(schema.arguments)
     written = [(index, a.name) for index, a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    allocates = all(result.alias_info is None for result in schema.returns) and "unsafe" not in schema.name
+    is_new = [result.alias_info is None and str(result.type) == "Tensor" for result in schema.returns]
+    allocates = bool(is_new) and all(is_new) and "unsafe" not in schema.name
     return written, allocates
 
 
@@ -51,10 +56,10 @@ class WriteJournal(TorchDispatchMode):
         if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
             self._save(args[3])
             self._save(args[4])
-        if func is _CONVOLUTION and torch._C._get_tracing_state() is not None:
-            # The tracer skips this operator and records the one that it calls, which a mode would hide from it.
-            with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):
-                result = func(*args)
+        if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
+            # The tracer skips some operators, such as `convolution`, and records those that they call.
+            with tracer_allowed():
+                result = func(*args, **(kwargs or {}))
         else:
             result = func(*args, **kwargs) if kwargs else func(*args)
         if allocates and type(result) is torch.Tensor and result.layout == torch.strided:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_onnx_legacy.capture import arithmetic
 from torch_onnx_legacy.capture.jit_reader import JitReader
-from torch_onnx_legacy.capture.journal import WriteJournal
+from torch_onnx_legacy.capture.journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.model_state import ModelState
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Frozen, Node, Operator, Scope, Stored, Var, hint_of
@@ -56,7 +56,8 @@ class Recorder:
             self.reader.catch_up()
             yield
         finally:
-            torch._C._set_tracing_state(self.tracer)  # type: ignore[attr-defined]
+            with tracer_allowed():
+                torch._C._set_tracing_state(self.tracer)  # type: ignore[attr-defined]
 
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""

@@ -23,7 +23,7 @@ from torch_onnx_legacy.source.graph import Frozen
 _Method = Callable[..., Any]
 
 
-def _untraced(recorder: Recorder, original: _Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _untraced(recorder: Recorder, original: _Method, x: Any, *args: Any, **kwargs: Any) -> Any:
     with recorder.paused():
         return original(x, *args, **kwargs)
 
@@ -124,6 +124,32 @@ def _missing_rounding(name: str, x: torch.Tensor, *digits: int) -> Any:
     return function(float(x))
 
 
+def _from_list(recorder: Recorder, frame: FrameType, original: _Method, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([height, width])` would be a constant."""
+    data = args[0] if args else None
+    if not isinstance(data, (list, tuple)) or not _holds_tensor(data):
+        return original(*args, **kwargs)
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return [plain(inner) for inner in item]
+        number = recorder.number(item)
+        return item if number is None else number
+
+    example = _untraced(recorder, original, plain(data), *args[1:], **kwargs)
+
+    def stacked(item: Any) -> torch.Tensor:
+        if isinstance(item, (list, tuple)):
+            return torch.stack([stacked(inner) for inner in item])
+        return original(item, dtype=example.dtype, device=example.device).reshape(())
+
+    return stacked(data)
+
+
+def _holds_tensor(data: Any) -> bool:
+    return any(map(_holds_tensor, data)) if isinstance(data, (list, tuple)) else isinstance(data, torch.Tensor)
+
+
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _METHODS: dict[str, _Method] = {
     "__int__": functools.partial(_convert, int),
@@ -184,4 +210,6 @@ def patch_tensors(undo: ExitStack) -> None:
         set_attribute(undo, torch.Tensor, name, _intercept(original, replacement))
     for name in ("equal", "allclose", "is_nonzero"):
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _compare))
+    for name in ("tensor", "as_tensor"):
+        set_attribute(undo, torch, name, _intercept(getattr(torch, name), _from_list))
     set_attribute(undo, torch.Tensor, "data", _data_property())

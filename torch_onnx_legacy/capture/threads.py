@@ -44,7 +44,7 @@ def run_in_fresh_thread(work: Callable[[], T], interrupt: Callable[[], None]) ->
 
 
 def _thread_settings() -> list[Callable[[], Any]]:
-    settings: list[Callable[[], Any]] = [torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad]
+    settings: list[Callable[[], Any]] = [torch.no_grad]
 
     def autocast(device: str, dtype: torch.dtype) -> Callable[[], Any]:
         return lambda: torch.autocast(device, dtype, cache_enabled=False)  # A cached cast would be a constant.

@@ -59,6 +59,8 @@ def _describe(arg: Any, free: dict[Dim, FreeInt], inputs: list[Any]) -> Any:
     """The argument without its value, which goes to `inputs` if it is known only at run time."""
 
     def size(value: Any) -> Any:
+        if isinstance(value, Dim) and dims.bounds(value) == (0, 1):
+            return 1  # As in x[:1]. Definitions take a symbolic size to be at least 2, and so would not broadcast it.
         if isinstance(value, Dim) and value not in free:
             free[value] = FreeInt(len(free), dims.example(value) or 0)
         return free[value] if isinstance(value, Dim) else value
@@ -69,7 +71,10 @@ def _describe(arg: Any, free: dict[Dim, FreeInt], inputs: list[Any]) -> Any:
         refuse("It needs a number that is fixed at export, but this one is known only at run time.")
     if isinstance(arg, Dim) and not dims.at_least(arg, 0):
         dims.refuse_dynamic(arg)
-    if isinstance(arg, (Value, Dim)):
+    if isinstance(arg, Dim):
         inputs.append(arg)
-        return size(arg) if isinstance(arg, Dim) else FreeTensor(arg.dtype, tuple(map(size, arg.shape)))
+        return free.setdefault(arg, FreeInt(len(free), dims.example(arg) or 0))
+    if isinstance(arg, Value):
+        inputs.append(arg)
+        return FreeTensor(arg.dtype, tuple(map(size, arg.shape)))
     return torch.device("cpu") if isinstance(arg, torch.device) else arg

@@ -54,6 +54,7 @@ class _Lowering:
         self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
         self._values: dict[Var, Any] = {}
+        self._weights: dict[tuple[Any, ...], Value] = {}
         self._retyped: set[Var] = (
             set()
         )  # Their dtype is not the trace's, where sizes were tensors and promoted as such.
@@ -110,11 +111,14 @@ class _Lowering:
         if stored.is_weight:
             if tensor.dtype not in TO_ONNX:
                 self.g.check_dtype(tensor.dtype)
-            value = self.g.leaf(tensor.dtype, tensor.shape, Origin.BUFFER if stored.is_buffer else Origin.PARAMETER)
-            self.g.handle(value).const_value = Weight.of(tensor)
-        else:
-            value = self.g.constant(tensor)
-        return value
+            # Weights are also tied when two parameters have the same memory.
+            key = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+            if key not in self._weights:
+                origin = Origin.BUFFER if stored.is_buffer else Origin.PARAMETER
+                self._weights[key] = self.g.leaf(tensor.dtype, tensor.shape, origin)
+                self.g.handle(self._weights[key]).const_value = Weight.of(tensor)
+            return self._weights[key]
+        return self.g.constant(tensor)
 
     def _edges(self, inputs: list[Value]) -> list[Value]:
         """The outputs, each the result of a node of its own, after a check of the dtypes that enter and leave."""

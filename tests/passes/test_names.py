@@ -1,0 +1,51 @@
+"""Node and value names are an interface: they follow the scheme of PyTorch's TorchScript exporter."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.harness import assert_matches_eager
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.act = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU()
+
+    def forward(self, x):
+        return self.act(self.norm(self.conv(x))) + x
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cv2 = nn.ModuleList([nn.Sequential(Block(), nn.ReLU6())])
+
+    def forward(self, x):
+        near, far = self.cv2[0](x).chunk(2, 1)
+        boxes = torch.cat([(near + far) / 2, far - near], 1) * 8
+        return torch.cat([F.interpolate(boxes, scale_factor=2.0).view(x.size(0), -1), x.view(x.size(0), -1)], 1)
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(Block(), Head())
+
+    def forward(self, x):
+        return self.model[1](self.model[0](self.model[0](x))).sigmoid()
+
+
+def test_names_follow_modules_calls_and_counters():
+    graph = assert_matches_eager(Detector(), torch.randn(1, 4, 2, 2)).graph
+    nodes = [node for node in graph.node if node.op_type != "Constant"]
+    block = "/model.1/cv2.0/cv2.0.0"
+    assert [node.name for node in nodes] == [
+        *("/model.0/conv/Conv", "/model.0/act/Sigmoid", "/model.0/act/Mul", "/model.0/Add"),
+        *("/model.0/conv_1/Conv", "/model.0/act_1/Sigmoid", "/model.0/act_1/Mul", "/model.0_1/Add"),
+        *(f"{block}/conv/Conv", f"{block}/act/Sigmoid", f"{block}/act/Mul", f"{block}/Add"),
+        "/model.1/cv2.0/cv2.0.1/Clip",
+        *(f"/model.1/{name}" for name in ("Slice", "Slice_1", "Add_1", "Div_1", "Sub", "Concat", "Mul_2", "Resize")),
+        *("/model.1/Reshape", "/model.1/Reshape_1", "/model.1/Concat_1", "/Sigmoid"),
+    ]
+    assert all(list(node.output) == [f"{node.name}_output_0"] for node in nodes[:-1])
