@@ -3,6 +3,7 @@
 import _thread
 import copy
 import threading
+import time
 import types
 import warnings
 
@@ -91,15 +92,16 @@ def test_an_interrupt_stops_the_trace_and_restores_the_model():
         def forward(self, x):
             self.bias.data.zero_()
             _thread.interrupt_main()
-            for _ in range(10**6):
+            for _ in range(3000):
                 x = x + 1
-            pytest.fail("the trace went on")
+                time.sleep(0.01)
+            finished.append(x)
 
-    model = Endless(2, 2)
+    model, finished = Endless(2, 2), []
     bias = model.bias.clone()
     with pytest.raises(KeyboardInterrupt):
         export(model, torch.ones(2))
-    assert torch.equal(model.bias, bias)
+    assert not finished and torch.equal(model.bias, bias)
     assert_matches_eager(nn.ReLU(), torch.randn(2))
 
 

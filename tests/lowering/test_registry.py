@@ -126,7 +126,7 @@ def test_all_unsupported_operators_come_in_one_error():
 
 def test_an_operator_without_a_symbolic_goes_through_its_definition():
     def definition(x, y):
-        return (x.flip(0) * y).sum(1) / x.shape[1]
+        return (x.sin() * y).sum(1) / x.shape[1]
 
     op, _ = define("(Tensor x, Tensor y) -> Tensor", definition, "CompositeImplicitAutograd")
     examples = [(torch.randn(rows, columns), torch.randn(rows, columns)) for rows, columns in ((1, 3), (4, 4), (2, 1))]

@@ -57,6 +57,7 @@ class ModelState:
         found = self._new_registered_tensors(modules)
         for path, module in modules:
             self._remember(vars(module), path, found)
+            _uncompile(module)
         wanted = self._training is TrainingMode.TRAINING
         if self._training is not TrainingMode.PRESERVE and any(module.training != wanted for _, module in modules):
             root.train(wanted)
@@ -127,6 +128,13 @@ def _is_plain_object(value: Any) -> bool:
         return False
     package = type(value).__module__.partition(".")[0]
     return isinstance(value, types.SimpleNamespace) or package not in sys.stdlib_module_names
+
+
+def _uncompile(module: nn.Module) -> None:
+    """What `torch.compile` has made refuses to be traced, so the original runs in its place."""
+    vars(module).pop("_compiled_call_impl", None)
+    if (original := module._modules.get("_orig_mod")) is not None:
+        vars(module)["forward"] = original
 
 
 def _require_traceable(module: nn.Module, path: str) -> None:

@@ -39,6 +39,11 @@ def number_tensor(number: bool | int | float) -> torch.Tensor:
     return torch.tensor(number, dtype=dtype, device="cpu")
 
 
+def _set_tracer(tracer: Any) -> None:
+    with tracer_allowed():
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
 class Recorder:
     def __init__(self, state: ModelState, journal: WriteJournal) -> None:
         self.tracer: Any = torch._C._get_tracing_state()
@@ -51,13 +56,12 @@ class Recorder:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Let torch run unrecorded, with the source graph up to date."""
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        _set_tracer(None)
         try:
             self.reader.catch_up()
             yield
         finally:
-            with tracer_allowed():
-                torch._C._set_tracing_state(self.tracer)  # type: ignore[attr-defined]
+            _set_tracer(self.tracer)
 
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""

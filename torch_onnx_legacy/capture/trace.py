@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.compiled import run_uncompiled
 from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
@@ -81,7 +80,6 @@ def trace(
         )
         patch_torch(undo)
         patch_tensors(undo)
-        run_uncompiled(undo)
         try:
             run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
         except ExportError:

@@ -1,0 +1,29 @@
+"""Installs a CPU build of PyTorch into this Python, unless it has one: on Linux the default build brings 3 GB of CUDA."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+VERSION = os.environ.get("TORCH_VERSION", "2.13.0")
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+
+def install(*arguments: str) -> bool:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def main() -> int:
+    if importlib.util.find_spec("torch") is not None:
+        return 0
+    print(f"Installing torch {VERSION}")
+    cpu_build = f"torch=={VERSION}+cpu"
+    # From pip's own sources first, then from PyTorch's. macOS has only one build, without the suffix.
+    if install(cpu_build) or install("--retries=1", "--extra-index-url", CPU_INDEX, cpu_build):
+        return 0
+    return subprocess.run([sys.executable, "-m", "pip", "install", f"torch=={VERSION}"]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
