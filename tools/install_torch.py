@@ -1,4 +1,4 @@
-"""Installs a CPU build of PyTorch into this Python, unless it has one: on Linux the default build brings 3 GB of CUDA."""
+"""Installs a CPU build of PyTorch into this Python, unless it has one: on Linux the default brings 3 GB of CUDA."""
 
 import importlib.util
 import os

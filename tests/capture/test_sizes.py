@@ -55,12 +55,21 @@ def checks_its_input(x):
         lambda x: (x.shape[1], x.shape[1] / 2, x.shape),
         lambda x: x[:, : (x[0] > 0).sum().item()] * x.max().item(),
         lambda x: (torch.tensor([[x.shape[1] * 0.7], [1]]), torch.as_tensor(x.shape), x.new_tensor(x.shape[1])),
+        lambda x: (x.roll(x.shape[1] // 2, 1), x.unfold(1, x.shape[1] - 1, 1), F.max_pool1d(x, x.size(1))),
         counts_up,
         checks_its_input,
     ],
 )
 def test_sizes_compute_as_python_numbers(model, opset):
     assert_matches_eager(model, *SIZES, opset=opset)
+
+
+def test_a_tensor_stays_itself_after_an_operator_has_returned_it_unchanged():
+    def model(x):
+        last = x[-1:]
+        return torch.broadcast_tensors(x, last)[1], last, x.sum_to_size(1, 3), x * 2
+
+    assert_matches_eager(model, torch.randn(1, 3), torch.randn(5, 3))
 
 
 def test_a_frozen_size_has_pythons_value_and_not_float32s():
@@ -102,6 +111,7 @@ def branches_around_a_check(x):
         (lambda x: x * max(x.shape), "max(x.shape)"),
         (lambda x: x.squeeze(), "squeeze"),
         (branches_around_a_check, "if x.shape[1] > 5:"),
+        (lambda x: x.T.roll(x.shape[1] - 6, 1), "roll"),
         (branches, "if x.shape[1] > 5:"),
     ],
 )

@@ -183,7 +183,7 @@ def test_training_modes():
         (lambda: nn.LazyLinear(2), "Call the model once"),
         (lambda: nn.Linear(2, 2, device="meta"), "meta device"),
         (lambda: lambda x: None, "returned no tensor"),
-        (lambda: lambda x, hidden=[nn.Parameter(torch.ones(2))]: x * hidden[0], "Register it as a parameter"),  # noqa: B006, B008
+        (lambda: lambda x, hidden=[nn.Parameter(torch.ones(2))]: x * hidden[0], "Register it as a parameter"),  # noqa: B008
         (lambda: lambda x: export(torch.relu, x), "itself being exported"),
     ],
 )

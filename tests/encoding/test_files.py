@@ -105,7 +105,7 @@ def test_a_model_over_the_limit_gets_a_data_file_or_is_refused(tmp_path, monkeyp
 def test_two_gigabytes_for_a_buffer_are_refused_before_the_trace():
     model = nn.Module()  # It has no forward, which a trace would find.
     model.weight = nn.Parameter(torch.zeros(1).expand(2**29 + 1))
-    with pytest.raises(InvalidArgumentError, match="at most 2 GB. Save it to a path"):
+    with pytest.raises(InvalidArgumentError, match=r"at most 2 GB\. Save it to a path"):
         export(model, X, io.BytesIO())
 
 

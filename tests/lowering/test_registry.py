@@ -32,7 +32,8 @@ def test_an_export_takes_the_highest_since_not_above_its_opset():
 
 
 def test_parse_args_converts_each_kind():
-    signature = "(Tensor x, int i, int[] ints, float f, float[] fs, bool b, str s, Tensor t, ScalarType d, Scalar v, int? n) -> Tensor"
+    signature = "(Tensor x, int i, int[] ints, float f, float[] fs, bool b, str s, Tensor t, "
+    signature += "ScalarType d, Scalar v, int? n) -> Tensor"
     op, name = define(signature, lambda x, *_: x + 1)
     seen = []
 
@@ -68,8 +69,12 @@ def test_queries_describe_the_arguments():
     weight = nn.Parameter(torch.ones(1))
     assert_matches_eager(lambda x: op([x, weight, torch.arange(2)]), torch.randn(2, 3), torch.randn(4, 3))
     assert seen == {
-        **{"rank": 2, "sizes": [None, 3], "dtype": torch.int64},
-        **{"fixed": [False, False, True], "complex": False, "same": [True, False]},
+        "rank": 2,
+        "sizes": [None, 3],
+        "dtype": torch.int64,
+        "fixed": [False, False, True],
+        "complex": False,
+        "same": [True, False],
     }
 
 
@@ -120,7 +125,8 @@ def test_all_unsupported_operators_come_in_one_error():
     assert str(error).splitlines()[1:4] == [
         f"  {first} (2 uses), first in 1",
         f"    {__file__}:{line}  flow = warp(warp(x).relu())",
-        f'    Supported at no opset: use other operators here, or register a symbolic with @torch_onnx_legacy.symbolic("{first}", since=11).',
+        "    Supported at no opset: use other operators here, or register a symbolic with "
+        f'@torch_onnx_legacy.symbolic("{first}", since=11).',
     ]
 
 

@@ -74,11 +74,6 @@ class JitReader:
         for node in reversed(fresh):
             self._read(node)
 
-    def unconsumed_numbers(self) -> list[Any]:
-        """Traced numbers that PyTorch's argument parser took and then replaced with the example's value."""
-        nodes = (node for kind in _TO_NUMBER for node in self._jit.findAllNodes(kind))
-        return [self.arg(node.output()) for node in nodes if not node.hasUses()]
-
     def arg(self, value: Any) -> Any:
         key = value.unique()
         if key not in self._args:

@@ -1,7 +1,9 @@
 """Undoes a forward pass's in-place writes to tensors that existed before it."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+_address = torch._C._storage_address  # type: ignore[attr-defined]
+_READ_ELEMENT = torch.ops.aten._local_scalar_dense.default
 _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 
 
@@ -38,6 +42,8 @@ class WriteJournal(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.interrupted = False
+        self.on_read: Callable[[torch.Tensor, FrameType], None] | None = None
+        """Told when C++ code, outside any traced operator, reads a tensor's one element."""
         self._settled: set[int] = set()  # Storages that are new, or already saved.
         self._undo: list[Callable[[], Any]] = []
 
@@ -48,6 +54,8 @@ class WriteJournal(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.interrupted:
             raise Interrupted
+        if func is _READ_ELEMENT and self.on_read and torch._C._get_tracing_state() is not None:
+            self.on_read(args[0], sys._getframe(1))
         written, allocates = _effects(func)
         for index, name in written:
             target = args[index] if index < len(args) else kwargs.get(name)
@@ -63,7 +71,7 @@ class WriteJournal(TorchDispatchMode):
         else:
             result = func(*args, **kwargs) if kwargs else func(*args)
         if allocates and type(result) is torch.Tensor and result.layout == torch.strided:
-            self._settled.add(torch._C._storage_address(result))
+            self._settled.add(_address(result))
         return result
 
     def _save(self, tensor: Any, may_reshape: bool = False) -> None:
@@ -71,7 +79,7 @@ class WriteJournal(TorchDispatchMode):
             return
         if may_reshape:
             self.save_data(tensor)
-        if (address := torch._C._storage_address(tensor)) not in self._settled:
+        if (address := _address(tensor)) not in self._settled:
             self._settled.add(address)
             storage = tensor.untyped_storage()
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
@@ -82,7 +90,7 @@ class WriteJournal(TorchDispatchMode):
 
     def save_data(self, tensor: torch.Tensor) -> None:
         """Remember the tensor's shape, and which storage it has."""
-        data = torch._C.TensorBase.data  # type: ignore[attr-defined]
+        data: Any = torch._C.TensorBase.data
         self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
 
     def undo(self) -> None:

@@ -142,7 +142,7 @@ def _require_traceable(module: nn.Module, path: str) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise CaptureError(f"{where} is TorchScript, which cannot be exported. Pass the module that it was made from.")
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if nn.parameter.is_lazy(tensor):
+        if tensor is not None and nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{where} has not initialized its {name!r} yet. Call the model once before the export.")
         if tensor is not None and tensor.is_meta:
             raise CaptureError(f"{where} has its {name!r} on the meta device. Load the weights before the export.")

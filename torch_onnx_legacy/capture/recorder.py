@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_onnx_legacy.capture import arithmetic
+from torch_onnx_legacy.capture import arithmetic, parsed_reads
 from torch_onnx_legacy.capture.jit_reader import JitReader
 from torch_onnx_legacy.capture.journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.model_state import ModelState
@@ -50,7 +50,8 @@ class Recorder:
         self.reader = JitReader(self.tracer.graph())
         self.state = state
         self.journal = journal
-        self._indexed: list[Node] = []
+        self._parsed: set[Node] = set()
+        journal.on_read = self._note_parsed
         _local.recorder = self
 
     @contextlib.contextmanager
@@ -116,37 +117,21 @@ class Recorder:
             0
         ]
 
-    def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, as_index: bool = False) -> None:
+    def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, by_parser: bool = False) -> None:
         if isinstance(arg, (Var, list)):
             node = self.reader.freeze(kind, arg, self.reader.scope, format_stack(frame))
-            if as_index:
-                self._indexed.append(node)
+            if by_parser:
+                self._parsed.add(node)
 
     def freeze_sizes(self, tensor: torch.Tensor, axes: Sequence[int], frame: FrameType) -> None:
         if isinstance(arg := self.arg(tensor), Var) and arg.hint is not None:
             sizes = [self.derive(numbers.SIZE, [arg, axis], arg.hint.sizes[axis], frame) for axis in axes]
             self.freeze(Frozen.NUMBER, sizes, frame)
 
+    def _note_parsed(self, tensor: torch.Tensor, frame: FrameType) -> None:
+        with tracer_allowed():
+            self.freeze(Frozen.NUMBER, self.arg(tensor), frame, by_parser=True)
+
     def finish(self) -> None:
         with self.paused():
-            for arg in self.reader.unconsumed_numbers():
-                if isinstance(arg, Var):
-                    origin = (arg.producer.scope, arg.producer.stack) if arg.producer else (self.reader.scope, "")
-                    self.reader.freeze(Frozen.NUMBER, arg, *origin)
-        self._forgive_slices()
-
-    def _forgive_slices(self) -> None:
-        """`x[:n]` asks `n` for its value, as `range(n)` does, but then traces it after all."""
-        if not self._indexed:
-            return
-        graph = self.reader.graph
-        traced: set[tuple[Var, str]] = set()
-        for node in graph.nodes:
-            if node.operator.name == "aten::slice":
-                for bound in node.args[2:]:
-                    while isinstance(bound, Var):
-                        traced.add((bound, node.stack.partition("\n")[0]))
-                        is_read = bound.producer is not None and bound.producer.operator is numbers.ITEM
-                        bound = bound.producer.args[0] if is_read and bound.producer else None
-        forgiven = {node for node in self._indexed if (node.args[0], node.stack.partition("\n")[0]) in traced}
-        graph.nodes = [node for node in graph.nodes if node not in forgiven]
+            parsed_reads.settle(self.reader.graph, self._parsed)

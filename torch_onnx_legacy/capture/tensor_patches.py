@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture import branches
-from torch_onnx_legacy.capture.patching import set_attribute
+from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.recorder import Recorder, active, journal, number_tensor
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Frozen
@@ -29,7 +29,7 @@ def _untraced(recorder: Recorder, original: _Method, x: Any, *args: Any, **kwarg
 
 
 def _convert(convert: _Method, recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tensor) -> Any:
-    recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, as_index=convert is operator.index)
+    recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, by_parser=convert is operator.index)
     number = recorder.number(x)
     return _untraced(recorder, original, x) if number is None else convert(number)
 
@@ -146,6 +146,15 @@ def _from_list(recorder: Recorder, frame: FrameType, original: _Method, *args: A
     return stacked(data)
 
 
+def _sum_to_size(recorder: Recorder, frame: FrameType, original: _Method, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(torch.ops.aten.alias(x), *args, **kwargs)
+
+
+def _broadcast_tensors(original: _Method, *tensors: Any) -> Any:
+    """Like `sum_to_size` it returns an argument that fits already, which the tracer then takes for the result."""
+    return original(*(map(torch.ops.aten.alias, tensors) if active() else tensors))
+
+
 def _holds_tensor(data: Any) -> bool:
     return any(map(_holds_tensor, data)) if isinstance(data, (list, tuple)) else isinstance(data, torch.Tensor)
 
@@ -165,6 +174,7 @@ _METHODS: dict[str, _Method] = {
     "__iter__": _iterate,
     "stride": _stride,
     "split": _split,
+    "sum_to_size": _sum_to_size,
     **{
         f"__i{name}__": functools.partial(_rebind, getattr(operator, f"__{name}__"))
         for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "lshift", "rshift")
@@ -212,4 +222,5 @@ def patch_tensors(undo: ExitStack) -> None:
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _compare))
     for name in ("tensor", "as_tensor"):
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _from_list))
+    replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     set_attribute(undo, torch.Tensor, "data", _data_property())

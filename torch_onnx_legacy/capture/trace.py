@@ -71,6 +71,7 @@ def trace(
         except _Finished:
             pass
         finally:
+            journal.on_read = None
             journal.undo()
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:

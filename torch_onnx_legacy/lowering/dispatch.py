@@ -12,7 +12,7 @@ from torch_onnx_legacy.lowering import registry
 from torch_onnx_legacy.lowering.builder import FOLD_LIMIT
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.refusal import Refusal, refuse
+from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
 from torch_onnx_legacy.source.graph import Node, Operator

@@ -57,7 +57,9 @@ def schema_at(op_type: str, opset: int) -> Schema | None:
         return None
     if schema.deprecated:
         return None
-    kinds = {parameter.type_str: [parameter.type_str] for parameter in (*schema.inputs, *schema.outputs)}
+    kinds: dict[str, Sequence[str]] = {
+        parameter.type_str: [parameter.type_str] for parameter in (*schema.inputs, *schema.outputs)
+    }
     kinds.update({constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints})
     allowed = {name: _dtypes(strings) for name, strings in kinds.items()}
     missing = _kernel_table().get(f"{op_type}-{schema.since_version}", {})
