@@ -73,6 +73,8 @@ def tally(g: GraphContext, index: Value, size: Size) -> Value:
 def _scatter(g: GraphContext, x: Value, axis: int, index: Value, source: Value, reduction: str | None = None) -> Value:
     if index.rank < source.rank:
         index = g.expand(lined_up(g, index, source.rank, axis), source.shape)
+    if reduction is None and x.const is not None and index.const is not None and source.const is not None:
+        return g.constant(x.const.scatter(axis, index.const, source.const))
     return g.op("ScatterElements", x, index, source, axis_i=axis, reduction_s=reduction)
 
 
@@ -101,7 +103,8 @@ def _by_sorting(g: GraphContext, x: Value, axis: int, index: Value, source: Valu
     x, source = g.move_axis(x, axis, 0), g.move_axis(source, axis, 0)
     places, order = sort_indices(g, index)
     starts, ends = run_bounds(g, starts_run(g, places))
-    targets, blank = g.op("Gather", places, starts), g.full(x.shape[:1], 0, torch.int64)
+    targets = g.op("Gather", places, starts)
+    blank = g.full([x.shape[0] if places.const is None else int(places.const[-1]) + 1], 0, torch.int64)
     own_start, own_end = (g.op("Gather", _scatter(g, blank, 0, targets, bound), places) for bound in (starts, ends))
     totals = g.op("Gather", _reduce_runs(g, g.op("Gather", source, order), own_start, own_end, how), starts)
     merged = g.op(_REDUCTIONS[how].op_type, g.op("Gather", x, targets), totals)
@@ -123,6 +126,8 @@ def _reduce_runs(g: GraphContext, rows: Value, own_start: Value, own_end: Value,
         else:
             is_head, width = g.op("Mod", depth, reach) < 1, reach // stride
         heads = true_positions(g, is_head & (remaining > stride))
+        if heads.numel == 0:
+            break
         offsets = g.scale(g.arange(width), stride)
         is_inside = offsets < g.unsqueeze(g.op("Gather", remaining, heads), [1])
         windows = g.op("Gather", rows, g.op("Where", is_inside, g.unsqueeze(heads, [1]) + offsets, count))

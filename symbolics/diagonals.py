@@ -37,7 +37,7 @@ def diagonal(g: GraphContext, x: Value, offset: Size = 0, first: int = 0, second
     return g.op("Gather", g.flatten(x, -2), _places(g, x.shape[-2], x.shape[-1], offset), axis_i=x.rank - 2)
 
 
-symbolic("aten::linalg_diagonal")(diagonal)
+symbolic("aten::linalg_diagonal")(lambda g, x, *args: diagonal(g, x, *args))
 
 
 @symbolic("aten::diagonal_scatter")

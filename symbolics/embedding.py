@@ -72,4 +72,4 @@ def embedding_bag(
 @symbolic("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
 def embedding_bag_kernel(g: GraphContext, *args: Any) -> list[Value]:
     # Here a negative padding index means that there is none.
-    return embedding_bag(g, *args[:-1], None if args[-1] < 0 else args[-1])
+    return g.call("aten::embedding_bag", *args[:-1], None if args[-1] < 0 else args[-1])

@@ -25,8 +25,8 @@ def _crop(g: GraphContext, x: Value, before: list[Size], after: list[Size]) -> V
 def _pad(mode: str, g: GraphContext, x: Value, amounts: list[Size], fill: Any = 0) -> Value:
     before, after = _by_axis(x, amounts)
     shape = [size + head + tail for size, head, tail in zip(x.shape, before, after)]
-    grown = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
-    padded = g.pad(x, *grown, mode=mode, fill=0 if fill is None else fill)  # type: ignore[misc]
+    heads, tails = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
+    padded = g.pad(x, heads, tails, mode, 0 if fill is None else fill)
     return g.assume_shape(_crop(g, padded, before, after), shape)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ def sum_to_size(g: GraphContext, x: Value, shape: list[dims.Size]) -> Value:
         for axis, size in enumerate(shape, extra)
         if size != x.shape[axis] and g.decide(size, 1, "sums along an axis if the size asked for is 1")
     ]
-    return g.squeeze(sum_(g, x, axes, True), range(extra)) if axes else x
+    return g.squeeze(sum_(g, x, axes, True), range(extra)) if axes or not shape else x
 
 
 @symbolic("aten::mean")
@@ -112,7 +113,7 @@ amin = symbolic("aten::amin", "aten::min.default")(functools.partial(_extreme, o
 
 
 @symbolic("aten::aminmax", "aten::_aminmax")
-def aminmax(g: GraphContext, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+def aminmax(g: GraphContext, x: Value, dim: Any = None, keepdim: bool = False) -> tuple[Value, Value]:
     return amin(g, x, dim, keepdim), amax(g, x, dim, keepdim)
 
 

@@ -43,6 +43,9 @@ def _float_keys(g: GraphContext, x: Value) -> list[Value]:
 
 def sort_indices(g: GraphContext, indices: Value) -> tuple[Value, Value]:
     """A stable sort of a vector of indices, which float64 holds exactly."""
+    if indices.const is not None:
+        fixed = indices.const.sort(stable=True)
+        return g.constant(fixed.values), g.constant(fixed.indices)
     keys = g.cast(indices, torch.int64 if g.opset >= 11 else torch.float64)
     ordered, order = g.top_k(keys, indices.numel, 0, largest=False)
     return g.cast(ordered, torch.int64), order

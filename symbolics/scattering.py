@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
@@ -66,7 +68,8 @@ def index_reduce(
 def index_add(g: GraphContext, x: Value, dim: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
     """Sorts the indices below opset 16. Opset 9 needs a static `index`."""
     if alpha != 1:
-        source = g.call("aten::mul", source, g.tensor(alpha, x.dtype))
+        factor = g.tensor(alpha, x.dtype)
+        source = source & factor if x.dtype == torch.bool else source * factor
     return index_reduce(g, x, dim, index, source, "sum")
 
 
@@ -92,8 +95,10 @@ def index_put(
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in MASK_DTYPES and values.numel == 1:
         (axis, mask), value = given[0], g.reshape(values, [])
-        mask = g.unsqueeze(g.cast(mask, MASK_DTYPES[0]), range(mask.rank, x.rank - axis))
-        return g.assume_shape(g.op("Where", mask, g.call("aten::add", x, value) if accumulate else value, x), x.shape)
+        mask = g.unsqueeze(g.cast(mask, torch.bool), range(mask.rank, x.rank - axis))
+        if accumulate:
+            value = x | value if x.dtype == torch.bool else x + value
+        return g.assume_shape(g.op("Where", mask, value, x), x.shape)
     selection = Selection(g, x, indices)
     merged, axis, index = selection.merged, selection.axis, selection.index
     values = fit(g, values, selection.shape_with(*index.shape))

@@ -20,6 +20,10 @@ def along(x, axis, index):
     return x[(slice(None),) * axis + (index,)]
 
 
+def half(first, second, which):
+    return second if which else first
+
+
 # A step takes two earlier tensors, an axis of the first, and two small numbers.
 VIEWS = {
     "slice": lambda x, y, d, m, n: along(x, d, slice(m, n or None)),
@@ -36,10 +40,10 @@ VIEWS = {
     "flatten": lambda x, y, d, m, n: x.flatten(d),
     "unflatten": lambda x, y, d, m, n: x.unflatten(d, (-1, abs(m))),
     "expand": lambda x, y, d, m, n: x.unsqueeze(d).expand(*x.shape[:d], y.shape[0], *x.shape[d:]),
-    "broadcast": lambda x, y, d, m, n: torch.broadcast_tensors(x[...], y[...])[m % 2],
+    "broadcast": lambda x, y, d, m, n: torch.broadcast_tensors(x, y)[m % 2],
     "diagonal": lambda x, y, d, m, n: x.diagonal(n, d, m),
     "unfold": lambda x, y, d, m, n: x.unfold(d, 2, abs(m)),
-    "chunk": lambda x, y, d, m, n: [(first, second) for first, second in [x.chunk(2, d)]][0][m % 2],
+    "chunk": lambda x, y, d, m, n: half(*x.chunk(2, d), which=m % 2),
     "split": lambda x, y, d, m, n: x.split([1, x.shape[d] - 1], d)[m % 2],
     "tensor_split": lambda x, y, d, m, n: x.tensor_split(3, d)[m],
     "contiguous": lambda x, y, d, m, n: x.contiguous(),
@@ -105,7 +109,7 @@ def valid_steps(chain, examples):
         try:
             for inputs in examples:
                 run_chain([*kept, step], inputs, is_trial=True)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, TypeError, ValueError):
             continue
         kept.append(step)
     return kept

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.harness import assert_matches_eager, assert_refused
+from tests.harness import assert_matches_eager, assert_refused, export
 from tests.tables import cases, check, normal
 from torch_onnx_legacy import FrozenValueWarning
 
@@ -15,7 +15,7 @@ VIEWS = {
     "movedim": lambda x: x[None].movedim(0, 2)[1],
     "diagonal": lambda x: x.diagonal(1),
     "chunk": lambda x: x.chunk(2, 1)[1],
-    "unbind": lambda x: x[:, :3].unbind(1)[1],
+    "unbind": lambda x: x.view(-1, 2).unbind(1)[1],
     "tensor_split": lambda x: x.tensor_split(3)[0],
     "row_of_expand": lambda x: x.expand(3, -1, -1)[0, 1],
     "window": lambda x: x.unfold(0, 3, 1)[0],
@@ -62,14 +62,22 @@ def test_a_write_keeps_the_dtype_of_its_target():
     check(model, normal, SHAPES, 11)
 
 
-def test_a_write_that_a_size_could_reroute_warns():
+@pytest.mark.parametrize(
+    ("view", "example"),
+    [(torch.t, (4, 6)), (torch.t, (1, 6)), (torch.t, (1, 1)), (torch.t, (0, 6)), (lambda x: x[:, :6], (4, 6))],
+)
+def test_a_write_that_a_size_could_reroute_warns(view, example):
     def model(x):
         base = x + 1
-        base.t().reshape(-1).zero_()  # A view if there is one row, and otherwise a copy.
+        view(base).reshape(-1).zero_()  # A view at some sizes, and a copy at others.
         return base
 
     with pytest.warns(FrozenValueWarning, match="writes in place"):
-        check(model, normal, SHAPES, 11)
+        export(model, normal(*example), normal(3, 8))
+
+
+def test_a_write_through_a_reshape_of_dense_rows_does_not_warn():
+    check(lambda x: (x[1:, :].reshape(-1).zero_(), x), normal, [(2, 1), (3, 8)], 11)
 
 
 def test_a_write_through_another_dtype_is_refused():

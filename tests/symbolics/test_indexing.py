@@ -15,7 +15,7 @@ def assign(x, where, value):
 
 
 def indexed(make):
-    """A tensor, and two vectors of indices into any of its axes: negative and repeated ones, and the same made positive."""
+    """A tensor, repeated and negative indices into any of its axes, and as many that are not negative."""
 
     def example(count, *shape):
         index = torch.randint(-min(shape), min(shape), (count,))
@@ -105,6 +105,13 @@ def test_runs_of_every_length_add_up():
 def test_a_huge_element_affects_only_its_own_place():
     args = torch.zeros(4), torch.tensor([0, 2, 1, 2, 3, 3]), torch.tensor([1e30, 1e-9, math.inf, 2e-9, 0.5, 0.25])
     assert_matches_eager(lambda x, index, source: x.scatter_add(0, index, source), args, atol=0)
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+def test_fixed_indices_are_sorted_at_export(opset):
+    index = torch.tensor([2, 0, 2, 2, 1, 2, 2, 2])
+    proto = check(lambda x: x.index_add(0, index, x[:1].expand(8, -1)), normal, [(3, 2), (4, 5)], opset)
+    assert not {"TopK", "NonZero"} & set(op_types(proto))
 
 
 def test_native_reductions_are_used_from_their_opset():

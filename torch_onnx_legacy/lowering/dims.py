@@ -274,7 +274,7 @@ def broadcast(a: Size, b: Size) -> Size:
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
-    result = list(max(shapes, key=len))
+    result = [*max(shapes, key=len)]
     for shape in shapes:
         for axis in range(-len(shape), 0):
             result[axis] = broadcast(result[axis], shape[axis])
@@ -329,6 +329,8 @@ def _extreme(pick: Any, *operands: Size) -> Dim:
 
 
 def _floor_divide(a: Size, b: Size) -> Size:
+    if isinstance(b, Dim) and a == 1 and at_least(b, 0):
+        return maximum(2 - b, 0)  # ONNX Runtime's optimizer takes 1 / b * c for c / b, also in integers.
     if isinstance(b, Dim):
         exact = _exact_quotient(a, b)
         return _quotient_symbol(a, b) if exact is None else exact

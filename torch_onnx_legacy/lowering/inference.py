@@ -83,7 +83,7 @@ def _onnx_inference(schema: Schema, call: Call, attributes: list[ir.Attr]) -> li
         types[name] = onnx.helper.make_tensor_type_proto(TO_ONNX[value.dtype], shape)
         if value.const is not None and value.const.numel() <= 64:
             data[name] = onnx.helper.make_tensor(
-                name, TO_ONNX[value.dtype], shape or (), value.const.flatten().tolist()
+                name, TO_ONNX[value.dtype], value.const.shape, value.const.flatten().tolist()
             )
     inferred = onnx.shape_inference.infer_node_outputs(schema.onnx_schema, node, types, data)
     by_name = {name: size for size, name in symbols.items()}

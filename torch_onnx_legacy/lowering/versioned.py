@@ -8,7 +8,6 @@ import torch
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.inference import END, reshaped
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.scalars import ScalarBuilder
 from torch_onnx_legacy.lowering.values import Origin, Value, known_ints, origin_of
 from torch_onnx_legacy.tensors.dtypes import limits

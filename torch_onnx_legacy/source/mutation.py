@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_onnx_legacy.source import views
 from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Var, substitute, variables
+from torch_onnx_legacy.source.numbers import SIZE
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
 
@@ -65,7 +66,7 @@ def _written_variables(graph: Graph) -> set[Var] | None:
     if not any(p.is_written for operator in {node.operator for node in graph.nodes} for p in operator.parameters):
         return None
     roots: dict[Var, Var] = {}
-    written = set()
+    written: set[Var] = set()
     for node in graph.nodes:
         written.update(roots.get(target, target) for target in _targets(node))
         for index, output in enumerate(node.outputs):
@@ -152,9 +153,9 @@ class _Resolver:
 
     def _doubted(self, value: Var, link: _Tensor, write: Node) -> Var:
         """`value`, marked as right only while the sizes keep `link` the view or the copy that it was."""
-        assert link.source is not None and link.source.hint is not None
+        assert link.source is not None
         shared = link.sharing is Sharing.YES_AT_THIS_SIZE
-        sizes = views.layout_sizes(self._emit, self._any_value(link.source), link.source.hint, shared)
+        sizes = [self._emit(SIZE, self._any_value(var), axis) for var, axis in views.deciding_axes(link.source, shared)]
         self._nodes.append(Node(Frozen.LAYOUT.operator, [sizes, value], [result := Var()], write.scope, write.stack))
         return result
 

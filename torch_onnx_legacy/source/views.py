@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute
-from torch_onnx_legacy.source.numbers import SIZE
 
 Emit = Callable[..., Var]
 """(operator, *args): appends a node and returns its result."""
@@ -78,7 +77,7 @@ def may_offset(view: Node) -> bool:
 
 
 def keeps_dtype(view: Node, index: int, base: Var | None) -> bool:
-    before, after = base and base.hint, view.outputs[index].hint
+    before, after = base.hint if base else None, view.outputs[index].hint
     return before is None or after is None or before.dtype == after.dtype
 
 
@@ -100,11 +99,8 @@ def sharing(node: Node, index: int, base: Var) -> Sharing:
         same_layout = node.argument("memory_format") is None or hint.strides == result.strides
         return Sharing.YES if hint.dtype == result.dtype and same_layout and not node.argument("copy") else Sharing.NO
     shared = _shares_when_run(node, index, base)
-    if name in _COPY_BY_LAYOUT and hint.strides != _dense_strides(hint.sizes):
-        if not shared:
-            return Sharing.NO_AT_THIS_SIZE
-        if 1 in hint.sizes:
-            return Sharing.YES_AT_THIS_SIZE
+    if name in _COPY_BY_LAYOUT and deciding_axes(base, shared):
+        return Sharing.YES_AT_THIS_SIZE if shared else Sharing.NO_AT_THIS_SIZE
     return Sharing.YES if shared else Sharing.NO
 
 
@@ -161,6 +157,36 @@ def write_back(emit: Emit, replay: Callable[[Var], list[Var]], view: Node, index
     return emit(Operator("alias::put"), base, positions, new)
 
 
-def layout_sizes(emit: Emit, base: Var, hint: TensorHint, shared: bool) -> list[Var]:
-    """The sizes of `base` that could change whether reshaping it copies."""
-    return [emit(SIZE, base, axis) for axis, size in enumerate(hint.sizes) if size == 1 or not shared]
+def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
+    """The axes, of `var` and of its bases, whose sizes could change whether reshaping `var` copies."""
+    if var.hint is None:
+        return []
+    if not shared:
+        return [(var, axis) for axis in range(len(var.hint.sizes))]
+    found = _short_axes(var) if var.hint.strides != _dense_strides(var.hint.sizes) else []
+    # A view can be dense by chance: a transposed empty matrix, or a slice that happened to keep a whole row.
+    while (view := var.producer) is not None and (base := possible_base(view, view.outputs.index(var))) is not None:
+        if base.hint is None or view.operator.name == "aten::contiguous":
+            break
+        if not _stays_dense(view):
+            found += _short_axes(var)
+            axis = view.argument("dim")
+            if isinstance(axis, int) and var.hint is not None and var.hint.sizes == base.hint.sizes:
+                found.append((base, axis))
+        var = base
+    return found
+
+
+def _short_axes(var: Var) -> list[tuple[Var, int]]:
+    return [(var, axis) for axis, size in enumerate(var.hint.sizes if var.hint else ()) if size <= 1]
+
+
+def _stays_dense(view: Node) -> bool:
+    """Whether this view of a dense tensor is dense at every size."""
+    if is_identity(view) or view.operator.name in _RESHAPES:
+        return True
+    if view.argument("step", 1) != 1:
+        return False
+    end = view.argument("end", 0)
+    keeps_all = view.argument("start") in (None, 0) and (end is None or (isinstance(end, int) and end > 2**62))
+    return keeps_all or view.argument("dim") == 0
