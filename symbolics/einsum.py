@@ -7,6 +7,8 @@ import string
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.lowering.versioned import axis_of
@@ -80,8 +82,7 @@ def _contract(g: GraphContext, terms: list[_Term], output: Sequence[Any]) -> Val
         rest = [term for index, term in enumerate(terms) if index not in (first, second)]
         needed = {*output, *(label for term in rest for label in term.labels)}
         terms = [_multiply(g, terms[first], terms[second], needed), *rest]
-    last = _sum_others(g, terms[0], set(output))
-    return _arranged(g, last, output)
+    return _arranged(g, _sum_others(g, terms[0], set(output)), output)
 
 
 def _cost(terms: list[_Term], output: Sequence[Any], pair: tuple[int, int]) -> int:
@@ -91,9 +92,9 @@ def _cost(terms: list[_Term], output: Sequence[Any], pair: tuple[int, int]) -> i
     return math.prod(dims.example(size) or 1 for label, size in sizes.items() if label in needed)
 
 
-def _sum_others(g: GraphContext, term: _Term, kept: set[Any]) -> _Term:
+def _sum_others(g: GraphContext, term: _Term, kept: set[Any], dtype: torch.dtype | None = None) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
-    total = g.cast(g.call("aten::sum", term.value, axes), term.value.dtype) if axes else term.value
+    total = g.cast(g.call("aten::sum", term.value, axes), dtype) if axes else term.value
     return _Term(total, [label for label in term.labels if label in kept])
 
 
@@ -102,7 +103,7 @@ def _arranged(g: GraphContext, term: _Term, labels: Sequence[Any]) -> Value:
 
 
 def _multiply(g: GraphContext, a: _Term, b: _Term, needed: set[Any]) -> _Term:
-    a, b = _sum_others(g, a, needed | {*b.labels}), _sum_others(g, b, needed | {*a.labels})
+    a, b = (_sum_others(g, own, needed | {*other.labels}, own.value.dtype) for own, other in ((a, b), (b, a)))
     batch = [label for label in a.labels if label in b.labels and label in needed]
     summed = [label for label in a.labels if label in b.labels and label not in needed]
     rows, columns = ([label for label in own.labels if label not in other.labels] for own, other in ((a, b), (b, a)))

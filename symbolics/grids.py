@@ -32,11 +32,15 @@ def grid_sample(g: GraphContext, x: Value, grid: Value, mode_code: int, padding_
     ):
         wide = (g.cast(item, compute_dtype(x.dtype)) for item in (x, grid))
         return g.cast(_gather_samples(g, *wide, mode=mode, padding=padding, align=align), x.dtype)
+    points = grid
     if padding != "reflection":  # ONNX Runtime misplaces huge coordinates, as a division by a depth of 0 gives them.
-        grid = g.clip(grid, -_FAR_OUTSIDE, _FAR_OUTSIDE)
+        points = g.clip(grid, -_FAR_OUTSIDE, _FAR_OUTSIDE)
     name = mode if g.opset >= 20 or mode == "nearest" else f"bi{mode}"
-    result = g.op("GridSample", x, grid, mode_s=name, padding_mode_s=padding, align_corners_i=align)
-    return g.assume_shape(result, [*x.shape[:2], *grid.shape[1:-1]])
+    result = g.op("GridSample", x, points, mode_s=name, padding_mode_s=padding, align_corners_i=align)
+    result = g.assume_shape(result, [*x.shape[:2], *grid.shape[1:-1]])
+    if x.rank == 4 and padding == "zeros" and mode != "nearest":  # In PyTorch a point that is not finite gives NaN.
+        result = result + g.unsqueeze(g.reduce("ReduceSum", grid - grid, [-1]), [1])
+    return result
 
 
 def _gather_samples(g: GraphContext, x: Value, grid: Value, *, mode: str, padding: str, align: bool) -> Value:
@@ -47,6 +51,8 @@ def _gather_samples(g: GraphContext, x: Value, grid: Value, *, mode: str, paddin
     table = g.reshape(pixels, [dims.product(pixels.shape[:-1]), channels])
     strides = [dims.product(pixels.shape[axis + 1 : -1]) for axis in range(x.rank - 1)]
     images = g.unsqueeze(g.arange(batch) * strides[0], range(1, x.rank - 1))
+    if x.rank == 5 and padding == "zeros":  # In 3D a point that is not finite gives 0.
+        grid = g.op("Where", g.op("Abs", grid) < _FAR_OUTSIDE, grid, _FAR_OUTSIDE)
     by_axis = []
     for axis, size in enumerate(sizes):
         taps = _taps(g, g.gather(grid, -1, len(sizes) - 1 - axis), size, mode, padding, align)

@@ -70,6 +70,14 @@ def solve_with_info(
     return solve(g, a, b, left=left), lu_factor_with_info(g, a)[2]
 
 
+@symbolic("aten::linalg_tensorsolve")
+def tensorsolve(g: GraphContext, a: Value, b: Value, last: list[int] | None = None) -> Value:
+    """Needs a static size of up to 64 rows."""
+    moved = [axis % a.rank for axis in last or ()]
+    a = g.transpose(a, [axis for axis in range(a.rank) if axis not in moved] + moved)
+    return g.reshape(_solve(g, g.reshape(a, [b.numel] * 2), g.reshape(b, [b.numel, 1])), a.shape[b.rank :])
+
+
 @symbolic("aten::linalg_solve_triangular")
 def solve_triangular(
     g: GraphContext, a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False

@@ -32,8 +32,7 @@ def _pool(name: str, counts: Sequence[int] = (1, 2, 3)) -> Callable[[Callable[..
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         for count in counts:
             batched = functools.partial(with_batch_axis, function, count + 2)
-            batched.__doc__ = function.__doc__
-            symbolic(f"aten::{name.format(count)}")(batched)
+            symbolic(f"aten::{name.format(count)}")(functools.update_wrapper(batched, function))
         return function
 
     return register
@@ -64,7 +63,10 @@ def _native_max_pool(g: GraphContext, x: Value, axes: list[Slide]) -> Value:
 
 @_pool("max_pool{}d")
 def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
-    """Becomes MaxPool, for which ONNX leaves open whether a NaN wins its window. With `return_indices` it does."""
+    """Becomes MaxPool, in which a runtime may drop a NaN, or give the least finite number for a window of -inf.
+
+    With `return_indices=True` both are as in PyTorch.
+    """
     axes = _slides(x, *window)
     if x.is_floating and _fit_attributes(axes) and (g.opset >= 10 or all(axis.dilation == 1 for axis in axes)):
         return _native_max_pool(g, x, axes)
@@ -92,17 +94,42 @@ def max_pool_with_indices(g: GraphContext, x: Value, *window: Any) -> tuple[Valu
 
 
 def _peaks(g: GraphContext, x: Value, tables: list[Value], sizes: Sequence[Size]) -> tuple[Value, Value]:
-    """Each window's maximum, and its index in the flattened image: that of the last NaN, or else of the first peak."""
     for index, table in enumerate(tables):
         x = g.op("Gather", x, table, axis_i=2 + 2 * index)
+    places = outer(g, "Add", [g.scale(table, dims.product(sizes[i + 1 :])) for i, table in enumerate(tables)])
+    return _pick_peaks(g, x, places, dims.product(sizes))
+
+
+def _pick_peaks(g: GraphContext, x: Value, places: Value, area: Size) -> tuple[Value, Value]:
+    """Each window's maximum, and its place in the flattened image: that of the last NaN, or else of the first peak.
+
+    `x` is [N, C, taps, windows, taps, windows, ...].
+    """
     taps = list(range(2, x.rank, 2))
     peaks = g.call("aten::amax", x, taps, True)
-    places = outer(g, "Add", [g.scale(table, dims.product(sizes[i + 1 :])) for i, table in enumerate(tables)])
-    ranks = g.op("Where", x < peaks, dims.product(sizes), places)
+    ranks = g.op("Where", x < peaks, area, places)
     if x.is_floating:
         best = g.reduce("ReduceMin", g.op("Where", g.op("IsNaN", x), -1 - places, ranks), taps)
         return g.squeeze(peaks, taps), g.op("Where", best < 0, -1 - best, best)
     return g.squeeze(peaks, taps), g.reduce("ReduceMin", ranks, taps)
+
+
+@_pool("fractional_max_pool{}d", (2, 3))
+def fractional_max_pool(
+    g: GraphContext, x: Value, kernel: list[Size], counts: list[Size], samples: Value
+) -> tuple[Value, Value]:
+    sizes, places = x.shape[2:], g.constant(0)
+    for axis, (size, width, count) in enumerate(zip(sizes, kernel, counts)):
+        sample = g.narrow(samples, 2, 1 - axis if len(sizes) == 2 else axis, 1)  # In 2D the width's comes first.
+        step = g.tensor(size - width, x.dtype) / g.tensor(dims.maximum(count - 1, 1), x.dtype)
+        windows = g.arange(count)
+        starts = g.cast((g.cast(windows, x.dtype) + sample) * step, torch.int64) - g.cast(sample * step, torch.int64)
+        starts = g.op("Where", windows < count - 1, starts, size - width)
+        table = g.unsqueeze(starts, [2]) + g.unsqueeze(g.arange(width), [1])
+        later = range(4 + 2 * axis, 2 + 2 * len(sizes))
+        places = places * size + g.unsqueeze(table, [*range(2, 2 + 2 * axis), *later])
+    taps = g.call("aten::gather", g.flatten(x, 2), 2, g.flatten(places, 2))
+    return _pick_peaks(g, g.reshape(taps, places.shape), places, dims.product(sizes))
 
 
 @_pool("max_unpool{}d", (2, 3))

@@ -130,7 +130,10 @@ def _state_as_input(
 
 
 def _padded(cell: _Cell, g: GraphContext, x: Value, *args: Any) -> list[Value]:
-    """No float64. An LSTM's projection is multiplied into its recurrent weights, which grow to the hidden size."""
+    """No float64. An LSTM's projection is multiplied into its recurrent weights, which grow to the hidden size.
+
+    ONNX Runtime's LSTM does not pass a NaN on, and aborts on an empty batch.
+    """
     *settings, batch_first = args
     steps, *final = _layers(cell, g, g.swap_axes(x, 0, int(batch_first)), None, *settings)
     return [g.swap_axes(steps, 0, int(batch_first)), *final]
@@ -143,7 +146,5 @@ def _packed(cell: _Cell, g: GraphContext, data: Value, batch_sizes: Value, *sett
 
 
 for _name, _cell in _CELLS.items():
-    _function = functools.partial(_padded, _cell)
-    _function.__doc__ = _padded.__doc__
-    symbolic(f"{_name}.input")(_function)
+    symbolic(f"{_name}.input")(functools.partial(_padded, _cell))
     symbolic(f"{_name}.data")(functools.partial(_packed, _cell))

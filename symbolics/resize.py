@@ -81,6 +81,7 @@ def _resize(g: GraphContext, x: Value, axes: list[_Axis], **attributes: Any) -> 
 
 
 def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None, *factors: Any) -> Value:
+    """Picks as PyTorch does for a contiguous tensor. Its channels-last kernel can differ at a fractional factor."""
     axes = _axes(g, x, sizes, factors)
     if all(axis.whole_factor == 1 for axis in axes):
         return x
@@ -127,6 +128,7 @@ def _resize_picks_alike(g: GraphContext, axis: _Axis, offset: float) -> bool:
 def _smooth(
     mode: str, g: GraphContext, x: Value, sizes: list[Size] | None, align_corners: bool, *factors: Any
 ) -> Value:
+    """Floating types only."""
     axes = _axes(g, x, sizes, factors)
     if all(axis.whole_factor == 1 for axis in axes):
         return x
@@ -224,9 +226,7 @@ def _filter_axis(g: GraphContext, x: Value, axis: _Axis, mode: str, align_corner
 
 
 for _mode in _FILTERS:
-    _function = functools.partial(_antialiased, _mode)
-    _function.__doc__ = _antialiased.__doc__
-    symbolic(f"aten::_upsample_{_mode}2d_aa")(_function)
+    symbolic(f"aten::_upsample_{_mode}2d_aa")(functools.partial(_antialiased, _mode))
 for _count in (1, 2, 3):
     symbolic(f"aten::upsample_nearest{_count}d")(functools.partial(_nearest, 0.0))
     symbolic(f"aten::_upsample_nearest_exact{_count}d")(functools.partial(_nearest, 0.5))

@@ -26,7 +26,7 @@ def has_native_layers(x: Value) -> bool:
 
 
 def with_batch_axis(function: Callable[..., Any], rank: int, g: GraphContext, x: Value, *args: Any) -> Any:
-    """Call a layer that needs `x` to have `rank` axes, of which PyTorch lets it lack the first."""
+    # The layer needs `x` to have `rank` axes, of which PyTorch lets it lack the first.
     if x.rank == rank:
         return function(g, x, *args)
     result = function(g, g.unsqueeze(x, [0]), *args)

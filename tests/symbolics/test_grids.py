@@ -33,6 +33,15 @@ def test_points_far_outside_read_no_pixel(opset):
     assert ("GridSample" in op_types(proto)) == (opset >= 16)
 
 
+@pytest.mark.parametrize("opset", [11, 20])
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_points_that_are_not_finite(mode, count, opset):
+    x, grid = randn((1, 2, *[3] * count), (1, *[2] * count, count))
+    grid.view(-1)[[0, 3, 7]] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert_matches_eager(lambda x, grid: F.grid_sample(x, grid, mode, align_corners=False), (x, grid), opset=opset)
+
+
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
 @pytest.mark.parametrize("opset", [9, 20])
 @pytest.mark.parametrize("shapes", [((2, 1, 4, 5), (3, 1, 1, 3)), ((2, 1, 2, 3, 4), (1, 1, 3, 2, 1))])

@@ -43,6 +43,7 @@ FUNCTIONS = {
         b.cholesky_solve(linalg.cholesky(positive(a))),
         linalg.cholesky(positive(a)).cholesky_inverse(),
     ),
+    "tensorsolve": lambda a, b: linalg.tensorsolve(a[0, None], b[0, 0], [0]),
     "lu": with_factors,
 }
 

@@ -100,6 +100,18 @@ def test_unpooling(opset):
     assert_matches_eager(unpool, *randn(*SHAPES), opset=opset)
 
 
+@pytest.mark.parametrize("opset", [9, 13])
+def test_fractional_pools_with_given_samples(opset):
+    def pools(x, samples):
+        return (
+            F.fractional_max_pool2d(x[:, :, 0], (2, 3), (4, 3), None, True, samples[..., :2].contiguous()),
+            F.fractional_max_pool3d(x, 2, (1, 3, 4), None, True, samples),
+        )
+
+    examples = [(torch.randn(shape), torch.rand(*shape[:2], 3)) for shape in ((2, 2, 3, 7, 9), (3, 2, 4, 12, 8))]
+    assert_matches_eager(pools, *examples, opset=opset)
+
+
 def test_common_pools_are_one_node_each():
     def pools(x):
         return F.max_pool2d(x, 3, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)

@@ -51,6 +51,10 @@ def test_einsum(equation, opset, make):
     assert_matches_eager(lambda *xs: torch.einsum(equation, *xs), *examples(EQUATIONS[equation], make), opset=opset)
 
 
+def test_einsum_of_one_operand_sums_bytes_in_int64():
+    assert_matches_eager(lambda x: torch.einsum("ij->i", x), torch.full((2, 3), 200, dtype=torch.uint8))
+
+
 def test_a_summed_letter_broadcasts_at_run_time():
     assert_matches_eager(
         lambda a, b: torch.einsum("ij,jk", a, b), randn((2, 3), (3, 4)), randn((2, 1), (5, 4)), opset=12

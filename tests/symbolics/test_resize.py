@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_matches_eager, assert_refused, op_types, randn
+from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn
+from torch_onnx_legacy import FrozenValueWarning
 
 TARGETS = [{"size": 1}, {"size": 7}, {"size": 23}, *({"scale_factor": s} for s in (2, 0.5, 1.1, 0.7, 2.1))]
 MODES = {
@@ -43,6 +44,17 @@ def test_lines_and_volumes(modes, shapes, dtype):
 def test_nearest_picks_alike_in_small_and_large_images(mode):
     examples = randn((1, 1, 7, 20), (1, 1, 7, 100), (1, 1, 7, 200), (1, 1, 333, 9))
     assert_matches_eager(lambda x: [F.interpolate(x, **to, mode=mode) for to in TARGETS], *examples)
+
+
+def test_a_factor_from_sizes_is_dynamic_only_if_it_is_recomputed():
+    def resize(recompute):
+        return lambda x: F.interpolate(x, scale_factor=9 / x.shape[2], mode="linear", recompute_scale_factor=recompute)
+
+    examples = randn((1, 2, 4), (1, 2, 6))
+    assert_matches_eager(resize(True), *examples)
+    assert_matches_eager(resize(False), examples[0])
+    with pytest.warns(FrozenValueWarning, match="axis 2"):
+        export(resize(False), *examples)
 
 
 def test_doubling_is_one_node():

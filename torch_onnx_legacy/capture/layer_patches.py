@@ -109,6 +109,8 @@ def _interpolate(
         sizes = [input.size(axis) * scale for axis, scale in enumerate(scales, 2)]
         size = [recorder.compute("trunc", length, frame=sys._getframe()) for length in sizes]
         scale_factor = recompute_scale_factor = None
+    elif recorder and scale_factor is not None:  # The operator takes no traced factor. Reading one warns if need be.
+        scale_factor = [*map(float, scale_factor)] if isinstance(scale_factor, (list, tuple)) else float(scale_factor)
     return original(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
 
 

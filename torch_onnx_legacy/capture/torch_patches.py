@@ -1,7 +1,6 @@
 """Changes to modules, autograd Functions and a few of torch's functions during a trace."""
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -25,8 +24,6 @@ def patch_torch(undo: ExitStack) -> None:
     replace_body(undo, torch._check_with, _check)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
-    if "torch._dynamo" in sys.modules:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
     undo.enter_context(warnings.catch_warnings())
     # The recorder reports the reads that matter; the tracer would warn of all.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
