@@ -55,9 +55,16 @@ def run(proto, args, level=LEVELS[0]):
     return [torch.from_numpy(x) for x in runner.run(None, {x.name: given[x.name] for x in runner.get_inputs()})]
 
 
+def _plain(tensor):
+    """As the file has it: a complex tensor in pairs, a quantized one as its integers."""
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def _array(leaf):
     if isinstance(leaf, torch.Tensor):
-        return leaf.detach().numpy()
+        return _plain(leaf).detach().numpy()
     return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None).numpy()
 
 
@@ -68,7 +75,7 @@ def eager(model, args):
     args, kwargs = (args[:-1], args[-1]) if args and isinstance(args[-1], dict) else (args, {})
     model = copy.deepcopy(model).eval() if isinstance(model, torch.nn.Module) else model
     with torch.no_grad():
-        return [torch.as_tensor(leaf) for leaf in flatten(model(*args, **kwargs))[0]]
+        return [_plain(torch.as_tensor(leaf)) for leaf in flatten(model(*args, **kwargs))[0]]
 
 
 def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, **options):

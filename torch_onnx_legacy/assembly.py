@@ -6,11 +6,12 @@ import onnx_ir as ir
 
 from torch_onnx_legacy.interface import Axes
 from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.lower import InputSpec, Lowered
+from torch_onnx_legacy.lowering.edges import InputSpec
+from torch_onnx_legacy.lowering.lower import Lowered
 from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
-from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights
+from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
 from torch_onnx_legacy.passes.names import Namer, name_nodes
 from torch_onnx_legacy.passes.pipeline import clean_up
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
@@ -29,20 +30,22 @@ def assemble(
     options: Options,
 ) -> tuple[ir.Model, dict[str, Weight]]:
     """The model, and its weights by name."""
-    for order, (handle, name) in enumerate(lowered.stored_names.items()):
-        handle.meta["name"], handle.meta["order"] = name, order
-    sources, results = ([value.builder.handle(value) for value in side] for side in (lowered.inputs, lowered.outputs))
+    edges = [*lowered.inputs, *lowered.outputs]
+    sources, results = ([e.value.builder.handle(e.value) for e in side] for side in (lowered.inputs, lowered.outputs))
     nodes = live_nodes(lowered.nodes, results)
     graph = ir.Graph(sources, results, nodes=nodes, opset_imports={"": options.opset}, name="main_graph")
     clean_up(graph, options)
     place_constants(graph, options)
 
-    labels = _Labels(inputs, lowered.outputs, output_axes)
-    for handle, value, spec in zip(graph.inputs, lowered.inputs, inputs):
-        labels.describe(handle, value, spec.name, spec.dynamic_axes)
-    for handle, value, name, axes in zip(graph.outputs, lowered.outputs, output_names, output_axes):
-        labels.describe(handle, value, name, axes)
+    labels = _Labels(inputs, [edge.value for edge in lowered.outputs], output_axes)
+    for handle, edge, spec in zip(graph.inputs, lowered.inputs, inputs):
+        labels.describe(handle, edge.value, spec.name, spec.dynamic_axes)
+    for handle, edge, name, axes in zip(graph.outputs, lowered.outputs, output_names, output_axes):
+        labels.describe(handle, edge.value, name, axes)
     names = Namer([*(spec.name for spec in inputs), *output_names])
+    for handle, edge in zip([*graph.inputs, *graph.outputs], edges):
+        if edge.grid is not None:
+            record_grid(graph, handle, edge.grid, edge.value.dtype, names)
     weights = place_weights(graph, options, names)
     name_nodes(graph, names)
 
@@ -53,7 +56,7 @@ def assemble(
         producer_version=__version__,
         metadata_props=dict(options.metadata),
     )
-    return model, {name: weight for name, value in weights.items() if (weight := weight_of(value))}
+    return model, {name: weight for name, v in {**weights, **graph.initializers}.items() if (weight := weight_of(v))}
 
 
 class _Labels:

@@ -16,7 +16,8 @@ from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
 from torch_onnx_legacy.interface import Interface
-from torch_onnx_legacy.lowering.lower import InputSpec, lower
+from torch_onnx_legacy.lowering.edges import InputSpec
+from torch_onnx_legacy.lowering.lower import lower
 from torch_onnx_legacy.options import (
     DEFAULT_OPSET,
     Options,
@@ -104,7 +105,10 @@ def export(
 
     input_of = {example.names[position]: spec.name for position, spec in zip(traced.positions, inputs)}
     steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
-    calling = Calling(signature, input_of, {**example.constants, **steering}, traced.result_structure)
+    edges = dict(zip([*input_of.values(), *interface.output_names], [*lowered.inputs, *lowered.outputs]))
+    grids = {name: edge.grid for name, edge in edges.items() if edge.grid is not None}
+    pairs = {name for name, edge in edges.items() if edge.is_complex}
+    calling = Calling(signature, input_of, {**example.constants, **steering}, traced.result_structure, grids, pairs)
     program = ONNXProgram(onnx_model, weights, calling, bool(defer_weight_export))
     if verbose:
         print(program)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 
-MIN_OPSET = 9
+MIN_OPSET = 7
 MAX_OPSET = 20
 DEFAULT_OPSET = 11
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
 from torch_onnx_legacy.structure import Structure
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
+from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight
 
 
@@ -28,6 +29,9 @@ class Calling:
     fixed: Mapping[str, Any]
     """The arguments that the export has built in."""
     results: Structure
+    grids: Mapping[str, Grid]
+    """By name, the quantized inputs' and outputs'."""
+    complex_outputs: Collection[str]
 
 
 class Runner:
@@ -63,7 +67,13 @@ class Runner:
             results = self._session.run_with_ort_values(None, feeds)
         except Exception as error:
             raise RunError(f"ONNX Runtime could not run the model: {error}") from error
-        return self._calling.results.fill(map(_to_torch, results))
+        names = (output.name for output in self._session.get_outputs())
+        return self._calling.results.fill(map(self._result, names, map(_to_torch, results)))
+
+    def _result(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name in self._calling.complex_outputs:
+            return torch.view_as_complex(tensor)
+        return self._calling.grids[name].apply(tensor) if name in self._calling.grids else tensor
 
     def _inputs(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         calling = self._calling
@@ -77,16 +87,19 @@ class Runner:
             raise InvalidArgumentError(
                 f"The program takes the example's arguments, {list(calling.inputs)}, but was given {list(given)}."
             )
-        return {
-            input_name: leaf if isinstance(leaf := given[name], torch.Tensor) else self._number(name, leaf, input_name)
-            for name, input_name in calling.inputs.items()
-        }
+        return {input_name: self._input(name, given[name], input_name) for name, input_name in calling.inputs.items()}
 
-    def _number(self, name: str, number: Any, input_name: str) -> torch.Tensor:
-        tensor = torch.tensor(number, dtype=self._dtypes[input_name], device="cpu")
-        if not tensor.is_floating_point() and tensor.item() != number:
-            raise InvalidArgumentError(f"The argument {name!r} was exported as {tensor.dtype}, unlike {number!r}.")
-        return tensor
+    def _input(self, name: str, leaf: Any, input_name: str) -> torch.Tensor:
+        if not isinstance(leaf, torch.Tensor):
+            tensor = torch.tensor(leaf, dtype=self._dtypes[input_name], device="cpu")
+            if not tensor.is_floating_point() and tensor.item() != leaf:
+                raise InvalidArgumentError(f"The argument {name!r} was exported as {tensor.dtype}, unlike {leaf!r}.")
+            return tensor
+        if leaf.is_quantized:
+            if (grid := self._calling.grids.get(input_name)) is None or not grid.is_same(Grid.of(leaf)):
+                raise InvalidArgumentError(f"The argument {name!r} needs the example's scale and zero point.")
+            return leaf.int_repr()
+        return torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
 
     def _to_runtime(self, tensor: torch.Tensor) -> Any:
         array = Weight.of(tensor).numpy()

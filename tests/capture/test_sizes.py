@@ -28,6 +28,8 @@ def checks_its_input(x):
     if x.shape[1] > 1000 or torch.isnan(x).any():
         raise ValueError("bad input")
     torch._check(x.shape[1] != 50)
+    if x.shape[1] > 500:
+        warnings.warn("this will be slow", stacklevel=1)
     training = False
     if x.shape[1] > 5 and training:
         x = x * 2

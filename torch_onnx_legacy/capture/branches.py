@@ -4,6 +4,8 @@ import ast
 import dis
 import functools
 import linecache
+import re
+import textwrap
 from types import CodeType, FrameType
 from typing import Any
 
@@ -11,9 +13,16 @@ _ENDS_OPERAND = ("STORE", "DELETE", "POP_TOP", "RETURN", "YIELD", "FOR_ITER", "J
 _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CACHE")
 
 
+# Their branches on sizes are shortcuts to the same result.
+_SAME_EITHER_WAY = {("torch.nn.functional", "local_response_norm")}
+_WARNS = re.compile(r"(warnings\.warn|print|log(ger|ging)?\.(debug|info|warn|warning|warning_once|error))\(")
+
+
 def is_harmless(frame: FrameType) -> bool:
     """True for a check whose other outcome only raises, and for a condition that its other operands decide."""
-    return _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame)
+    if _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame):
+        return True
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SAME_EITHER_WAY or _only_warns(frame)
 
 
 def feeds_only_a_check(frame: FrameType) -> bool:
@@ -85,6 +94,21 @@ def _raises(code: CodeType, start: int) -> bool:
         if instruction.opname != "RAISE_VARARGS" and ("JUMP" not in instruction.opname or _is_branch(instruction)):
             pending.append(position + 1)
     return True
+
+
+def _only_warns(frame: FrameType) -> bool:
+    """True for an `if` with no `else` whose body is one call that prints or logs."""
+    lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 : frame.f_lineno + 20]
+    if len(lines) < 2 or not lines[0].lstrip().startswith("if ") or not _WARNS.match(lines[1].lstrip()):
+        return False
+    indent = len(lines[0]) - len(lines[0].lstrip())
+    after = (i for i, line in enumerate(lines[1:], 1) if line.strip() and len(line) - len(line.lstrip()) <= indent)
+    if (end := next(after, None)) is None or lines[end].lstrip().startswith(("else", "elif")):
+        return False
+    try:
+        return len(ast.parse(textwrap.dedent("".join(lines[1:end]))).body) == 1
+    except SyntaxError:
+        return False
 
 
 def _decided_elsewhere(frame: FrameType) -> bool:

@@ -91,6 +91,10 @@ def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.G
     for field, values in ((edges.input, graph.inputs), (edges.output, graph.outputs)):
         for value in values:
             ir.serde.serialize_value_into(field.add(), value)
+            if "quantization" in value.meta:
+                annotation = edges.quantization_annotation.add(tensor_name=value.name)
+                for key, name in value.meta["quantization"].items():
+                    annotation.quant_parameter_tensor_names.add(key=key, value=name)
     for domain, version in graph.opset_imports.items():
         tail.opset_import.add(domain=domain, version=version)
     for key, text in model.metadata_props.items():

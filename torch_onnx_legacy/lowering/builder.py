@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.lowering import attributes as attrs
-from torch_onnx_legacy.lowering import dims, equivalents
+from torch_onnx_legacy.lowering import before_opset_9, dims, equivalents
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
@@ -93,6 +93,17 @@ class Builder:
         value.handle = ir.Value()
         return self.assume_shape(value, shape)
 
+    def weight(self, tensor: torch.Tensor, name: str, origin: Origin = Origin.PARAMETER) -> Value:
+        """An initializer. Tensors on the same memory, as tied weights are, give the same one."""
+        if tensor.dtype not in TO_ONNX:
+            self.check_dtype(tensor.dtype)
+        key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
+        if key not in self._reusable:
+            self._reusable[key] = self.leaf(tensor.dtype, tensor.shape, origin)
+            handle = self.handle(self._reusable[key])
+            handle.const_value, handle.meta["name"] = Weight.of(tensor), name
+        return self._reusable[key]
+
     def symbol(self) -> Symbol:
         """A new size, about which nothing is known."""
         return Symbol(f"s{next(self._serials):06}")
@@ -117,9 +128,9 @@ class Builder:
         value._shape = tuple(sizes)
         return value
 
-    def copy(self, value: Value) -> Value:
-        """An Identity node, which is neither folded nor shared: each of the graph's outputs needs a name of its own."""
-        return self._legal("Identity", schema_at("Identity", self.opset), [value], {}, 1)[0]
+    def unfolded(self, op_type: str, *inputs: Value) -> Value:
+        """A node that is neither folded nor shared."""
+        return self._legal(op_type, schema_at(op_type, self.opset), inputs, {}, 1)[0]
 
     @contextlib.contextmanager
     def trial(self, opset: int) -> Iterator[None]:
@@ -156,8 +167,7 @@ class Builder:
     def _place(self, tensor: torch.Tensor) -> ir.Value:
         self.check_dtype(tensor.dtype)
         if tensor.numel() > _SPELL_OUT_LIMIT and (compact := _without_repeats(tensor)).numel() < tensor.numel():
-            inputs = self.constant(compact), self.constant(list(tensor.shape))
-            return self.handle(self._legal("Expand", schema_at("Expand", self.opset), inputs, {}, 1)[0])
+            return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
         weight = Weight.of(tensor, is_constant=True)
         digest = hashlib.blake2b()
         for block in weight.blocks():
@@ -212,6 +222,8 @@ class Builder:
         self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
     ) -> Sequence[Value]:
         """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
+        if self.opset < 9 and (adapted := before_opset_9.adapt(self, op_type, inputs, attributes)) is not None:
+            return [adapted]
         dtypes = tuple(None if x is None else x.dtype for x in inputs)
         binding = bind(op_type, self.opset, dtypes, tuple(attributes)) if schema else None
         if schema and binding and not binding.gaps:

@@ -1,21 +1,22 @@
 """The `g` that symbolics build with."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims, registry
+from torch_onnx_legacy.lowering import compound, dims, registry
 from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.lowering.quantizing import QuantizingBuilder
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
-from torch_onnx_legacy.lowering.versioned import VersionedBuilder
 from torch_onnx_legacy.options import Options
 
 CURRENT: ContextVar["GraphContext | None"] = ContextVar("graph_context", default=None)
 """For the helpers whose established signatures take no `g`."""
 
 
-class GraphContext(VersionedBuilder):
+class GraphContext(QuantizingBuilder):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.output_count = 1
@@ -25,7 +26,7 @@ class GraphContext(VersionedBuilder):
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Build another PyTorch operator, through its symbolic for this opset. `name` may end in an overload."""
         operator, _, overload = name.partition(".")
-        if (entry := registry.lookup(operator, overload, self.opset)) is None:
+        if (entry := self.entry_for(operator, overload, [*args, *kwargs.values()])) is None:
             refuse(f"It is built from {name}, which has no ONNX form at this opset.")
         return self.invoke(entry, args, kwargs)
 
@@ -41,6 +42,15 @@ class GraphContext(VersionedBuilder):
             dims.refuse_dynamic(size)
         self.assumptions.append((size, what))
         return seen == value if outcome is None else outcome
+
+    def entry_for(self, name: str, overload: str, args: Sequence[Any]) -> Entry | None:
+        """The symbolic for these arguments, which may be complex or quantized tensors."""
+        entry = registry.lookup(name, overload, self.opset)
+        if (kind := compound.kind_of(args)) is None or not name.startswith(("aten::", "alias::", "number::")):
+            return entry
+        if entry and kind == compound.QUANTIZED and getattr(entry.function, "takes_quantized", False):
+            return dataclasses.replace(entry, promotion=None)
+        return registry.lookup(f"{kind}::{name.partition('::')[2]}", overload, self.opset)
 
     def invoke(self, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if entry.promotion is None:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import registry
+from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.builder import FOLD_LIMIT
+from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
-from torch_onnx_legacy.source.graph import Node, Operator
+from torch_onnx_legacy.source.graph import Node, Operator, Stored
 
 # They say where and how a tensor is stored, which is the runtime's business.
 _STORAGE_OPTIONS = frozenset(("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"))
@@ -29,7 +30,7 @@ Fallback = Callable[[Node, list[Any]], Sequence[Any]]
 def lower_call(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
     """The values of the node's outputs."""
     operator = node.operator
-    entry = registry.lookup(operator.name, operator.overload, g.opset)
+    entry = g.entry_for(operator.name, operator.overload, args)
     result = _computed(g, node, args) if entry is None or entry.is_built_in else None
     if result is None:
         if entry is None:
@@ -49,7 +50,7 @@ def _with_tensors(g: GraphContext, operator: Operator, args: list[Any], except_a
     for position, is_list in _tensor_positions(operator):
         if position in except_at or position >= len(args):
             continue
-        if is_list:
+        if is_list and args[position] is not None:
             args[position] = [g.tensor(item) if isinstance(item, SCALAR_TYPES) else item for item in args[position]]
         elif isinstance(args[position], SCALAR_TYPES):
             args[position] = g.tensor(args[position])
@@ -97,6 +98,8 @@ class _NotFixed(Exception):
 def _fixed(arg: Any) -> Any:
     if isinstance(arg, Value) and arg.const is not None:
         return arg.const
+    if isinstance(arg, Complex):
+        return torch.complex(_fixed(arg.real), _fixed(arg.imag))
     if isinstance(arg, list):
         return [_fixed(item) for item in arg]
     if isinstance(arg, torch.device):
@@ -127,6 +130,6 @@ def _computed(g: GraphContext, node: Node, args: list[Any]) -> Any:
     except (RuntimeError, TypeError):
         return None  # A number where this overload insists on a tensor, or a kernel that only the GPU has.
     tensors = result if isinstance(result, (list, tuple)) else [result]
-    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_complex() for t in tensors):
+    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in tensors):
         return None
-    return [g.constant(tensor) for tensor in tensors]
+    return [edges.load(g, Stored(tensor)) for tensor in tensors]

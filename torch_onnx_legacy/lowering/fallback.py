@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering import dims, edges
+from torch_onnx_legacy.lowering.compound import COMPLEX, Complex, Quantized, kind_of
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.dispatch import lower_call
@@ -37,6 +38,8 @@ class Fallback:
             graph = None if is_circular else self._decompose(operator, described)
         except NeedsStaticSizes as error:
             dims.refuse_dynamic(*(size for size, known in free.items() if known.number in error.numbers))
+        if graph is None and kind_of(args) == COMPLEX:
+            refuse(f"{operator.name} has no ONNX form for complex tensors. Compute on .real and .imag instead.")
         if graph is None:
             raise NoSymbolic(operator.name, bool(self._open) and self._open[0][0].name != operator.name)
         self._open.append(call)
@@ -47,7 +50,7 @@ class Fallback:
 
     def _inline(self, graph: Graph, inputs: list[Any]) -> list[Any]:
         values: dict[Var, Any] = dict(zip(graph.inputs, inputs))
-        values.update({var: self._g.constant(stored.tensor) for var, stored in graph.stored.items()})
+        values.update({var: edges.load(self._g, stored) for var, stored in graph.stored.items()})
         for node in graph.nodes:
             args = substitute(node.args, values.__getitem__)
             results = args[1:] if node.operator in FROZEN_KINDS else lower_call(self._g, node, args, self)
@@ -74,7 +77,9 @@ def _describe(arg: Any, free: dict[Dim, FreeInt], inputs: list[Any]) -> Any:
     if isinstance(arg, Dim):
         inputs.append(arg)
         return free.setdefault(arg, FreeInt(len(free), dims.example(arg) or 0))
-    if isinstance(arg, Value):
+    if isinstance(arg, Quantized):
+        refuse("It has no ONNX form for quantized tensors. Put a DeQuantStub before it, so that it runs in float.")
+    if isinstance(arg, (Value, Complex)):
         inputs.append(arg)
         return FreeTensor(arg.dtype, tuple(map(size, arg.shape)))
     return torch.device("cpu") if isinstance(arg, torch.device) else arg

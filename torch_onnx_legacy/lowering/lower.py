@@ -1,40 +1,34 @@
 """Walks a pure source graph and builds the ONNX nodes for it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.lowering import dims, frozen
+from torch_onnx_legacy.lowering import dims, edges, frozen
+from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
-from torch_onnx_legacy.lowering.dims import Dim, Size
+from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.dispatch import lower_call
+from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.lowering.refusal import Refusal
-from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
+from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.decomposition import Decompose
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Stored, Var, substitute, variables
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
-from torch_onnx_legacy.tensors.weights import Weight
-
-
-class InputSpec(NamedTuple):
-    name: str
-    dynamic_axes: Mapping[int, str]
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Var, substitute, variables
 
 
 @dataclasses.dataclass
 class Lowered:
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[Edge]
+    outputs: list[Edge]
     nodes: list[ir.Node]
-    stored_names: dict[ir.Value, str]
     warning: str | None
 
 
@@ -54,89 +48,66 @@ class _Lowering:
         self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
         self._values: dict[Var, Any] = {}
-        self._weights: dict[tuple[Any, ...], Value] = {}
-        self._retyped: set[Var] = (
-            set()
-        )  # Their dtype is not the trace's, where sizes were tensors and promoted as such.
+        # Their dtype is not the trace's, where sizes were tensors and promoted as such.
+        self._retyped: set[Var] = set()
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
 
     def run(self, specs: Sequence[InputSpec]) -> Lowered:
         g, graph, findings = self.g, self.graph, self.findings
-        inputs = [self._input(var, spec) for var, spec in zip(graph.inputs, specs)]
         essential = needed_for(graph, graph.outputs)
-        with progress_bar("Converting", len(graph.nodes), " operators") as advance:
-            for node in graph.nodes:
-                g.scope = node.scope
-                self._lower(node, node in essential)
-                advance(1)
-        g.scope = Scope()
-        outputs = self._edges(inputs)
+        try:
+            inputs = self._inputs(specs)
+            with progress_bar("Converting", len(graph.nodes), " operators") as advance:
+                for node in graph.nodes:
+                    g.scope = node.scope
+                    self._lower(node, node in essential)
+                    advance(1)
+            g.scope = Scope()
+            outputs = self._outputs(inputs)
+        except Refusal as refusal:
+            if not findings.unsupported:
+                name = "the model's inputs and outputs"
+                findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, refusal.since)
         if findings.unsupported:
             raise findings.unsupported_error()
         if findings.frozen_data and not g.options.allow_frozen_values:
             raise findings.frozen_data_error()
-        names: dict[ir.Value, str] = {}
-        for var, stored in graph.stored.items():
-            if stored.name and (handle := getattr(self._values.get(var), "handle", None)) is not None:
-                names.setdefault(handle, stored.name)
-        return Lowered(inputs, outputs, g.nodes, names, findings.warning())
+        self._name_stored()
+        return Lowered(inputs, outputs, g.nodes, findings.warning())
 
-    def _input(self, var: Var, spec: InputSpec) -> Value:
-        g = self.g
-        if var.hint is None:
-            dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(var.number)]
-            value = g.leaf(dtype, (), Origin.SIZE)
-            self._values[var] = number = g.as_scalar(value)
-            if isinstance(number, Dim) and number.symbol:
-                number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name
-            return value
-        shape: list[Size] = list(var.hint.sizes)
-        for axis, label in spec.dynamic_axes.items():
-            symbol = g.symbol()
-            symbol.label, symbol.example = label, var.hint.sizes[axis]
-            symbol.axes = frozenset([f"axis {axis} ({label!r}) of {spec.name!r}"])
-            shape[axis] = symbol.dim()
-        self._values[var] = g.leaf(var.hint.dtype, shape, Origin.DATA)
-        return self._values[var]
+    def _name_stored(self) -> None:
+        """In the model's own order, and not in the order of use."""
+        for order, (var, stored) in enumerate(self.graph.stored.items()):
+            if (
+                stored.name
+                and (handle := getattr(self._values.get(var), "handle", None))
+                and "order" not in handle.meta
+            ):
+                handle.meta["name"], handle.meta["order"] = stored.name, order
 
     def _value(self, var: Var) -> Any:
         if var not in self._values:
-            self._values[var] = self._stored(self.graph.stored[var])
+            self._values[var] = edges.load(self.g, self.graph.stored[var])
         return self._values[var]
 
-    def _stored(self, stored: Stored) -> Value:
-        tensor = stored.tensor
-        if tensor.layout != torch.strided:
-            raise Refusal("Sparse tensors have no ONNX form. Convert this one with to_dense().")
-        if stored.is_weight:
-            if tensor.dtype not in TO_ONNX:
-                self.g.check_dtype(tensor.dtype)
-            # Weights are also tied when two parameters have the same memory.
-            key = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
-            if key not in self._weights:
-                origin = Origin.BUFFER if stored.is_buffer else Origin.PARAMETER
-                self._weights[key] = self.g.leaf(tensor.dtype, tensor.shape, origin)
-                self.g.handle(self._weights[key]).const_value = Weight.of(tensor)
-            return self._weights[key]
-        return self.g.constant(tensor)
+    def _inputs(self, specs: Sequence[InputSpec]) -> list[Edge]:
+        inputs = []
+        for var, spec in zip(self.graph.inputs, specs):
+            edge, self._values[var] = edges.enter(self.g, var, spec)
+            inputs.append(edge)
+        return inputs
 
-    def _edges(self, inputs: list[Value]) -> list[Value]:
-        """The outputs, each the result of a node of its own, after a check of the dtypes that enter and leave."""
+    def _outputs(self, inputs: list[Edge]) -> list[Edge]:
+        """Each is the result of a node of its own, since each needs a name of its own."""
         g, outputs, taken = self.g, [], set()
-        try:
-            for value in inputs:
-                g.check_dtype(value.dtype)
-            for arg in substitute(self.graph.outputs, self._value):
-                value = g.tensor(arg, torch.get_default_dtype() if _is_float(arg) else None)
-                handle = g.handle(value)
-                if handle.producer() is None or handle in taken:
-                    value = g.copy(value)
-                taken.add(value.handle)
-                outputs.append(value)
-        except Refusal as refusal:
-            if not self.findings.unsupported:
-                name = "the model's inputs and outputs"
-                self.findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, refusal.since)
+        for edge in inputs:
+            g.check_dtype(edge.value.dtype)
+        for result in substitute(self.graph.outputs, self._value):
+            edge = edges.leave(g, result)
+            if (handle := g.handle(edge.value)).producer() is None or handle in taken:
+                edge = edge._replace(value=g.unfolded("Identity", edge.value))
+            taken.add(edge.value.handle)
+            outputs.append(edge)
         return outputs
 
     def _lower(self, node: Node, is_essential: bool) -> None:
@@ -169,13 +140,13 @@ class _Lowering:
         """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""
         is_retyped = any(var in self._retyped for var in variables(node.args)) if self._retyped else False
         for output, result in zip(node.outputs, results):
-            if (hint := output.hint) is None or not isinstance(result, Value):
+            if (hint := output.hint) is None or not isinstance(result, (Value, Compound)):
                 continue
             if result.dtype != hint.dtype:
                 if not is_retyped and all(var.number is None for var in variables(node.args)):
                     raise TypeError(f"the symbolic's result is {result}, and PyTorch's is {hint.dtype}")
                 self._retyped.add(output)
-            if not result.has_rank:
+            if isinstance(result, Value) and not result.has_rank:
                 self.g.assume_shape(result, [None] * len(hint.sizes))
             if result.shape == hint.sizes:
                 continue
@@ -189,7 +160,7 @@ class _Lowering:
     def _stand_in(self, output: Var, origin: Origin) -> Any:
         """A result for a refused operator, with which lowering goes on to find the other refusals."""
         if output.hint is not None:
-            return self.g.leaf(output.hint.dtype, output.hint.sizes, origin)
+            return edges.leaf(self.g, output.hint, list(output.hint.sizes), origin)[1]
         if output.number is not None:
             return self.g.as_scalar(self.g.leaf(torch.tensor(output.number).dtype, (), origin))
         return self.g.leaf(torch.float32, (), origin)
@@ -217,7 +188,3 @@ class _Lowering:
                     continue
             return opset
         return None
-
-
-def _is_float(arg: Any) -> bool:
-    return isinstance(arg, float) or (isinstance(arg, Number) and arg.value.is_floating)

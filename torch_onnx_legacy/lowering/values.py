@@ -126,15 +126,13 @@ def python_type(scalar: Scalar) -> type:
 
 
 def origin_of(arg: Any) -> Origin:
-    if isinstance(arg, Value):
-        return arg.origin
     if isinstance(arg, Number):
         return arg.value.origin
     if isinstance(arg, Dim):
         return Origin.DATA if any(symbol.from_data for symbol in symbols_of(arg)) else Origin.SIZE
     if isinstance(arg, (list, tuple)):
         return max(map(origin_of, arg), default=Origin.CONSTANT)
-    return Origin.CONSTANT
+    return getattr(arg, "origin", Origin.CONSTANT)
 
 
 def known_ints(value: Value | None) -> Shape | None:

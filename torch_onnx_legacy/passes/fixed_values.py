@@ -1,12 +1,15 @@
 """Gives each weight and constant its place in the graph: an initializer, an input, or a Constant node."""
 
 import onnx_ir as ir
+import torch
 
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.names import Namer
-from torch_onnx_legacy.tensors.weights import weight_of
+from torch_onnx_legacy.tensors.quantization import Grid
+from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 _LARGEST_CONSTANT_NODE = 4096  # Bytes. A larger constant is an initializer, so that it is streamed like a weight.
+_ANY_CONSTANT_SINCE = 9  # Before it, a Constant node holds only floats and every initializer is also an input.
 
 
 def place_constants(graph: ir.Graph, options: Options) -> None:
@@ -16,6 +19,8 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
         for index, value in enumerate(node.inputs):
             weight = weight_of(value)
             if value is None or weight is None or not weight.is_constant:
+                continue
+            if options.opset < _ANY_CONSTANT_SINCE and not weight.torch_dtype.is_floating_point:
                 continue
             if weight.byte_count <= _LARGEST_CONSTANT_NODE or options.weights_are_inputs:
                 if value not in made:
@@ -35,9 +40,18 @@ def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, 
         assert weight is not None
         value.name = name = names.unique(value.meta.get("name", "constant"))
         placed[name] = value
-        if options.weights_are_inputs:
+        if options.weights_are_inputs or options.opset < _ANY_CONSTANT_SINCE:
             value.type, value.shape = ir.TensorType(weight.dtype), weight.shape
             graph.inputs.append(value)
-        if options.export_params:
+        if options.export_params or weight.is_constant:
             graph.register_initializer(value)
     return placed
+
+
+def record_grid(graph: ir.Graph, edge: ir.Value, grid: Grid, dtype: torch.dtype, names: Namer) -> None:
+    """Store a quantized input's or output's scale and zero point, and point to them by ONNX's annotation."""
+    annotation = {}
+    for role, tensor in (("scale", grid.scale), ("zero_point", grid.zero_point.to(dtype))):
+        name = annotation[f"{role.upper()}_TENSOR"] = names.unique(f"{edge.name}.{role}")
+        graph.register_initializer(ir.Value(name=name, const_value=Weight.of(tensor, is_constant=True)))
+    edge.meta["quantization"] = annotation

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy.tensors.quantization import Grid
+
 
 class TensorHint(NamedTuple):
     """A tensor as it was on the example. Other inputs give other sizes."""
@@ -22,6 +24,8 @@ class TensorHint(NamedTuple):
     dtype: torch.dtype
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    grid: Grid | None = None
+    """Known for a quantized input only."""
 
 
 class Var:
@@ -149,4 +153,4 @@ def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
 
 def hint_of(tensor: torch.Tensor) -> TensorHint:
     strides = tensor.stride() if tensor.layout == torch.strided else ()
-    return TensorHint(tensor.dtype, tuple(tensor.shape), strides)
+    return TensorHint(tensor.dtype, tuple(tensor.shape), strides, Grid.of(tensor) if tensor.is_quantized else None)

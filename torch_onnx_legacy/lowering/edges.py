@@ -1,0 +1,87 @@
+"""How values enter and leave the graph: inputs, the model's stored tensors, and outputs.
+
+At the edges a complex tensor is a real one with a last axis of 2, and a quantized tensor is its integers.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
+from torch_onnx_legacy.lowering.context import GraphContext
+from torch_onnx_legacy.lowering.dims import Dim, Size
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.values import Number, Origin, Value
+from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
+from torch_onnx_legacy.tensors.quantization import Grid
+
+
+class InputSpec(NamedTuple):
+    name: str
+    dynamic_axes: Mapping[int, str]
+
+
+class Edge(NamedTuple):
+    """An input or an output of the file."""
+
+    value: Value
+    is_complex: bool = False
+    grid: Grid | None = None
+
+
+def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
+    """The file's input, and the value that symbolics get for it."""
+    if var.hint is None:
+        dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(var.number)]
+        number = g.as_scalar(value := g.leaf(dtype, (), Origin.SIZE))
+        if isinstance(number, Dim) and number.symbol:
+            number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name
+        return Edge(value), number
+    shape: list[Size] = list(var.hint.sizes)
+    for axis, label in spec.dynamic_axes.items():
+        symbol = g.symbol()
+        symbol.label, symbol.example = label, var.hint.sizes[axis]
+        symbol.axes = frozenset([f"axis {axis} ({label!r}) of {spec.name!r}"])
+        shape[axis] = symbol.dim()
+    return leaf(g, var.hint, shape, Origin.DATA)
+
+
+def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -> tuple[Edge, Any]:
+    """A tensor like `hint` that no node computes."""
+    if hint.dtype.is_complex:
+        pairs = g.leaf(hint.dtype.to_real(), [*shape, 2], origin)
+        return Edge(pairs, is_complex=True), _from_pairs(g, pairs)
+    if hint.dtype in INTEGER_DTYPES:
+        integers = g.leaf(INTEGER_DTYPES[hint.dtype], shape, origin)
+        return Edge(integers, grid=hint.grid), g.on_grid(integers, hint.grid or Grid.per_tensor(1, 0))
+    value = g.leaf(hint.dtype, shape, origin)
+    return Edge(value), value
+
+
+def _from_pairs(g: GraphContext, pairs: Value) -> Complex:
+    return Complex(g.gather(pairs, -1, 0), g.gather(pairs, -1, 1))
+
+
+def load(g: GraphContext, stored: Stored) -> Any:
+    tensor = stored.tensor
+    if tensor.layout != torch.strided:
+        refuse("Sparse tensors have no ONNX form. Convert this one with to_dense().")
+    if tensor.is_complex():
+        return _from_pairs(g, load(g, stored._replace(tensor=torch.view_as_real(tensor.resolve_conj()))))
+    if tensor.is_quantized:
+        return g.on_grid(load(g, stored._replace(tensor=tensor.int_repr())), Grid.of(tensor))
+    if stored.is_weight:
+        return g.weight(tensor, stored.name or "weight", Origin.BUFFER if stored.is_buffer else Origin.PARAMETER)
+    return g.constant(tensor)
+
+
+def leave(g: GraphContext, result: Any) -> Edge:
+    if isinstance(result, Complex):
+        return Edge(g.stack(result.parts, -1), is_complex=True)
+    if isinstance(result, Quantized):
+        if result.scale.const is None or result.zero_point.const is None:
+            refuse("A quantized output needs a scale that is fixed at export. Return x.dequantize() instead.")
+        return Edge(result.integers, grid=Grid(result.scale.const, result.zero_point.const, result.axis))
+    is_float = isinstance(result, float) or (isinstance(result, Number) and result.value.is_floating)
+    return Edge(g.tensor(result, torch.get_default_dtype() if is_float else None))

@@ -1,0 +1,90 @@
+"""Between float tensors and quantized ones, at every opset from 10."""
+
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.lowering.compound import Quantized
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.lowering.versioned import VersionedBuilder, axis_of
+from torch_onnx_legacy.tensors.dtypes import dtype_name, limits
+from torch_onnx_legacy.tensors.quantization import Grid
+from torch_onnx_legacy.tensors.weights import weight_of
+
+_SINCE = 10
+_PER_AXIS_SINCE = 13
+
+
+class QuantizingBuilder(VersionedBuilder):
+    def require_quantization(self) -> None:
+        if self.opset < _SINCE:
+            refuse("ONNX has no quantized operators at this opset.", since=_SINCE)
+
+    def on_grid(self, integers: Value, grid: Grid) -> Quantized:
+        return self.quantized(integers, self.constant(grid.scale), self.constant(grid.zero_point), grid.axis)
+
+    def quantized(self, integers: Value, scale: Any, zero_point: Any, axis: int | None = None) -> Quantized:
+        """`integers` read as a quantized tensor."""
+        if integers.dtype not in (torch.uint8, torch.int8, torch.int32):
+            refuse(f"ONNX has no quantized {dtype_name(integers.dtype)} tensors at these opsets. Quantize to 8 bits.")
+        axis = None if axis is None else axis_of(integers.rank, axis)
+        return Quantized(integers, *self._grid(scale, zero_point, integers.dtype, axis), axis)
+
+    def quantize(
+        self, x: Value, scale: Any, zero_point: Any, axis: int | None = None, dtype: torch.dtype = torch.uint8
+    ) -> Quantized:
+        """`scale` and `zero_point` are numbers or tensors, and vectors along `axis` if that is given."""
+        self.require_quantization()
+        if dtype not in (torch.uint8, torch.int8):
+            refuse(f"ONNX cannot quantize to {dtype_name(dtype)} at these opsets. Quantize to uint8 or int8.")
+        x, axis = self.cast(x, torch.float32), None if axis is None else axis_of(x.rank, axis)
+        scale, zero_point = self._grid(scale, zero_point, dtype, axis)
+        if axis is None or self.opset >= _PER_AXIS_SINCE:
+            return Quantized(self.op("QuantizeLinear", x, scale, zero_point, axis_i=axis), scale, zero_point, axis)
+        steps = x / self.along(scale, axis, x.rank)
+        if not is_zero(zero_point):  # Rounded first, since adding an odd number would change which neighbour is even.
+            steps = self.op("Round", steps) + self.along(self.cast(zero_point, torch.float32), axis, x.rank)
+        return Quantized(self.op("QuantizeLinear", steps, 1.0, self.constant(0, dtype)), scale, zero_point, axis)
+
+    def dequantize(self, x: Any) -> Value:
+        """A quantized tensor in float32. Any other argument stays as it is."""
+        if not isinstance(x, Quantized):
+            return x
+        self.require_quantization()
+        is_wide = x.integers.dtype == torch.int32 and not is_zero(x.zero_point)
+        if not is_wide and (x.axis is None or self.opset >= _PER_AXIS_SINCE):
+            return self.op("DequantizeLinear", x.integers, x.scale, x.zero_point, axis_i=x.axis)
+        if x.integers.producer is not None and x.integers.producer.op_type == "QuantizeLinear":
+            steps = self.op("DequantizeLinear", x.integers, 1.0, self.constant(0, x.integers.dtype))  # Keeps the pair.
+        else:
+            steps = self.op("Cast", x.integers, to_i=1)
+        if not is_zero(x.zero_point):
+            steps = steps - self.along(self.cast(x.zero_point, torch.float32), x.axis, x.rank)
+        return steps * self.along(x.scale, x.axis, x.rank)
+
+    def along(self, vector: Value, axis: int | None, rank: int) -> Value:
+        """A vector shaped to broadcast along `axis`."""
+        return vector if axis is None else self.unsqueeze(vector, range(1, rank - axis))
+
+    def settled(self, value: Any) -> Any:
+        """A buffer as a constant. A scale belongs to the graph's form, and is not a weight to be swapped."""
+        weight = weight_of(value.handle) if isinstance(value, Value) and value.const is None else None
+        return value if weight is None else self.constant(weight.evaluate())
+
+    def _grid(self, scale: Any, zero_point: Any, dtype: torch.dtype, axis: int | None) -> tuple[Value, Value]:
+        scale, zero_point = self.cast(self.settled(scale), torch.float32), self.tensor(self.settled(zero_point))
+        if (known := zero_point.const) is not None:
+            low, high = limits(dtype)
+            if not bool(((known == known.long()) & (known.long() >= low) & (known.long() <= high)).all()):
+                refuse(
+                    f"ONNX needs a zero point that is a whole number within {dtype_name(dtype)}. Use an affine scheme."
+                )
+        scale, zero_point = (
+            self.reshape(v, [] if axis is None else [-1]) for v in (scale, self.cast(zero_point, dtype))
+        )
+        return scale, zero_point
+
+
+def is_zero(value: Value) -> bool:
+    return value.const is not None and not bool(value.const.any())
