@@ -30,13 +30,14 @@ def run_in_fresh_thread(work: Callable[[], T], interrupt: Callable[[], None]) ->
             done.set()
 
     thread = threading.Thread(target=run, name="torch_onnx_legacy trace", daemon=True)
-    thread.start()
     try:
+        thread.start()
         while not done.wait(0.1):  # On Windows, and from another thread, an interrupt does not end a wait.
             pass
     except BaseException:
         interrupt()
-        done.wait()  # The model cannot be restored while it still runs.
+        if thread in threading.enumerate():
+            done.wait()  # The model cannot be restored while it still runs.
         raise
     thread.join()
     if "error" in outcome:

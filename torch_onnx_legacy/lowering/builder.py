@@ -16,7 +16,7 @@ from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.schemas import Binding, Schema, bind, schema_at
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value, known_ints
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS
@@ -57,7 +57,7 @@ class Builder:
         if op_type == "Constant":
             return [self.constant(attributes["value"])]
         schema = schema_at(op_type, self.opset)
-        values = self._as_values(schema, inputs)
+        values = self._as_values(schema or schema_at(op_type, MAX_OPSET), inputs)
         key = (op_type, values, attrs.identity(attributes), count)
         if (results := self._reusable.get(key)) is None:
             results = self._simplified(op_type, values, attributes, count) or self._legal(
@@ -207,7 +207,7 @@ class Builder:
             return None
         if op_type == "Split" and "split" not in attributes and len(inputs) == 1:
             return None
-        if (schema := schema_at(op_type, 20)) is not None:
+        if (schema := schema_at(op_type, MAX_OPSET)) is not None:
             shape = infer_shapes(schema, Call(inputs, attributes, count), lambda: attrs.to_ir(attributes))[0]
             limit = max(FOLD_LIMIT, sum(x.const.numel() for x in inputs if x is not None))
             if shape is not None and None not in shape and dims.product(shape) > limit:  # type: ignore[arg-type]
