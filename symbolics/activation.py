@@ -9,7 +9,7 @@ from torch_onnx_legacy.lowering.values import Scalar
 from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
-from .elementary import absolute, equal, exp, expm1, log1p, maximum, where
+from .elementary import absolute, equal, exp, expm1, log, log1p, maximum, where
 from .sampling import uniform
 
 _SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.
@@ -174,20 +174,33 @@ def gelu_20(g: GraphContext, x: Value, approximate: str = "none") -> Value:
     return gelu_9(g, x, approximate) if x.dtype == torch.float64 else g.op("Gelu", x, approximate_s=approximate)
 
 
+def _log_softmax_by_parts(g: GraphContext, x: Value, dim: int) -> Value:
+    shifted = x - g.reduce("ReduceMax", x, [dim], keepdim=True)
+    return shifted - log(g.reduce("ReduceSum", exp(shifted), [dim], keepdim=True))
+
+
 def _register_softmax(name: str, op_type: str) -> None:
+    def needs_expansion(x: Value, dtype: torch.dtype | None) -> bool:
+        # ONNX Runtime's float64 kernel gives finite numbers beside a NaN.
+        return op_type == "LogSoftmax" and (dtype or x.dtype) == torch.float64
+
     @symbolic(name, since=9)
     @parse_args("v", "i", "dtype")
     def softmax_9(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
         # Until opset 13 the operator flattens from its axis onward, so it agrees with torch only on the last axis.
         if not x.rank:
             return g.squeeze(softmax_9(g, g.unsqueeze(x, [0]), 0, dtype), [0])
+        if needs_expansion(x, dtype):
+            return _log_softmax_by_parts(g, g.cast(x, dtype), dim)
         moved = g.swap_axes(g.cast(x, dtype), dim, -1)
         return g.swap_axes(g.op(op_type, moved, axis_i=x.rank - 1), dim, -1)
 
     @symbolic(name, since=13)
     @parse_args("v", "i", "dtype")
     def softmax_13(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-        return g.op(op_type, g.cast(x, dtype), axis_i=axis_of(x.rank, dim)) if x.rank else softmax_9(g, x, dim, dtype)
+        if not x.rank or needs_expansion(x, dtype):
+            return softmax_9(g, x, dim, dtype)
+        return g.op(op_type, g.cast(x, dtype), axis_i=axis_of(x.rank, dim))
 
 
 _register_softmax("aten::softmax", "Softmax")

@@ -1,4 +1,4 @@
-"""Bessel functions of the orders 0 and 1: a series near the origin, and a correction to the asymptote beyond."""
+"""Bessel functions of the orders 0 and 1, and Airy's: a series near the origin, and a corrected asymptote beyond."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,12 @@ import torch
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 from .elementary import absolute, cos, equal, exp, log, sin, sqrt, where
-from .series import fitted
+from .series import fitted, polynomial
 
 _WAVES_FROM = 5
 _DECAY_FROM = 2
+_AIRY_WAVES_FROM = -10
+_AIRY_ZERO_FROM = 103.892  # PyTorch's bound.
 
 
 def _register(function: Callable[[Value], Value], *names: str) -> None:
@@ -102,3 +104,27 @@ for _order in (0, 1):
 @symbolic("aten::special_spherical_bessel_j0", promote=floating(0, wide=True))
 def spherical_j0(g: GraphContext, x: Value) -> Value:
     return where(equal(x, 0), 1, where(g.op("IsInf", x), 0, sin(x) / x))
+
+
+@fitted(_AIRY_WAVES_FROM, 1)
+def _airy_near(x: torch.Tensor) -> torch.Tensor:
+    return torch.special.airy_ai(x)
+
+
+@fitted(1 / 100, 1)
+def _airy_decay(inverse: torch.Tensor) -> torch.Tensor:
+    return torch.special.airy_ai(1 / inverse) * torch.exp(inverse**-1.5 * 2 / 3) / inverse**0.25
+
+
+@symbolic("aten::special_airy_ai", promote=floating(0, wide=True))
+def airy_ai(g: GraphContext, x: Value) -> Value:
+    root = sqrt(absolute(x))
+    phase = absolute(x) * root * 2 / 3
+    terms = [1 / math.sqrt(math.pi)]
+    for k in range(1, 18 if x.dtype == torch.float64 else 6):
+        terms.append(terms[-1] * (6 * k - 5) * (6 * k - 1) / (72 * k))
+    even, odd = (polynomial(-1 / (phase * phase), terms[first::2]) for first in (0, 1))
+    waves = even * cos(phase - math.pi / 4) + odd / phase * sin(phase - math.pi / 4)
+    far = where(x < 0, waves, _airy_decay(1 / x) * exp(-phase)) / sqrt(root)
+    value = where((x > _AIRY_WAVES_FROM) & (x < 1), _airy_near(x), far)
+    return where((x > _AIRY_ZERO_FROM) & (x < math.inf), 0, where(g.op("IsInf", x), math.nan, value))

@@ -8,7 +8,7 @@ import torch
 
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.values import Scalar
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, parse_args, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
 from .elementary import absolute, equal, exp, log, log1p, maximum, minimum, sqrt, where
@@ -144,9 +144,10 @@ def cross_entropy(
     return _reduced(g, -_over_classes(g, g.call("aten::mul", log_p, target), weight), reduction)
 
 
-@symbolic("aten::margin_ranking_loss", promote=common(0, 1, 2, 3, wide=True))
-def margin_ranking_loss(g: GraphContext, a: Value, b: Value, order: Value, margin: Value, reduction: int) -> Value:
-    return _reduced(g, maximum(margin - order * (a - b), 0), reduction)
+@symbolic("aten::margin_ranking_loss")
+def margin_ranking_loss(g: GraphContext, a: Value, b: Value, order: Value, margin: Scalar, reduction: int) -> Value:
+    violations = g.call("aten::mul", -order, g.call("aten::sub", a, b))
+    return _reduced(g, maximum(g.call("aten::add", violations, margin), 0), reduction)
 
 
 @symbolic("aten::hinge_embedding_loss", promote=floating(0, wide=True))
@@ -162,12 +163,12 @@ def cosine_embedding_loss(g: GraphContext, a: Value, b: Value, target: Value, ma
     return _reduced(g, where(g.call("aten::eq", target, 1), 1 - cosine, apart), reduction)
 
 
-@symbolic("aten::triplet_margin_loss", promote=floating(0, 1, 2, wide=True))
+@symbolic("aten::triplet_margin_loss")
 def triplet_margin_loss(g: GraphContext, anchor: Value, positive: Value, negative: Value, *options: Any) -> Value:
     margin, order, eps, swap, reduction = options
 
     def distance(a: Value, b: Value) -> Value:
-        return g.call("aten::linalg_vector_norm", a - b + eps, order, [-1])
+        return g.call("aten::pairwise_distance", a, b, order, eps)
 
     far = minimum(distance(anchor, negative), distance(positive, negative)) if swap else distance(anchor, negative)
     return _reduced(g, maximum(distance(anchor, positive) + margin - far, 0), reduction)
@@ -179,9 +180,9 @@ def multi_margin_loss(
 ) -> Value:
     scores = x if x.rank == 2 else g.reshape(x, [1, x.numel])
     labels = g.reshape(target, scores.shape[:1])
-    hinges = maximum(scores - g.unsqueeze(_of_class(g, scores, labels), [1]) + margin, 0)
+    hinges = scores - g.unsqueeze(_of_class(g, scores, labels), [1]) + margin
     is_label = equal(g.unsqueeze(labels, [1]), g.arange(scores.shape[1]))
-    losses = _sum(g, where(is_label, 0, hinges * hinges if power == 2 else hinges), 1) / scores.shape[1]
+    losses = _sum(g, where(~is_label & (hinges > 0), hinges * hinges if power == 2 else hinges, 0), 1) / scores.shape[1]
     losses = _weighted(g, losses, None if weight is None else g.op("Gather", weight, labels))
     return _reduced(g, g.reshape(losses, target.shape), reduction)
 
@@ -233,11 +234,11 @@ def ctc_loss(g: GraphContext, log_p: Value, targets: Value, steps: Any, lengths:
     paths = g.expand(where(states > 0, g.constant(-math.inf, log_p.dtype), 0), labels.shape)
     for step in range(scores.shape[0]):
         moved = where(states > 0, earlier(paths, 1), -math.inf), where(may_skip, earlier(paths, 2), -math.inf)
-        arrived = g.call("aten::logsumexp", g.stack([paths, *moved], 0), [0])
+        arrived = g.call("aten::logaddexp", paths, g.call("aten::logaddexp", *moved))
         emitted = g.call("aten::gather", g.gather(scores, 0, step), 1, labels)
         paths = where(g.unsqueeze(steps, [1]) > step, arrived + emitted, paths)
-    is_final = equal((states + 1) / 2, g.unsqueeze(lengths, [1]))
-    losses = -g.call("aten::logsumexp", where(is_final, paths, -math.inf), [1])
+    on_last_label = where(lengths > 0, _of_class(g, paths, maximum(lengths * 2 - 1, 0)), -math.inf)
+    losses = -g.call("aten::logaddexp", _of_class(g, paths, lengths * 2), on_last_label)
     losses = where(equal(losses, math.inf), 0, losses) if zero_infinity else losses
     losses = losses / g.cast(maximum(lengths, 1), losses.dtype) if reduction == _MEAN else losses
     return _reduced(g, g.reshape(losses, log_p.shape[1:-1]), reduction)

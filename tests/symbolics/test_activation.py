@@ -68,3 +68,11 @@ def test_softmax_of_a_scalar_and_of_nothing(opset):
     model = lambda x: (x.softmax(0), x.log_softmax(-1))  # noqa: E731
     assert_matches_eager(model, torch.tensor(3.0), opset=opset)
     assert_matches_eager(model, torch.randn(2, 3), torch.randn(0, 3), torch.randn(2, 0), opset=opset)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_nan_spoils_its_whole_softmax(dtype, opset):
+    rows = [[math.inf, 0, 1], [math.nan, 0, 1], [0, 1, math.nan], [-math.inf] * 3, [-math.inf, -800, -801]]
+    x = torch.tensor(rows, dtype=dtype)
+    assert_matches_eager(lambda x: (x.softmax(1), x.log_softmax(1)), x, x[:0], x[:, :0], opset=opset)

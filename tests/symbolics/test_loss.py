@@ -87,7 +87,7 @@ def test_ctc_loss_needs_a_static_number_of_steps(zero_infinity, reduction, opset
         return single, [F.ctc_loss(scores, labels, steps, lengths, **options) for labels in (targets, joined)]
 
     def example(*tensors, count=6):
-        return torch.randn(count, len(tensors[1]), 4).log_softmax(2), *map(torch.tensor, tensors)
+        return (torch.randn(count, len(tensors[1]), 4) * 40).log_softmax(2), *map(torch.tensor, tensors)
 
     first = [[0, 0, 1], [2, -1, -1], [1, 1, 1]], [6, 3, 4], [3, 1, 3]
     assert_matches_eager(model, example(*first), example([[1, 2], [9, 9]], [5, 6], [2, 0]), opset=opset)

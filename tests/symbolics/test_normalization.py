@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -34,7 +36,9 @@ def randomized(layer):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_with_dynamic_axes(name, dtype, opset):
     examples = (torch.randn(shape, dtype=dtype) + 3 for shape in ((2, 4, 3, 5), (3, 4, 7, 5)))
-    assert_matches_eager(randomized(LAYERS[name]()).to(dtype), *examples, opset=opset)
+    spoiled = torch.randn(3, 4, 2, 5, dtype=dtype)
+    spoiled[0, 0, 0, 0], spoiled[1, 3, 1, 2] = math.nan, math.inf
+    assert_matches_eager(randomized(LAYERS[name]()).to(dtype), *examples, spoiled, opset=opset)
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -75,3 +79,11 @@ def test_native_forms_return_their_statistics(opset):
 
     examples = ((torch.randn(batch, 4, 4), torch.rand(4), torch.randn(4)) for batch in (2, 3))
     assert_matches_eager(model, *examples, opset=opset)
+
+
+@pytest.mark.parametrize("opset", [9, 11, 18])
+def test_similarities_broadcast_and_survive_zero_vectors(opset):
+    def model(a, b):
+        return F.cosine_similarity(a, b), F.cosine_similarity(a, b, 0), F.pairwise_distance(a, b, 3, keepdim=True)
+
+    assert_matches_eager(model, (torch.randn(3, 4), torch.randn(4)), (torch.zeros(5, 2), torch.randn(2)), opset=opset)

@@ -42,6 +42,12 @@ def test_ordinary_bessel_functions(name, dtype, opset):
     assert_matches_eager(model, *points(dtype), opset=opset, rtol=tolerance, atol=tolerance)
 
 
+@each_dtype
+def test_airy_function(dtype, opset):
+    tolerance = 5e-6 if dtype == torch.float32 else 1e-11
+    assert_matches_eager(torch.special.airy_ai, *points(dtype), opset=opset, rtol=tolerance, atol=tolerance)
+
+
 def test_lgamma_keeps_its_digits_near_its_zeros():
     offsets = torch.logspace(-7, -1, 20)
     assert_matches_eager(torch.lgamma, torch.cat([1 + offsets, 1 - offsets, 2 + offsets]), rtol=2e-6, atol=0)
@@ -67,7 +73,7 @@ def test_other_dtypes_are_computed_in_float32(dtype):
 @pytest.mark.parametrize("prefix", ["", "shifted_"])
 @pytest.mark.parametrize("kind", "tuvw")
 def test_chebyshev_polynomials_take_degrees_at_run_time(prefix, kind):
-    x = torch.tensor([-3, -1, -0.7, 0, 0.2, 0.5, 1, 1.5], dtype=torch.float64)[:, None]
+    x = torch.tensor([-3, -1, -0.7, 0, 0.2, 0.5, 1, 1.5, math.inf, -math.inf, math.nan], dtype=torch.float64)[:, None]
     model = getattr(torch.special, f"{prefix}chebyshev_polynomial_{kind}")
     assert_matches_eager(model, (x, torch.arange(-2, 20)), (x, torch.arange(3)), rtol=1e-11, atol=1e-11)
 

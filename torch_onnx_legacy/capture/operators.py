@@ -38,6 +38,22 @@ def operator_of(overload: Any) -> Operator:
     return operator_for(str(overload._schema))
 
 
+def schema_text(node: Any) -> str:
+    """A TorchScript node's schema. TorchScript finds none where a bool stands for a Scalar, as in `x.fill_(True)`."""
+    if (text := node.schema()) != "(no schema)":
+        return text
+    given = [value.type() for value in node.inputs()]
+    for schema in torch._C._jit_get_schemas_for_operator(node.kind()) if "bool" in map(str, given) else ():
+        wanted = [argument.type for argument in schema.arguments]
+        if len(wanted) == len(given) and all(map(_accepts, wanted, given)):
+            return str(schema)
+    return text
+
+
+def _accepts(wanted: Any, given: Any) -> bool:
+    return given.isSubtypeOf(wanted) or (str(given) == "bool" and str(wanted) in ("number", "Optional[number]"))
+
+
 def decode_enums(operator: Operator, args: list[Any]) -> list[Any]:
     """TorchScript passes dtypes, layouts and memory formats by number."""
     for position, table in _enum_positions(operator):
