@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -112,6 +113,16 @@ def test_float64_remainder_needs_opset_10():
 def test_integer_division_is_exact(dtype, opset):
     x = integers(dtype)
     assert_matches_eager(divisions, pairs(x, x[x != 0]), opset=opset)
+
+
+@pytest.mark.parametrize("opset", [9, 14])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@pytest.mark.parametrize(
+    "divide", [torch.floor_divide, torch.fmod, torch.remainder, partial(torch.div, rounding_mode="trunc")]
+)
+def test_an_integer_reciprocal_is_not_fused_into_a_product(divide, dtype, opset):
+    x = torch.tensor([1, -1, 2, 5]).to(dtype)
+    assert_matches_eager(lambda x: divide(torch.tensor(1, dtype=dtype), x) * (x + 20), x, opset=opset)
 
 
 @pytest.mark.parametrize("opset", [9, 11, 18])

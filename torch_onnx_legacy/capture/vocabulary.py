@@ -6,6 +6,7 @@ import torch
 
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.source.graph import Operator, Var
+from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
 
 _SYNONYMS = {
     f"aten::{spelling}": name
@@ -55,6 +56,8 @@ def normalize(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]
         return operator, [args[0], _assigned(args[1]), *args[2:]]
     if name == "aten::index_put_":
         return operator, [*args[:2], _assigned(args[2]), *args[3:]]
+    if name == "aten::view" and not operator.parameters:  # TorchScript does not know the overload with a dtype.
+        return operator_of(torch.ops.aten.view.dtype), [args[0], SCALAR_TYPES[args[1]]]
     return rename(operator, args)
 
 

@@ -152,13 +152,20 @@ def _round(g: "GraphContext", x: Value) -> Value | None:
     return g.op("Where", (fraction > 0.5) | (~(fraction < 0.5) & is_odd), below + 1, below)
 
 
+def quotient(g: "GraphContext", a: Value, b: Value) -> Value:
+    """`Div`, safe from ONNX Runtime's optimizer, which turns `1 / b * c` into `c / b` for integers too."""
+    if a.is_floating or a.const is None or a.numel != 1 or a.const.item() != 1:
+        return a / b
+    return g.op("Where", g.op("Equal", g.op("Abs", b), a), b, 0)
+
+
 @_rewrite("Mod")
 def _mod(g: "GraphContext", a: Value, b: Value, fmod: int = 0) -> Value | None:
     if g.opset >= 10:
         return None
     if a.is_floating:
         return None if a.dtype == torch.float64 else _float_mod(g, a, b)
-    rest = a - a / b * b
+    rest = a - quotient(g, a, b) * b
     return rest if fmod else g.op("Where", ((rest < 0) ^ (b < 0)) & ~g.op("Equal", rest, 0), rest + b, rest)
 
 
