@@ -6,10 +6,13 @@ import torch
 
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
 from .combining import scatter_along, tally
 from .runs import first_in_order, run_bounds, starts_run
+from .searching import searchsorted
+
+_FEW_COLUMNS = 4  # Up to here, one sort for each column does without Unique, which few runtimes have.
 
 
 def _distinct(g: GraphContext, x: Value, dim: int | None, sorts: bool, wanted: tuple[bool, bool]) -> list[Value]:
@@ -34,7 +37,9 @@ def _distinct(g: GraphContext, x: Value, dim: int | None, sorts: bool, wanted: t
 def _order_of(g: GraphContext, rows: Value) -> Value:
     """Sorts a vector's elements, or a matrix's rows as a dictionary does."""
     count = rows.shape[0]
-    if rows.rank == 2 and not rows.is_floating and g.opset >= 11 and not dims.at_least(4, rows.shape[1]):
+    if rows.rank == 2 and g.opset >= 11 and not dims.at_least(_FEW_COLUMNS, rows.shape[1]):
+        if rows.is_floating:
+            rows = unique(g, rows, inverse=True)[1]  # Integers that sort as the floats do.
         rows = g.assume_shape(g.op("Unique", rows, axis_i=0, outputs=3)[2], [count])
     if rows.rank == 1:
         return first_in_order(g, rows, 0, count)[1]
@@ -58,7 +63,7 @@ symbolic("aten::_unique")(lambda g, x, is_sorted, inverse: unique(g, x, is_sorte
 @symbolic("aten::unique_dim")
 @parse_args("v", "i")
 def unique_dim(g: GraphContext, x: Value, dim: int, is_sorted: bool, inverse: bool, counts: bool) -> list[Value]:
-    """Floating slices need a static size, and cost one sort for each of their elements."""
+    """Below opset 11 the slices need a static size, and cost one sort for each of their elements."""
     return _distinct(g, x, dim, True, (inverse, counts))
 
 
@@ -95,3 +100,32 @@ def histc(g: GraphContext, x: Value, bins: Size = 100, least: float = 0, most: f
     # An extra bin takes what lies outside the range.
     counts = tally(g, g.op("Where", (x >= low) & (x <= high), places, bins), bins + 1)
     return g.cast(g.narrow(counts, 0, 0, bins), x.dtype)
+
+
+@symbolic("aten::histogram")
+def histogram(
+    g: GraphContext,
+    x: Value,
+    bins: Value | int,
+    *,
+    range: list[float] | None = None,
+    weight: Value | None = None,
+    density: bool = False,
+) -> tuple[Value, Value]:
+    """Needs the bins' edges, or a fixed `range`."""
+    if isinstance(bins, Value):
+        edges = bins
+    elif range is None:
+        refuse("Edges computed from the data could round differently, and move a value. Pass `range`, or the edges.")
+    else:
+        blank = torch.empty(0, dtype=x.dtype)
+        edges = g.constant(torch.histogram(blank, int(bins), range=g.require_constant(range)).bin_edges)
+    x, count = g.flatten(x), edges.shape[0] - 1
+    # The first and the last place take what lies outside, and the last bin includes its right edge.
+    places = g.op("Where", g.op("Equal", x, g.gather(edges, 0, -1)), count, searchsorted(g, edges, x, right=True))
+    if weight is None:
+        totals = g.cast(tally(g, places, count + 2), x.dtype)
+    else:
+        totals = scatter_along(g, g.full([count + 2], 0, x.dtype), 0, places, g.flatten(weight), "sum")
+    totals = g.narrow(totals, 0, 1, count)
+    return totals / g.reduce("ReduceSum", totals) / g.call("aten::diff", edges) if density else totals, edges

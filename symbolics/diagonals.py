@@ -1,6 +1,7 @@
 """Diagonals and triangles of matrices."""
 
 import functools
+from typing import Any
 
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Size
@@ -8,10 +9,11 @@ from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from .combining import scatter_along
+from .coordinates import along
 
 
 def _triangle(upper: bool, g: GraphContext, x: Value, diagonal: Size = 0) -> Value:
-    return g.op("Trilu", x, None if diagonal == 0 else diagonal, upper_i=upper)
+    return g.op("Trilu", x, None if diagonal == 0 else g.tensor(diagonal), upper_i=upper)
 
 
 symbolic("aten::triu")(functools.partial(_triangle, True))
@@ -68,6 +70,15 @@ def diag(g: GraphContext, x: Value, offset: Size = 0) -> Value:
 @symbolic("aten::diagflat")
 def diagflat(g: GraphContext, x: Value, offset: Size = 0) -> Value:
     return diag_embed(g, g.flatten(x), offset)
+
+
+@symbolic("aten::fill_diagonal")
+def fill_diagonal(g: GraphContext, x: Value, fill: Any, wrap: bool = False) -> Value:
+    first, *others = (along(g, x.shape, axis) for axis in range(x.rank))
+    if wrap and x.rank == 2:
+        first = g.op("Mod", first, x.shape[1] + 1)
+    on_diagonal = functools.reduce(lambda a, b: a & b, (g.op("Equal", first, other) for other in others))
+    return g.op("Where", on_diagonal, g.tensor(fill, x.dtype), x)
 
 
 @symbolic("aten::trace")

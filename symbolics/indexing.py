@@ -24,7 +24,7 @@ def index_select(g: GraphContext, x: Value, dim: int, index: Value) -> Value:
 @symbolic("aten::gather")
 @parse_args("v", "i", "v")
 def gather(g: GraphContext, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
-    if index.numel == 0:
+    if index.numel == 0 or max(index.rank, 1) != max(x.rank, 1):  # Only an empty index may have another rank.
         return g.full(index.shape, 0, x.dtype)
     return g.reshape(gather_elements(g, with_axis(g, x), axis_of(x.rank, dim), with_axis(g, index)), index.shape)
 

@@ -88,7 +88,14 @@ def prod(
 @symbolic("aten::logsumexp", promote=floating(0))
 @parse_args("v", "is", "b")
 def logsumexp(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
-    return accumulate(g, x, None, lambda x: g.reduce("ReduceLogSumExp", x, axes or None, keepdim))
+    # ONNX Runtime's ReduceLogSumExp underflows beside -inf.
+    def shifted(x: Value) -> Value:
+        largest = g.reduce("ReduceMax", x, axes or None, True)
+        shift = g.op("Where", g.op("Abs", largest) < math.inf, largest, 0)
+        result = g.op("Log", sum_(g, g.op("Exp", x - shift), axes, True)) + shift
+        return result if keepdim else g.squeeze(result, reduced_axes(x, axes))
+
+    return accumulate(g, x, None, shifted)
 
 
 def _nan_flags(g: GraphContext, x: Value) -> Value:

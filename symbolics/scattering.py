@@ -1,5 +1,6 @@
 """Writing elements by tensors of indices and by masks."""
 
+import math
 from typing import Any
 
 import torch
@@ -118,3 +119,36 @@ def masked_scatter(g: GraphContext, x: Value, mask: Value, source: Value) -> Val
     places = true_positions(g, mask)
     taken = g.narrow(g.flatten(source), 0, 0, places.numel)
     return g.reshape(scatter_along(g, g.flatten(x), 0, places, taken), x.shape)
+
+
+@symbolic("aten::segment_reduce")
+def segment_reduce(
+    g: GraphContext,
+    x: Value,
+    how: str,
+    *,
+    lengths: Value | None = None,
+    indices: Value | None = None,
+    offsets: Value | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: Any = None,
+) -> Value:
+    """Costs a `searchsorted` and a `scatter_reduce`."""
+    axis = axis_of(x.rank, axis)
+    if offsets is None:
+        assert lengths is not None
+        offsets = g.pad(g.call("aten::cumsum", lengths, axis), [0] * axis + [1], [0] * (axis + 1))
+    count = offsets.shape[axis] - 1
+    # The first and the last place take what lies outside all segments.
+    places = g.call("aten::searchsorted", offsets, g.expand(g.arange(x.shape[axis]), x.shape[: axis + 1]), right=True)
+    trailing = range(axis + 1, x.rank)
+    places = g.expand(g.unsqueeze(places, trailing), x.shape) if axis else places
+    start = {"max": -math.inf, "min": math.inf, "prod": 1}.get(how, 0) if initial is None else initial
+    blank = g.full([*x.shape[:axis], count + 2, *x.shape[axis + 1 :]], start, x.dtype)
+    combined = scatter_along(g, blank, axis, places, x, {"max": "amax", "min": "amin", "mean": "sum"}.get(how, how))
+    result = g.narrow(combined, axis, 1, count)
+    if how != "mean":
+        return result
+    sizes = g.call("aten::diff", offsets, 1, axis)
+    return result / g.unsqueeze(g.cast(sizes if initial is None else g.op("Max", sizes, 1), x.dtype), trailing)

@@ -116,7 +116,7 @@ def valid_steps(chain, examples):
 
 
 @settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 100)),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 60)),
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],

@@ -86,6 +86,31 @@ def test_scatter_reduce(how, make, opset):
     check(model, example, [(6, 8), (3, 20)], opset)
 
 
+@pytest.mark.parametrize("how", ["sum", "prod", "mean", "max", "min"])
+def test_segment_reduce(how):
+    def model(x, lengths):
+        offsets = lengths.cumsum(0).expand(2, -1).contiguous()
+        return (
+            torch.segment_reduce(x, how, lengths=lengths),
+            torch.segment_reduce(x.t().contiguous(), how, offsets=offsets, axis=1, initial=1.5),
+        )
+
+    check(model, lambda *lengths: (normal(sum(lengths), 2), torch.tensor(lengths)), [(2, 1), (1, 0, 6, 2)], 11)
+
+
+@pytest.mark.parametrize("make", [truths, lambda *shape: tied(*shape).abs().byte()])
+def test_a_triangle_offset_does_not_take_the_dtype(make):
+    check(lambda x: (x.tril(2), x.triu(-1)), make, [(4, 5), (7, 6)], 11)
+
+
+def test_fill_diagonal():
+    def model(x):
+        cube = x.expand(3, -1, -1)[:, :3].clone()
+        return x.clone().fill_diagonal_(7), x.clone().fill_diagonal_(7, wrap=True), cube.fill_diagonal_(7)
+
+    check(model, normal, [(3, 3), (9, 3)], 9)
+
+
 def test_scatter_reduce_of_bools():
     def model(x, index, source):
         return [x.scatter_reduce(0, index, source, how, include_self=False) for how in ("sum", "amin")]

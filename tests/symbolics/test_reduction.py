@@ -76,6 +76,12 @@ def test_zero_dimensional_tensors():
     assert_matches_eager(model, torch.tensor(-2.0), torch.tensor(3.0))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logsumexp_of_small_numbers_beside_minus_infinity(dtype):
+    x = torch.tensor([[-math.inf, -900.0], [-900.0, -math.inf], [-math.inf, -math.inf]], dtype=dtype).repeat(1, 9)
+    assert_matches_eager(lambda x: (x.logsumexp(0), x.logsumexp(1), x.logsumexp((0, 1))), x)
+
+
 def test_narrow_types_accumulate_widely():
     assert_matches_eager(lambda x: (x.mean(), x.var(), x.norm()), (normal(4000) * 100 + 50).half(), rtol=2e-3)
     assert_matches_eager(lambda x: (x.sum(), x.sum(dtype=torch.int32)), torch.full((5,), 2**30 + 1, dtype=torch.int32))

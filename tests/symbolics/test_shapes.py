@@ -8,7 +8,7 @@ from torch_onnx_legacy import FrozenValueWarning
 
 MOVES = {
     "flip": lambda x: (x.flip(0, -1), x.fliplr(), *(x.rot90(turns, (2, 0)) for turns in range(-1, 3))),
-    "roll": lambda x: (x.roll(-1, 0), x.roll((-7, 5), (1, 2)), x.roll(3), x.roll([x.shape[0]], 1)),
+    "roll": lambda x: (x.roll(-1, 0), x.roll((-7, 5), (1, 2)), x.roll(3), x.roll(x.shape[0], 1)),
     "repeat": lambda x: (x.tile(2), x.repeat(2, 1, 0, 1), x.repeat_interleave(2, 1), x.repeat_interleave(x.shape[0])),
     "split": lambda x: (*x.tensor_split(3, 1), *x.tensor_split([1, -1, 9]), *x.dsplit([2]), *x.hsplit([1])),
     "slice": lambda x: (x[1:], x[:, -3:-1], x[..., 1::2], x[5:2], x[:, : x.shape[0] - 2], x[:, x.shape[0] - 3 :]),
@@ -38,7 +38,7 @@ IMAGES = {
         F.channel_shuffle(x, 2),
         F.pixel_shuffle(x[0], 2),
     ),
-    "unfold": lambda x: (x.unfold(2, 3, 2), x.unfold(-1, 2, 1), x[0, 0, 0, 0].unfold(0, 1, 1)),
+    "unfold": lambda x: (x.unfold(2, 3, 2), x.unfold(-1, x.shape[0], 1), x[0, 0, 0, 0].unfold(0, 1, 1)),
     "chunk": lambda x: (*x.chunk(2, 2), *x.split([1, x.shape[2] - 1], 2), *x.unbind(1)),
     **{
         mode: lambda x, mode=mode: [

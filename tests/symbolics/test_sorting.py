@@ -50,6 +50,18 @@ def test_unique_and_mode(make, opset):
     check(model, make, [(3, 6), (40, 6), (1, 6)], opset)
 
 
+def test_unique_rows_of_any_width():
+    check(lambda x: x.unique(True, True, True, 0), lambda *shape: tied(*shape).sign(), [(20, 2), (30, 3)], 11)
+
+
+def test_histogram():
+    def model(x, edges):
+        return *x.histogram(4, range=(-1, 2)), *x.histogram(edges, weight=x.abs() + 1, density=True)
+
+    check(model, lambda count, *edges: (tied(count), torch.tensor(edges)), [(9, -1.0, 1.0), (40, -3, 0, 0.5, 2)], 11)
+    assert_refused(lambda x: x.histogram(4), normal(9), match="Pass `range`")
+
+
 def test_unique_keeps_each_nan():
     check(lambda x: x.unique(), awkward, [(30,), (50,)], 11)
 

@@ -18,6 +18,8 @@ _RELABELS = frozenset(
     f"aten::{name}_"
     for name in ("squeeze", "unsqueeze", "transpose", "t", "swapaxes", "swapdims", "as_strided", "detach")
 )
+# PyTorch has these only in place.
+_OWN_FUNCTIONALS = {"aten::fill_diagonal_": Operator("aten::fill_diagonal")}
 _KEEP_TYPE = Operator("alias::assign")
 _UNKNOWN_WRITE = Operator("alias::unknown_write")
 
@@ -160,7 +162,7 @@ class _Resolver:
         return result
 
     def _mutate(self, node: Node, targets: list[Var]) -> None:
-        operator, functional = node.operator, node.operator.functional
+        operator, functional = node.operator, node.operator.functional or _OWN_FUNCTIONALS.get(node.operator.name)
         if functional is None:
             reads = substitute(node.args, self._read)
             results = [Var() for _ in targets]
