@@ -133,7 +133,9 @@ def signbit(g: GraphContext, x: Value) -> Value:
 
 @symbolic("aten::angle", promote=floating(0))
 def angle(g: GraphContext, x: Value) -> Value:
-    return where(g.op("IsNaN", x), x, g.cast(x < 0, x.dtype) * math.pi)
+    # PyTorch's versions differ on whether -0.0 is negative here.
+    is_negative = has_minus_sign(x) if torch.tensor(-0.0, device="cpu").angle() else x < 0
+    return where(g.op("IsNaN", x), x, g.cast(is_negative, x.dtype) * math.pi)
 
 
 @symbolic("aten::square")
