@@ -70,7 +70,7 @@ def unique_dim(g: GraphContext, x: Value, dim: int, is_sorted: bool, inverse: bo
 @symbolic("aten::unique_consecutive")
 @parse_args("v", "b", "b", "i")
 def unique_consecutive(g: GraphContext, x: Value, inverse: bool, counts: bool, dim: int | None = None) -> list[Value]:
-    return _distinct(g, x, dim, False, (inverse, counts))
+    return _distinct(g, x, None if (dim, x.rank) == (0, 1) else dim, False, (inverse, counts))
 
 
 @symbolic("aten::bincount")

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
-from .accumulation import accumulate
+from .accumulation import accumulate, reduced_count
 from .reduction import Axes, amax, amin, sum_
 
 
@@ -28,8 +29,11 @@ def vector_norm(
             return g.reduce("ReduceL1" if order == 1 else "ReduceL2", x, axes or None, keepdim)
         if order == 0:
             return g.cast(sum_(g, g.cast(x, torch.bool), axes, keepdim), x.dtype)
-        if math.isinf(order):
-            return (amax if order > 0 else amin)(g, g.op("Abs", x), axes, keepdim)
+        if order == -math.inf:
+            return amin(g, g.op("Abs", x), axes, keepdim)
+        if order == math.inf:
+            largest = amax(g, g.op("Abs", x), axes, keepdim)
+            return largest if dims.at_least(reduced_count(x, axes), 1) else g.op("Max", largest, 0)
         return g.op("Pow", sum_(g, g.op("Pow", g.op("Abs", x), order), axes, keepdim), 1 / order)
 
     return accumulate(g, x, dtype, norm)

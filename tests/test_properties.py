@@ -121,7 +121,7 @@ def valid_steps(chain, examples):
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
-@given(CHAINS, SIZES, st.tuples(*[st.sampled_from(DTYPES)] * 2), st.sampled_from([9, 11, 13, 18]))
+@given(CHAINS, SIZES, st.tuples(*[st.sampled_from(DTYPES)] * 2), st.sampled_from([9, 10, 11, 13, 18]))
 def test_a_chain_matches_eager_at_other_sizes(chain, sizes, dtypes, opset):
     torch.manual_seed(0)
     examples = [

@@ -37,7 +37,7 @@ def test_nan_and_infinity_spread_as_in_pytorch(model, opset):
     assert_matches_eager(model, normal(3, 4, 5), awkward(2, 7, 1), awkward(5, 2, 19), awkward(6, 5, 3), opset=opset)
 
 
-@cases(ANY_DTYPE, 11, 13)
+@cases(ANY_DTYPE, 10, 13)
 @pytest.mark.parametrize("make", [huge, truths])
 def test_integers_are_exact(model, make, opset):
     check(model, make, SHAPES, opset)

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,6 +71,16 @@ def test_zero_dimensional_tensors():
         return x.flip(0), x.roll(1), x.flatten(), x.squeeze(0), x.t(), x.repeat(2), torch.atleast_3d(x), x.tile(())
 
     assert_matches_eager(model, torch.tensor(2.0), torch.tensor(3.0))
+
+
+@pytest.mark.parametrize("opset", [11, 14])
+def test_a_reshape_beside_an_empty_axis(opset):
+    check(lambda x: x.unflatten(0, (-1, 1)), normal, [(2, 3), (0, 5), (4, 0)], opset)
+
+
+def test_opset_10_does_not_imply_that_a_slice_keeps_its_size():
+    proto = onnx.shape_inference.infer_shapes(check(lambda x: x[1:].sin(), normal, [(5,), (3,)], 10))
+    assert "x0_0" not in [size.dim_param for x in proto.graph.value_info for size in x.type.tensor_type.shape.dim]
 
 
 def test_a_short_axis_makes_empty_chunks():

@@ -62,6 +62,10 @@ def test_histogram():
     assert_refused(lambda x: x.histogram(4), normal(9), match="Pass `range`")
 
 
+def test_unique_consecutive_along_the_only_axis():
+    check(lambda x: (x.unique_consecutive(dim=0), x.unique_consecutive(dim=-1)), tied, [(9,), (20,)], 11)
+
+
 def test_unique_keeps_each_nan():
     check(lambda x: x.unique(), awkward, [(30,), (50,)], 11)
 

@@ -94,7 +94,7 @@ class VersionedBuilder(ScalarBuilder):
         result = self.op("Reshape", x, spelled, allowzero_i=1 if allow_zero else None)
         return self.assume_shape(result, [None if size in signed else size for size in target])
 
-    def _spell_shape(self, have: dims.Shape, target: dims.Shape, given: Sequence[Size]) -> tuple[list[Any], bool]:
+    def _spell_shape(self, have: dims.Shape, target: dims.Shape, given: Sequence[Size]) -> tuple[Any, bool]:
         """Reshape's shape input, and whether it needs `allowzero`.
 
         To Reshape a 0 means "copy this axis", also when a dynamic size happens to be 0, and it cannot work out a -1
@@ -115,9 +115,10 @@ class VersionedBuilder(ScalarBuilder):
         if risky and -1 not in spelled:
             if self.opset >= 14:
                 return list(target), True
-            for axis in risky:
-                size = self.tensor([target[axis]])
-                spelled[axis] = size - self.cast(self.op("Equal", size, 0), torch.int64)
+            # A risky 0 becomes -1, in the whole vector at once: ONNX Runtime's optimizer would replace a single
+            # computed piece of a Concat with -1, which fails beside an empty axis.
+            vector, marks = self.tensor(spelled), [0 if axis in risky else -1 for axis in range(len(spelled))]
+            return vector - self.cast(self.op("Equal", vector, marks), torch.int64), False
         return spelled, False
 
     def flatten(self, x: Value, start: int = 0, end: int = -1) -> Value:
@@ -201,7 +202,13 @@ class VersionedBuilder(ScalarBuilder):
         if (start, end, step) == (0, END, 1):
             return x
         if self.opset >= _INPUTS_SINCE["Slice"]:
-            return self.op("Slice", x, [start], [end], [axis], None if step == 1 else [step])
+            ends = self.tensor([end])
+            if self.opset == 10 and isinstance(size, Dim) and dims.is_static((start, end, step)):
+                # With fixed bounds, this version's inference says that a dynamic axis keeps its size, and ONNX Runtime
+                # then shares buffers between tensors that differ. A computed bound makes it say nothing.
+                ends = self.tensor([size]) - self.tensor([size]) + ends
+                ends.contents = (end,)
+            return self.op("Slice", x, [start], ends, [axis], None if step == 1 else [step])
         if step == 1 and dims.is_static((start, end)):
             return self.op("Slice", x, starts_i=[start], ends_i=[end], axes_i=[axis])
         return self.op("Gather", x, self._slice_positions(size, start, end, step), axis_i=axis)
