@@ -24,6 +24,7 @@ from torch_onnx_legacy.options import (
     TrainingMode,
     checked_metadata,
     checked_opset,
+    checked_quantization,
     checked_training,
 )
 from torch_onnx_legacy.program import Destination, ONNXProgram
@@ -49,6 +50,7 @@ def export(
     external_data: bool | None = None,
     defer_weight_export: bool = False,
     metadata: Mapping[str, str] | None = None,
+    quantization: str = "qdq",
     allow_frozen_values: bool = False,
 ) -> ONNXProgram:
     """Export a model to ONNX at exactly `opset_version`, or raise an `ExportError` that says what would work.
@@ -70,6 +72,8 @@ def export(
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
         metadata: Text to store as the model's metadata properties.
+        quantization: The form of quantized layers: "qdq" wraps float operators in QuantizeLinear and
+            DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
         allow_frozen_values: With True, Python code that reads an input's values gets a warning and not an error.
             The file then holds only for inputs on which that code does what it did on the example.
     """
@@ -81,6 +85,7 @@ def export(
         keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
         do_constant_folding=bool(do_constant_folding),
         training=checked_training(training),
+        quantization=checked_quantization(quantization),
         allow_frozen_values=bool(allow_frozen_values),
         metadata=checked_metadata(metadata),
     )

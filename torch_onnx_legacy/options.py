@@ -28,6 +28,7 @@ class Options:
     keep_initializers_as_inputs: bool = False
     do_constant_folding: bool = True
     training: TrainingMode = TrainingMode.EVAL
+    quantization: str = "qdq"
     allow_frozen_values: bool = False
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -52,6 +53,12 @@ def checked_training(training: Any) -> TrainingMode:
     if not isinstance(name, str) or name not in TrainingMode.__members__:
         raise InvalidArgumentError(f"training must be TrainingMode.EVAL, PRESERVE or TRAINING, not {training!r}.")
     return TrainingMode[name]
+
+
+def checked_quantization(form: Any) -> str:
+    if not isinstance(form, str) or form.lower() not in ("qdq", "qoperator"):
+        raise InvalidArgumentError(f"quantization must be 'qdq' or 'qoperator', not {form!r}.")
+    return form.lower()
 
 
 def checked_metadata(metadata: Any) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
+from torch_onnx_legacy.lowering.compound import Quantized
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.promotion import common, floating
@@ -25,14 +26,17 @@ __all__ = [
     "check_training_mode",
     "common",
     "constant_of",
+    "dequantize_helper",
     "dtype_of",
     "floating",
     "is_complex_value",
     "is_constant",
     "parse_args",
+    "quantize_helper",
     "quantized_args",
     "rank_of",
     "refuse",
+    "requantize_bias_helper",
     "require_opset",
     "sizes_of",
     "symbolic",
@@ -111,12 +115,66 @@ def parse_args(*descriptors: str) -> Callable[[F], F]:
 def quantized_args(
     *is_quantized: bool, scale: float | None = None, zero_point: int | None = None, quantize_output: bool = True
 ) -> Callable[[F], F]:
-    """Mark the arguments of a float symbolic that may be quantized tensors. Float arguments pass unchanged."""
+    """Let a float symbolic take quantized tensors, and lists of them, for the arguments marked True.
+
+    It gets them dequantized, and its float results are quantized again: with `scale` and `zero_point` if given, else
+    as the first quantized argument is. With `quantize_output=False` they stay float. A call without quantized
+    arguments is not changed.
+    """
 
     def decorate(function: F) -> F:
-        return function
+        by_name = dict(zip(_argument_names(function), is_quantized))
+
+        @functools.wraps(function)
+        def wrapper(g: GraphContext, *args: Any, **kwargs: Any) -> Any:
+            seen: list[Quantized] = []
+
+            def dequantized(arg: Any) -> Any:
+                if isinstance(arg, list):
+                    return [dequantized(item) for item in arg]
+                seen.extend([arg] * isinstance(arg, Quantized))
+                return g.dequantize(arg)
+
+            def quantized(result: Any) -> Any:
+                if isinstance(result, (list, tuple)):
+                    return [quantized(item) for item in result]
+                if not isinstance(result, Value) or not result.is_floating:
+                    return result
+                like = seen[0]
+                if like.axis is not None and None in (scale, zero_point):
+                    refuse("Its input is quantized per channel, and its result has no such grid. Dequantize first.")
+                grid = like.scale if scale is None else scale, like.zero_point if zero_point is None else zero_point
+                return g.quantize(result, *grid, dtype=like.integers.dtype)
+
+            marked = [dequantized(arg) if is_marked else arg for is_marked, arg in zip(is_quantized, args)]
+            named = {name: dequantized(arg) if by_name.get(name) else arg for name, arg in kwargs.items()}
+            result = function(g, *marked, *args[len(is_quantized) :], **named)
+            return quantized(result) if seen and quantize_output else result
+
+        wrapper.takes_quantized = True  # type: ignore[attr-defined]
+        return cast(F, wrapper)
 
     return decorate
+
+
+def quantize_helper(g: GraphContext, tensor: Value, scale: Any, zero_point: Any, axis: Any = None) -> Quantized:
+    """`tensor` quantized: to int8 if `zero_point` is a tensor of that dtype, otherwise to uint8."""
+    dtype = torch.int8 if getattr(zero_point, "dtype", None) == torch.int8 else torch.uint8
+    return g.quantize(tensor, scale, zero_point, g.require_constant(axis), dtype)
+
+
+def dequantize_helper(g: GraphContext, qtensor: Quantized) -> tuple[Value, Value, Value, int | None]:
+    """The tensor in float32, its scale, its zero point, and their axis if it is quantized per channel."""
+    return g.dequantize(qtensor), qtensor.scale, qtensor.zero_point, qtensor.axis
+
+
+def requantize_bias_helper(
+    g: GraphContext, bias: Value, input_scale: Any, weight_scale: Any, axis: Any = None
+) -> Quantized:
+    """A float bias as int32, in units of the products of a quantized input and a quantized weight."""
+    scale = g.cast(g.settled(input_scale), torch.float32) * g.cast(g.settled(weight_scale), torch.float32)
+    units = g.cast(g.op("Round", g.cast(bias, torch.float32) / scale), torch.int32)
+    return g.quantized(units, scale, g.full(scale.shape, 0, torch.int32), None if scale.numel == 1 else 0)
 
 
 def rank_of(value: Value) -> int | None:

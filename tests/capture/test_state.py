@@ -2,6 +2,8 @@
 
 import _thread
 import copy
+import importlib
+import inspect
 import threading
 import time
 import types
@@ -45,10 +47,7 @@ def torch_state():
     owners = (torch, torch.Tensor, nn.Module, torch.autograd.Function, torch.autograd.function.InplaceFunction)
     functions = (F.interpolate, is_in_onnx_export, torch.backends.mha.get_fastpath_enabled)
     return (
-        [
-            {name: id(value) for name, value in vars(owner).items() if callable(value) and not isinstance(value, type)}
-            for owner in owners
-        ],
+        [{name: id(value) for name, value in vars(owner).items() if inspect.isroutine(value)} for owner in owners],
         [(function.__code__, function.__defaults__, dict(vars(function))) for function in functions],
         torch.get_rng_state().tolist(),
         torch.is_grad_enabled(),
@@ -60,7 +59,7 @@ def torch_state():
 @pytest.mark.parametrize("fail", [None, "in Python", "in torch", "in lowering"])
 def test_nothing_is_changed(fail, training):
     model, x = Restless(), torch.randn(4, 3)
-    export(torch.relu, x)
+    importlib.import_module("torch._dynamo")  # A decomposition would, and it adds functions to torch.
     before, weights, x_before, torch_before = (
         dict(vars(model)),
         copy.deepcopy(model.state_dict()),

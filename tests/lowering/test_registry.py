@@ -1,25 +1,13 @@
 """Users' symbolics, the helpers that they use, and the error for operators that have none."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
 
+from tests.custom_operators import define
 from tests.harness import assert_matches_eager, assert_refused, export, op_types
 from torch_onnx_legacy import ExportWarning, InvalidArgumentError, UnsupportedOperatorError, symbolic
 from torch_onnx_legacy import symbolic_helper as helper
-
-LIBRARY = torch.library.Library("registry_test", "DEF")
-SERIALS = itertools.count()
-
-
-def define(signature, kernel, key="CPU"):
-    """A new operator, and its qualified name."""
-    name = f"op{next(SERIALS)}"
-    LIBRARY.define(name + signature)
-    LIBRARY.impl(name, kernel, key)
-    return getattr(torch.ops.registry_test, name), f"registry_test::{name}"
 
 
 def test_an_export_takes_the_highest_since_not_above_its_opset():

@@ -5,12 +5,12 @@ is really a size.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture import arithmetic, vocabulary
+from torch_onnx_legacy.capture import arithmetic, quantized, vocabulary
 from torch_onnx_legacy.capture.operators import decode_enums, operator_for
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import (
@@ -30,17 +30,18 @@ _TO_NUMBER = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit", "aten::F
 # The tracer inserts these out of order, so they are read when something uses them.
 _ON_DEMAND = frozenset(
     (*_TO_NUMBER, "prim::Constant", "prim::ListConstruct", "prim::NumToTensor", "prim::ListUnpack", "prim::PythonOp")
-) | {"prim::TupleUnpack"}
+) | {"prim::TupleUnpack", "prim::TracedAttr"}
 
 
 class JitReader:
-    def __init__(self, jit_graph: Any) -> None:
+    def __init__(self, jit_graph: Any, read_attribute: Callable[[str], Any]) -> None:
         self.graph = Graph()
         self.scope = Scope()
         """The module call that the nodes not yet read belong to."""
         self.from_inputs: set[Var] = set()
         """Variables that depend on the elements of an input, and not only on sizes."""
         self._jit = jit_graph
+        self._read_attribute = read_attribute
         self._last: Any = jit_graph.param_node()
         self._args: dict[int, Any] = {}
         self._function_results: dict[Any, Sequence[Any]] = {}
@@ -113,6 +114,8 @@ class JitReader:
             return var
         if kind == "prim::ListConstruct":
             return self._inputs(node)
+        if kind == "prim::TracedAttr":
+            return self._read_attribute(node.s("scope"))
         if kind == "prim::NumToTensor":
             return self.arg(node.inputsAt(0))
         if kind in _TO_NUMBER:
@@ -139,6 +142,7 @@ class JitReader:
         schema, args = node.schema(), self._inputs(node)
         operator = Operator(node.kind()) if schema == "(no schema)" or "..." in schema else operator_for(schema)
         operator, args = vocabulary.normalize(operator, decode_enums(operator, args))
+        operator = quantized.without_observing(operator)
         scope, stack = self.scope, node.sourceRange()
         values = [node.outputsAt(index) for index in range(node.outputsSize())]
         if (number := self._read_number(operator, args, scope, stack)) is not None:

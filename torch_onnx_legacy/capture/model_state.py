@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_onnx_legacy.capture import quantized
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Stored
@@ -58,15 +59,17 @@ class ModelState:
         for path, module in modules:
             self._remember(vars(module), path, found)
             _uncompile(module)
+            quantized.hold_still(module, path)
         wanted = self._training is TrainingMode.TRAINING
         if self._training is not TrainingMode.PRESERVE and any(module.training != wanted for _, module in modules):
-            root.train(wanted)
-            found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
+            with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.
+                root.train(wanted)
+        found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
         return found
 
     def _new_registered_tensors(self, modules: list[tuple[str, nn.Module]]) -> list[Stored]:
         return [
-            Stored(tensor, _join(path, name), name not in module._non_persistent_buffers_set, name in module._buffers)
+            Stored(tensor, _join(path, name), _is_weight(module, name), name in module._buffers)
             for path, module in modules
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None and self._is_new(tensor)
@@ -128,6 +131,19 @@ def _is_plain_object(value: Any) -> bool:
         return False
     package = type(value).__module__.partition(".")[0]
     return isinstance(value, types.SimpleNamespace) or package not in sys.stdlib_module_names
+
+
+def _is_weight(module: nn.Module, name: str) -> bool:
+    """A fake quantizer's scale and switches belong to the graph's form."""
+    return name not in module._non_persistent_buffers_set and not quantized.is_fake_quantizer(module)
+
+
+def reachable_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that can be found without running the model, with their paths."""
+    owner = getattr(model, "__self__", model)
+    for name, root in [("", owner)] if isinstance(owner, nn.Module) else _references(model):
+        if isinstance(root, nn.Module):
+            yield from root.named_modules(prefix=name)
 
 
 def _uncompile(module: nn.Module) -> None:

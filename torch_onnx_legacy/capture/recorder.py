@@ -45,9 +45,9 @@ def _set_tracer(tracer: Any) -> None:
 
 
 class Recorder:
-    def __init__(self, state: ModelState, journal: WriteJournal) -> None:
+    def __init__(self, state: ModelState, journal: WriteJournal, read_attribute: Callable[[str], Any]) -> None:
         self.tracer: Any = torch._C._get_tracing_state()
-        self.reader = JitReader(self.tracer.graph())
+        self.reader = JitReader(self.tracer.graph(), read_attribute)
         self.state = state
         self.journal = journal
         self._parsed: set[Node] = set()

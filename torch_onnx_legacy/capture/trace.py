@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.journal import WriteJournal
-from torch_onnx_legacy.capture.model_state import ModelState
+from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
+from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.threads import run_in_fresh_thread
@@ -47,10 +48,11 @@ def trace(
     if in_tracing_thread():
         raise CaptureError("export() was called by a model that is itself being exported.")
     state, journal = ModelState(training), WriteJournal()
+    packed = PackedParameters(reachable_modules(model))
     traces: list[Trace] = []
 
     def forward() -> None:
-        recorder = Recorder(state, journal)
+        recorder = Recorder(state, journal, packed.read)
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
         inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
         with journal:
@@ -67,7 +69,7 @@ def trace(
 
     def work() -> None:
         try:
-            torch._C._create_graph_by_tracing(forward, (), lambda _: "", False, False)  # type: ignore[attr-defined]
+            torch._C._create_graph_by_tracing(forward, (), lambda _: "", False, False, packed.holder())  # type: ignore[attr-defined]
         except _Finished:
             pass
         finally:

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -103,6 +103,12 @@ class Builder:
             handle = self.handle(self._reusable[key])
             handle.const_value, handle.meta["name"] = Weight.of(tensor), name
         return self._reusable[key]
+
+    def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        """What `build` gave when this key was first used, such as a weight in the form that a layer needs."""
+        if ("once", key) not in self._reusable:
+            self._reusable["once", key] = build()
+        return self._reusable["once", key]
 
     def symbol(self) -> Symbol:
         """A new size, about which nothing is known."""

@@ -116,7 +116,7 @@ def _computed(g: GraphContext, node: Node, args: list[Any]) -> Any:
         return None
     if operator.function is None or operator.is_random or operator.name.startswith(_UNINITIALIZED):
         return None
-    if not operator.name.startswith("aten::") or "quantize" in operator.name:
+    if not operator.name.startswith("aten::") or "quant" in operator.name:
         return None
     try:
         fixed = [_fixed(arg) for arg in args]

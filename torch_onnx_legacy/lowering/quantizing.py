@@ -55,10 +55,14 @@ class QuantizingBuilder(VersionedBuilder):
         is_wide = x.integers.dtype == torch.int32 and not is_zero(x.zero_point)
         if not is_wide and (x.axis is None or self.opset >= _PER_AXIS_SINCE):
             return self.op("DequantizeLinear", x.integers, x.scale, x.zero_point, axis_i=x.axis)
+        return self.rescale(x)
+
+    def rescale(self, x: Quantized) -> Value:
+        """The same by plain arithmetic, which a runtime does only once if `x` is a weight."""
         if x.integers.producer is not None and x.integers.producer.op_type == "QuantizeLinear":
             steps = self.op("DequantizeLinear", x.integers, 1.0, self.constant(0, x.integers.dtype))  # Keeps the pair.
         else:
-            steps = self.op("Cast", x.integers, to_i=1)
+            steps = self.cast(x.integers, torch.float32)
         if not is_zero(x.zero_point):
             steps = steps - self.along(self.cast(x.zero_point, torch.float32), x.axis, x.rank)
         return steps * self.along(x.scale, x.axis, x.rank)

@@ -1,0 +1,62 @@
+"""A quantized layer's weight and bias as initializers, with 8-bit weights staying 8-bit."""
+
+import torch
+
+from torch_onnx_legacy.lowering.compound import Quantized
+from torch_onnx_legacy.source.packed import Packed
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value
+from torch_onnx_legacy.tensors.quantization import Grid
+
+_INT32_BIAS_SINCE = 13  # Runtimes that stop at an older opset cannot dequantize int32.
+
+
+def load_weight(g: GraphContext, packed: Packed, x: Quantized | None, *, transposed: bool = False) -> Quantized:
+    """The weight of a layer whose input is `x`, or one that keeps to 7 bits if that is None."""
+    g.require_quantization()
+    integers, grid = packed.weight.int_repr(), Grid.of(packed.weight)
+    axis, zero_point = grid.axis, grid.zero_point
+    if integers.dtype == torch.int8 and x is not None and x.integers.dtype == torch.uint8 and _may_saturate(grid):
+        integers, zero_point = integers.view(torch.uint8) ^ 0x80, zero_point + 128
+    if transposed:
+        integers, axis = integers.t(), None if axis is None else 1 - axis
+    key = packed, integers.dtype, transposed
+    stored = g.once(key, lambda: g.weight(integers, f"{packed.name}weight{'.Transpose' * transposed}"))
+    return g.on_grid(stored, Grid(grid.scale, zero_point, axis))
+
+
+def _may_saturate(grid: Grid) -> bool:
+    # x86 without VNNI adds uint8 * int8 products in 16 bits, so PyTorch's x86 configurations, which quantize per
+    # channel, keep activations to 7 bits. Others use all 8; with unsigned weights no runtime takes that shortcut.
+    return grid.axis is None or torch.backends.quantized.engine == "qnnpack"
+
+
+def shared_zero_point(g: GraphContext, weight: Quantized) -> Value | None:
+    """The one zero point of all channels, which integer kernels need, if there is one."""
+    points = weight.zero_point.const
+    return g.constant(points.flatten()[0]) if points is not None and len(points.unique()) == 1 else None
+
+
+def dequantize_weight(g: GraphContext, weight: Quantized) -> Value:
+    # A runtime would fuse DequantizeLinear into an integer kernel, and that then rejects unequal zero points.
+    return g.dequantize(weight) if shared_zero_point(g, weight) is not None else g.rescale(weight)
+
+
+def float_bias(g: GraphContext, packed: Packed) -> Value | None:
+    return None if packed.bias is None else g.weight(packed.bias, f"{packed.name}bias")
+
+
+def integer_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantized, step: float) -> Quantized | None:
+    """The bias in units of the products, unless that would overflow or move the result by much of its `step`."""
+    if packed.bias is None or x.scale.const is None or weight.scale.const is None:
+        return None
+    scale = x.scale.const * weight.scale.const
+    units = (packed.bias.detach().double() / scale).round()
+    if not bool((units.abs() < 2**30).all() and ((units * scale - packed.bias).abs() < step / 4).all()):
+        return None
+    stored = g.once((packed, x.scale), lambda: g.weight(units.int(), f"{packed.name}bias.quantized"))
+    return g.on_grid(stored, Grid(scale, torch.zeros_like(scale), 0 if scale.dim() else None))
+
+
+def qdq_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantized, step: float) -> Value | None:
+    bias = integer_bias(g, packed, x, weight, step) if g.opset >= _INT32_BIAS_SINCE else None
+    return float_bias(g, packed) if bias is None else g.dequantize(bias)

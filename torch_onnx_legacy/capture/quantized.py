@@ -1,0 +1,117 @@
+"""Lets quantized modules be traced: their packed parameters, and observers that must stand still.
+
+Modules are known by what they hold and not by their classes, since `torch.ao.quantization` is leaving PyTorch.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.source.graph import Operator
+from torch_onnx_legacy.source.packed import Packed
+
+_GEOMETRY = ("stride", "padding", "output_padding", "dilation")
+_GRID_STATE = ("fake_quant_enabled", "scale", "zero_point")
+
+
+class PackedParameters:
+    """The tracer accepts a packed object only as an attribute of the script module that it is given for `self`."""
+
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        self._objects = {}
+        for path, module in modules:
+            for attribute, value in vars(module).items():
+                if isinstance(value, torch.ScriptObject):
+                    self._objects[f"packed{len(self._objects)}"] = _prefix(path, attribute), value
+
+    def holder(self) -> Any:
+        if not self._objects:
+            return None
+        builder = torch._C.ConcreteModuleTypeBuilder(nn.Module)  # type: ignore[call-arg]
+        for key, (_, value) in self._objects.items():
+            builder.add_attribute(key, value._type(), False, False)  # type: ignore[attr-defined]
+        holder = torch._C._create_module_with_type(builder.build().jit_type)  # type: ignore[attr-defined]
+        for key, (_, value) in self._objects.items():
+            holder.setattr(key, value)
+        return holder
+
+    def read(self, scope: str) -> Any:
+        """The argument for the tracer's attribute `scope`; a recurrent cell gives a list of two. None if unknown."""
+        return _unpack(*self._objects[scope.rpartition(".")[2]])
+
+
+def _prefix(path: str, attribute: str) -> str:
+    parts = [
+        part for part in (*path.split("."), attribute) if part not in ("", "_packed_params", "_packed_weight", "param")
+    ]
+    return "".join(f"{part.removeprefix('_packed_weight_')}." for part in parts)
+
+
+def _unpack(name: str, packed: Any) -> Any:
+    kind = packed._type().name()
+    if kind == "LinearPackedParamsBase":
+        return Packed(name, *packed.unpack())
+    if kind == "EmbeddingPackedParamsBase":
+        return Packed(name, packed.unpack())
+    if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
+        geometry: Any = {key: tuple(getattr(packed, key)()) for key in _GEOMETRY}
+        return Packed(name, *packed.unpack(), **geometry, groups=packed.groups(), transpose=packed.transpose())
+    if kind == "CellParamsBase":
+        _, _, _, flags, layers = packed.__getstate__()[0]
+        unpacked = (_unpack(f"{name}{role}.", layer) for role, layer in zip(("ih", "hh"), layers))
+        return [dataclasses.replace(layer, reduce_range=any(flags)) for layer in unpacked]
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def without_observing(operator: Operator) -> Operator:
+    """A fake quantizer that is fused with its observer writes only to that, which an export does not move."""
+    if operator.name != "aten::fused_moving_avg_obs_fake_quant":
+        return operator
+    parameters = (dataclasses.replace(p, is_viewed=False, is_written=False) for p in operator.parameters)
+    return dataclasses.replace(operator, parameters=tuple(parameters))
+
+
+def is_fake_quantizer(module: nn.Module) -> bool:
+    return "fake_quant_enabled" in module._buffers
+
+
+def _is_observer(module: nn.Module) -> bool:
+    return "min_val" in module._buffers and hasattr(type(module), "calculate_qparams")
+
+
+def hold_still(module: nn.Module, path: str) -> None:
+    """Make an observer or a fake quantizer use what it has seen so far. The caller restores the module."""
+    if is_fake_quantizer(module):
+        enabled, scale, zero_point = (getattr(module, name, None) for name in _GRID_STATE)
+        has_default = scale is not None and bool(enabled.all() and (scale == 1).all() and not zero_point.any())  # type: ignore[union-attr]
+        if has_default and _has_seen_nothing(module._modules.get("activation_post_process")):
+            _fail_when_called(module, path)
+        for switch in ("observer_enabled", "static_enabled"):
+            if (flag := module._buffers.get(switch)) is not None:
+                module._buffers[switch] = torch.zeros_like(flag)
+    elif _is_observer(module):
+        vars(module)["forward"] = lambda x: x
+        if _has_seen_nothing(module):
+            _fail_when_called(module, path)
+
+
+def _has_seen_nothing(observer: Any) -> bool:
+    least = getattr(observer, "min_val", None)
+    return least is not None and bool((least == math.inf).all())
+
+
+def _fail_when_called(module: nn.Module, path: str) -> None:
+    def forward(*_: Any) -> None:
+        raise CaptureError(
+            f"The observer {path or type(module).__name__!r} is not calibrated, so it has no scale. "
+            "Run the model on representative inputs with its observers enabled, then export it."
+        )
+
+    vars(module)["forward"] = forward
