@@ -13,7 +13,7 @@ from torch_onnx_legacy.lowering.quantizing import is_zero
 from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 
-from .quantized_weights import dequantize_weight, float_bias, integer_bias, load_weight, qdq_bias, shared_zero_point
+from .quantized_weights import dequantize_weight, float_bias, integer_bias, load_weight, shared_zero_point, with_bias
 
 
 def wants_integer_operators(g: GraphContext) -> bool:
@@ -37,9 +37,11 @@ def convolve(g: GraphContext, x: Value, weight: Value, bias: Value | None, packe
 
 def _float_convolution(g: GraphContext, x: Quantized, packed: Packed, step: float) -> Value:
     weight = load_weight(g, packed, x)
-    if not packed.transpose or weight.axis is None:
-        return convolve(g, g.dequantize(x), dequantize_weight(g, weight), qdq_bias(g, packed, x, weight, step), packed)
-    return convolve(g, g.dequantize(x), g.dequantize(weight), float_bias(g, packed), packed)
+    if x.rank < weight.rank:
+        batched = dataclasses.replace(x, integers=g.unsqueeze(x.integers, [0]))
+        return g.squeeze(_float_convolution(g, batched, packed, step), [0])
+    layer = partial(convolve, g, g.dequantize(x), dequantize_weight(g, weight), packed=packed)
+    return with_bias(g, layer, packed, x, weight, step)
 
 
 def _integer_convolution(
@@ -94,7 +96,7 @@ for _spatial in (1, 2, 3):
 
 
 def multiply(g: GraphContext, x: Quantized, packed: Packed, *, is_narrow: bool = False, step: float = 0) -> Value:
-    """A linear layer's float result. `is_narrow` says that `x` keeps to 7 bits; `step` is the result's, if it has one."""
+    """A linear layer's float result. `is_narrow` says that `x` keeps to 7 bits; `step` is the result's, if any."""
     as_integers = wants_integer_operators(g)
     weight = load_weight(g, packed, None if is_narrow else x, transposed=as_integers or x.rank != 2)
     if as_integers and (weight_zero := shared_zero_point(g, weight)) is not None:
@@ -103,11 +105,12 @@ def multiply(g: GraphContext, x: Quantized, packed: Packed, *, is_narrow: bool =
     elif as_integers or x.rank != 2:
         product = g.op("MatMul", g.dequantize(x), dequantize_weight(g, weight))
     else:
-        return g.call(
-            "aten::linear", g.dequantize(x), dequantize_weight(g, weight), qdq_bias(g, packed, x, weight, step)
-        )
-    bias = float_bias(g, packed)
-    return product if bias is None else product + bias
+        layer = partial(g.call, "aten::linear", g.dequantize(x), dequantize_weight(g, weight))
+        return with_bias(g, layer, packed, x, weight, step) if step else layer(float_bias(g, packed))
+    if (bias := float_bias(g, packed)) is None:
+        return product
+    is_safe = as_integers or not step or x.rank < 2 or integer_bias(g, packed, x, weight, step) is not None
+    return product + (bias if is_safe else g.unsqueeze(bias, [0]))  # As a matrix, no runtime quantizes it.
 
 
 def _linear(

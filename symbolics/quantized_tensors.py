@@ -92,7 +92,8 @@ def _move(name: str, g: GraphContext, x: Quantized, *args: Any) -> Any:
 _MOVES = (
     "view.default reshape _unsafe_view view_as reshape_as flatten ravel unflatten squeeze unsqueeze permute transpose "
     "t numpy_T mT movedim expand expand_as repeat tile slice select narrow split split_with_sizes chunk unbind flip "
-    "roll index index_select gather unfold pixel_shuffle pixel_unshuffle channel_shuffle max_pool1d max_pool2d max_pool3d"
+    "roll index index_select gather unfold pixel_shuffle pixel_unshuffle channel_shuffle "
+    "max_pool1d max_pool2d max_pool3d"
 )
 _SAME_GRID = (
     "relu relu6 hardtanh clamp clamp_min clamp_max leaky_relu threshold gelu pad constant_pad_nd masked_fill cat stack "

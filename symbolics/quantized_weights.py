@@ -1,5 +1,7 @@
 """A quantized layer's weight and bias as initializers, with 8-bit weights staying 8-bit."""
 
+from collections.abc import Callable
+
 import torch
 
 from torch_onnx_legacy.lowering.compound import Quantized
@@ -47,7 +49,12 @@ def float_bias(g: GraphContext, packed: Packed) -> Value | None:
 
 def integer_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantized, step: float) -> Quantized | None:
     """The bias in units of the products, unless that would overflow or move the result by much of its `step`."""
-    if packed.bias is None or x.scale.const is None or weight.scale.const is None:
+    if (
+        packed.bias is None
+        or x.scale.const is None
+        or weight.scale.const is None
+        or (packed.transpose and weight.axis is not None)
+    ):
         return None
     scale = x.scale.const * weight.scale.const
     units = (packed.bias.detach().double() / scale).round()
@@ -57,6 +64,18 @@ def integer_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantize
     return g.on_grid(stored, Grid(scale, torch.zeros_like(scale), 0 if scale.dim() else None))
 
 
-def qdq_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantized, step: float) -> Value | None:
-    bias = integer_bias(g, packed, x, weight, step) if g.opset >= _INT32_BIAS_SINCE else None
-    return float_bias(g, packed) if bias is None else g.dequantize(bias)
+def with_bias(
+    g: GraphContext,
+    layer: Callable[[Value | None], Value],
+    packed: Packed,
+    x: Quantized,
+    weight: Quantized,
+    step: float,
+) -> Value:
+    """Call a float layer with its bias in the form that a runtime fuses, if that is safe. Its channels are axis 1."""
+    bias = integer_bias(g, packed, x, weight, step)
+    if bias is None and (plain := float_bias(g, packed)) is not None:
+        # A runtime would quantize the layer's own bias whether or not it overflows.
+        y = layer(None)
+        return y + g.reshape(plain, [1, -1, *[1] * (y.rank - 2)])
+    return layer(g.dequantize(bias) if bias is not None and g.opset >= _INT32_BIAS_SINCE else float_bias(g, packed))

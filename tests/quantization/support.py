@@ -36,4 +36,4 @@ def assert_within_steps(model, *examples, steps=1, **options):
 
 def weight_dtypes(proto):
     """The ONNX types of the stored matrices and kernels."""
-    return {tensor.data_type for tensor in proto.graph.initializer if sum(size > 1 for size in tensor.dims) > 1}
+    return {tensor.data_type for tensor in proto.graph.initializer if "weight" in tensor.name and len(tensor.dims) > 1}

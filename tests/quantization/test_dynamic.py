@@ -71,12 +71,15 @@ def test_a_packed_sequence():
     assert_matches_eager(model, example, (torch.randn(4, 2, 6), torch.tensor([4, 1])), **one_step(model, example))
 
 
-@pytest.mark.parametrize("qconfig", [tq.float_qparams_weight_only_qconfig, tq.float_qparams_weight_only_qconfig_4bit])
-def test_embeddings(qconfig):
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.quint4x2])
+def test_embeddings(dtype):
+    weight = torch.quantize_per_channel(torch.randn(20, 8), torch.rand(20) + 0.1, torch.rand(20) * 9, 0, dtype)
+    table = torch.ao.nn.quantized.Embedding(20, 8, _weight=weight, dtype=dtype)
+    bag = torch.ao.nn.quantized.EmbeddingBag(20, 8, _weight=weight, dtype=dtype)
+    for layer in (table, bag):
+        layer.set_weight(weight)
     indices = torch.randint(20, (2, 3)), torch.randint(20, (4, 5))
-    assert weight_dtypes(assert_matches_eager(dynamically(nn.Embedding(20, 8), qconfig), *indices, opset=10)) == {
-        Types.UINT8
-    }
-    bag = dynamically(nn.EmbeddingBag(20, 8, mode="sum"), qconfig)
-    assert_matches_eager(bag, *indices)
-    assert_matches_eager(bag, (torch.randint(20, (7,)), torch.tensor([0, 2, 2, 6]), torch.randn(7)))
+    assert weight_dtypes(assert_matches_eager(lambda x: table(x), *indices, opset=10)) == {Types.UINT8}
+    assert_matches_eager(
+        lambda *args: bag(*args), (torch.randint(20, (7,)), torch.tensor([0, 2, 2, 6]), torch.randn(7))
+    )

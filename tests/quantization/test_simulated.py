@@ -14,7 +14,7 @@ from torch.ao import quantization as tq
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 
 from tests.custom_operators import define
-from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn, run, session
+from tests.harness import LEVELS, assert_matches_eager, assert_refused, export, op_types, randn, run, session
 from tests.quantization.support import assert_within_steps
 from torch_onnx_legacy import CaptureError, symbolic
 from torch_onnx_legacy import symbolic_helper as helper
@@ -57,7 +57,8 @@ def test_training_aware_models_keep_their_pairs_and_their_observers_stand_still(
     assert pairs(proto) == [5, 5]
     model.eval().apply(tq.disable_observer)
     step = model[2].activation_post_process.scale.item()
-    torch.testing.assert_close(run(proto, x)[0], model(x), rtol=0, atol=1.01 * step)
+    for level in LEVELS:
+        torch.testing.assert_close(run(proto, x, level)[0], model(x), rtol=0, atol=1.01 * step)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

@@ -132,11 +132,14 @@ def test_onnx_runtime_convolves_in_integers(form, opset, tmp_path):
     assert [op for op in op_types(onnx.load(tmp_path / "optimized.onnx")) if "Conv" in op] == ["QLinearConv"] * 2
 
 
-def test_a_bias_too_large_for_int32_stays_float():
-    conv, examples = nn.Conv1d(2, 2, 1), batches((2, 5))
-    conv.weight.data[0], conv.bias.data[0] = 0, 50.0
-    for form in ("qdq", "qoperator"):
-        assert_within_steps(statically(conv, examples, PER_CHANNEL), *examples, opset=13, quantization=form)
+@forms
+@pytest.mark.parametrize(
+    ("build", "shape"), [(lambda: nn.Conv1d(2, 2, 1), (2, 5)), *((lambda: nn.Linear(2, 2), s) for s in ((2,), (3, 2)))]
+)
+def test_a_bias_too_large_for_int32_stays_float(build, shape, form, opset):
+    layer, x = build(), torch.randn(2, *shape)
+    layer.weight.data[0], layer.bias.data[0] = 0, 50.0
+    assert_within_steps(statically(layer, [x], PER_CHANNEL), x, opset=opset, quantization=form)
 
 
 @pytest.mark.parametrize("opset", [10, 13])

@@ -59,7 +59,7 @@ class ModelState:
         for path, module in modules:
             self._remember(vars(module), path, found)
             _uncompile(module)
-            quantized.hold_still(module, path)
+            quantized.prepare(module, path)
         wanted = self._training is TrainingMode.TRAINING
         if self._training is not TrainingMode.PRESERVE and any(module.training != wanted for _, module in modules):
             with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.

@@ -86,8 +86,8 @@ def _is_observer(module: nn.Module) -> bool:
     return "min_val" in module._buffers and hasattr(type(module), "calculate_qparams")
 
 
-def hold_still(module: nn.Module, path: str) -> None:
-    """Make an observer or a fake quantizer use what it has seen so far. The caller restores the module."""
+def prepare(module: nn.Module, path: str) -> None:
+    """Make a module fit to trace: an observer must use what it has seen so far. The caller restores the module."""
     if is_fake_quantizer(module):
         enabled, scale, zero_point = (getattr(module, name, None) for name in _GRID_STATE)
         has_default = scale is not None and bool(enabled.all() and (scale == 1).all() and not zero_point.any())  # type: ignore[union-attr]
@@ -96,10 +96,19 @@ def hold_still(module: nn.Module, path: str) -> None:
         for switch in ("observer_enabled", "static_enabled"):
             if (flag := module._buffers.get(switch)) is not None:
                 module._buffers[switch] = torch.zeros_like(flag)
+    elif "_all_weight_values" in module._modules:
+        vars(module)["forward_packed"] = functools.partial(_forward_packed, module)
     elif _is_observer(module):
         vars(module)["forward"] = lambda x: x
         if _has_seen_nothing(module):
             _fail_when_called(module, path)
+
+
+def _forward_packed(layer: Any, sequence: Any, state: Any = None) -> Any:
+    """A dynamically quantized recurrent layer would make a Python int of the batch's size."""
+    data, batch_sizes, order, inverse_order = sequence
+    output, state = layer.forward_impl(data, state, batch_sizes, batch_sizes[0], order)
+    return sequence._replace(data=output), layer.permute_hidden(state, inverse_order)
 
 
 def _has_seen_nothing(observer: Any) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.lowering import attributes as attrs
-from torch_onnx_legacy.lowering import before_opset_9, dims, equivalents
+from torch_onnx_legacy.lowering import before_opset_9, dims, equivalents, runtime_faults
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
@@ -230,6 +230,8 @@ class Builder:
         """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
         if self.opset < 9 and (adapted := before_opset_9.adapt(self, op_type, inputs, attributes)) is not None:
             return [adapted]
+        if (respelled := runtime_faults.avoid(self, op_type, inputs, attributes)) is not None:
+            return [respelled]
         dtypes = tuple(None if x is None else x.dtype for x in inputs)
         binding = bind(op_type, self.opset, dtypes, tuple(attributes)) if schema else None
         if schema and binding and not binding.gaps:
