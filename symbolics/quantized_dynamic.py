@@ -45,7 +45,7 @@ def quantize_dynamically(g: GraphContext, x: Value, dtype: torch.dtype, reduce_r
 def _float_weight(g: GraphContext, packed: Packed) -> Value:
     """Arithmetic on the stored weight, which a runtime does once when it loads the file."""
     if packed.weight.is_quantized:
-        return g.rescale(load_weight(g, packed, None))
+        return g.rescale(load_weight(g, packed, None), may_fold=True)
     stored = g.once(packed, lambda: g.weight(packed.weight.half(), f"{packed.name}weight"))
     return g.cast(stored, torch.float32)
 

@@ -1,5 +1,7 @@
 """Quantized models for the tests, and a comparison in quantization steps."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.ao import quantization as tq
 
 from tests.harness import assert_matches_eager
 
-forms = pytest.mark.parametrize(("form", "opset"), [("qdq", 10), ("qdq", 13), ("qoperator", 11)])
+forms = pytest.mark.parametrize(("form", "opset"), [("qdq", 10), ("qdq", 11), ("qdq", 13), ("qoperator", 11)])
 ACTIVATIONS = tq.MinMaxObserver.with_args(reduce_range=True)
 PER_TENSOR = tq.QConfig(activation=ACTIVATIONS, weight=tq.default_weight_observer)
 PER_CHANNEL = tq.QConfig(activation=ACTIVATIONS, weight=tq.default_per_channel_weight_observer)
@@ -35,5 +37,5 @@ def assert_within_steps(model, *examples, steps=1, **options):
 
 
 def weight_dtypes(proto):
-    """The ONNX types of the stored matrices and kernels."""
-    return {tensor.data_type for tensor in proto.graph.initializer if "weight" in tensor.name and len(tensor.dims) > 1}
+    """The ONNX types of the layers' stored weights."""
+    return {tensor.data_type for tensor in proto.graph.initializer if re.search(r"weight(.Transpose)?$", tensor.name)}

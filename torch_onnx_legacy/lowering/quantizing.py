@@ -57,12 +57,16 @@ class QuantizingBuilder(VersionedBuilder):
             return self.op("DequantizeLinear", x.integers, x.scale, x.zero_point, axis_i=x.axis)
         return self.rescale(x)
 
-    def rescale(self, x: Quantized) -> Value:
-        """The same by plain arithmetic, which a runtime does only once if `x` is a weight."""
-        if x.integers.producer is not None and x.integers.producer.op_type == "QuantizeLinear":
-            steps = self.op("DequantizeLinear", x.integers, 1.0, self.constant(0, x.integers.dtype))  # Keeps the pair.
-        else:
+    def rescale(self, x: Quantized, *, may_fold: bool = False) -> Value:
+        """The same with the scale and zero point applied by plain arithmetic.
+
+        With `may_fold`, a runtime can make a float weight of it when it loads the file. That is faster, but between
+        DequantizeLinear and QuantizeLinear it then quantizes that weight again, on a grid of its own.
+        """
+        if may_fold or x.integers.dtype == torch.int32:
             steps = self.cast(x.integers, torch.float32)
+        else:
+            steps = self.op("DequantizeLinear", x.integers, 1.0, self.constant(0, x.integers.dtype))
         if not is_zero(x.zero_point):
             steps = steps - self.along(self.cast(x.zero_point, torch.float32), x.axis, x.rank)
         return steps * self.along(x.scale, x.axis, x.rank)
