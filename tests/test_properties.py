@@ -3,6 +3,7 @@
 Set PROPERTY_EXAMPLES to try more chains than the default.
 """
 
+import operator
 import os
 
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from tests.harness import assert_matches_eager
 from torch_onnx_legacy import FrozenValueWarning
+from torch_onnx_legacy.lowering import dims
 
 DTYPES = (torch.float32, torch.int64, torch.float64, torch.int32, torch.bool, torch.uint8)
 
@@ -115,12 +117,15 @@ def valid_steps(chain, examples):
     return kept
 
 
-@settings(
+seeded = settings(
     max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 60)),
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+
+
+@seeded
 @given(CHAINS, SIZES, st.tuples(*[st.sampled_from(DTYPES)] * 2), st.sampled_from([9, 10, 11, 13, 18]))
 def test_a_chain_matches_eager_at_other_sizes(chain, sizes, dtypes, opset):
     torch.manual_seed(0)
@@ -137,3 +142,33 @@ def test_a_chain_matches_eager_at_other_sizes(chain, sizes, dtypes, opset):
         if any("writes in place" not in line for line in str(warning).splitlines() if "This line" in line):
             raise
         reject()
+
+
+ARITHMETIC = {
+    **{name: (getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "floordiv", "mod")},
+    "min": (dims.minimum, min),
+    "max": (dims.maximum, max),
+}
+PICK = st.integers(0, 30)
+
+
+@seeded
+@given(
+    st.lists(st.tuples(st.sampled_from(sorted(ARITHMETIC)), PICK, PICK), min_size=6, max_size=12),
+    st.tuples(st.integers(0, 9), st.integers(0, 9)),
+)
+def test_what_symbolic_sizes_claim_is_true(steps, values):
+    pool = [(number, number) for number in (-2, 1, 2, 3)]
+    for name, value in zip("ab", values):
+        symbol = dims.Symbol(name)
+        symbol.example = value
+        pool.append((symbol.dim(), value))
+    for name, first, second in steps:
+        (a, a_value), (b, b_value) = pool[-1 - first % (len(pool) - 4)], pool[second % len(pool)]
+        a, a_value, b, b_value = (b, b_value, a, a_value) if first > 24 else (a, a_value, b, b_value)
+        if b_value or name not in ("floordiv", "mod"):
+            pool.append((ARITHMETIC[name][0](a, b), ARITHMETIC[name][1](a_value, b_value)))
+    for size, value in pool:
+        assert dims.example(size) == value
+        assert dims.bounds(size)[0] <= value <= dims.bounds(size)[1]
+        assert not [other for other, its_value in pool if value < its_value and dims.at_least(size, other)]
