@@ -51,7 +51,7 @@ def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -
     """A tensor like `hint` that no node computes."""
     if hint.dtype.is_complex:
         pairs = g.leaf(hint.dtype.to_real(), [*shape, 2], origin)
-        return Edge(pairs, is_complex=True), _from_pairs(g, pairs)
+        return Edge(pairs, is_complex=True), from_pairs(g, pairs)
     if hint.dtype in INTEGER_DTYPES:
         integers = g.leaf(INTEGER_DTYPES[hint.dtype], shape, origin)
         return Edge(integers, grid=hint.grid), g.on_grid(integers, hint.grid or Grid.per_tensor(1, 0))
@@ -59,7 +59,7 @@ def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -
     return Edge(value), value
 
 
-def _from_pairs(g: GraphContext, pairs: Value) -> Complex:
+def from_pairs(g: GraphContext, pairs: Value) -> Complex:
     return Complex(g.gather(pairs, -1, 0), g.gather(pairs, -1, 1))
 
 
@@ -68,7 +68,7 @@ def load(g: GraphContext, stored: Stored) -> Any:
     if tensor.layout != torch.strided:
         refuse("Sparse tensors have no ONNX form. Convert this one with to_dense().")
     if tensor.is_complex():
-        return _from_pairs(g, load(g, stored._replace(tensor=torch.view_as_real(tensor.resolve_conj()))))
+        return from_pairs(g, load(g, stored._replace(tensor=torch.view_as_real(tensor.resolve_conj()))))
     if tensor.is_quantized:
         return g.on_grid(load(g, stored._replace(tensor=tensor.int_repr())), Grid.of(tensor))
     if stored.is_weight:

@@ -1,0 +1,74 @@
+"""What the complex operators share: promotion, and algebra on operands that may be real or complex."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from torch_onnx_legacy.lowering.compound import Complex
+from torch_onnx_legacy.lowering.promotion import Promotion, result_type
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value
+
+Operand: TypeAlias = Value | Complex
+"""A real operand stays real as long as it can, which saves the arithmetic on its zeros."""
+
+
+def with_precision(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
+    """A tensor or a number, with parts of the real `dtype`."""
+    if isinstance(x, (Complex, complex)):
+        return Complex(g.cast(x.real, dtype), g.cast(x.imag, dtype))
+    return g.cast(x, dtype)
+
+
+def as_complex(g: GraphContext, x: Operand) -> Complex:
+    return x if isinstance(x, Complex) else Complex(x, g.full(x.shape, 0, x.dtype))
+
+
+def convert(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
+    """PyTorch's cast, to or from a complex dtype."""
+    if dtype.is_complex:
+        return as_complex(g, with_precision(g, x, dtype.to_real()))
+    if dtype == torch.bool and isinstance(x, Complex):
+        return g.cast(x.real, dtype) | g.cast(x.imag, dtype)
+    return g.cast(x.real if isinstance(x, (Complex, complex)) else x, dtype)
+
+
+class _SamePrecision(Promotion):
+    def apply(self, g: GraphContext, args: list[Any]) -> tuple[list[Any], None]:
+        chosen = [args[position] for position in self.positions if position < len(args)]
+        operands = [item for arg in chosen for item in (arg if isinstance(arg, list) else [arg])]
+        dtype = _precision([x for x in operands if x is not None])
+
+        def converted(arg: Any) -> Any:
+            if isinstance(arg, list):
+                return [converted(item) for item in arg]
+            return None if arg is None else with_precision(g, arg, dtype)
+
+        return [converted(arg) if position in self.positions else arg for position, arg in enumerate(args)], None
+
+
+def _precision(operands: list[Any]) -> torch.dtype:
+    """The parts promote as real tensors do."""
+    return result_type([1.0, *(x.real if isinstance(x, (Complex, complex)) else x for x in operands)])
+
+
+def same_precision(*positions: int) -> Promotion:
+    """The arguments at these positions become operands with the precision of PyTorch's complex result."""
+    return _SamePrecision(positions)
+
+
+def each(function: Callable[[Value], Value], x: Any) -> Any:
+    return Complex(function(x.real), function(x.imag)) if isinstance(x, Complex) else function(x)
+
+
+def conjugate(x: Any) -> Any:
+    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
+
+
+def times(a: Operand, b: Operand, product: Callable[[Value, Value], Value] = Value.__mul__) -> Any:
+    """Any bilinear `product` of real tensors, extended to complex ones."""
+    if not isinstance(a, Complex):
+        return each(lambda part: product(a, part), b)
+    if not isinstance(b, Complex):
+        return each(lambda part: product(part, b), a)
+    return Complex(product(a.real, b.real) - product(a.imag, b.imag), product(a.real, b.imag) + product(a.imag, b.real))
