@@ -148,10 +148,11 @@ for _name in ("lstm.input", "lstm.data", "gru.input", "gru.data"):
 
 def _embedding_parts(g: GraphContext, packed: Packed) -> list[Value]:
     integers, grid = packed.weight.int_repr(), Grid.of(packed.weight)
-    if packed.weight.dtype == torch.quint4x2:
+    scale, offset = grid.scale[:, None], (-grid.zero_point * grid.scale)[:, None]
+    if packed.weight.dtype == torch.quint4x2:  # Two elements in a byte, and a scale and an offset in float16.
         integers = torch.stack([integers & 15, integers >> 4], -1).flatten()[: math.prod(packed.weight.shape)]
-    parts = {"weight": integers.reshape(packed.weight.shape), "scale": grid.scale[:, None]}
-    parts["offset"] = (-grid.zero_point * grid.scale)[:, None]
+        scale, offset = scale.half().float(), offset.half().float()
+    parts = {"weight": integers.reshape(packed.weight.shape), "scale": scale, "offset": offset}
     return [g.weight(tensor, packed.name + role) for role, tensor in parts.items()]
 
 

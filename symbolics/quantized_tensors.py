@@ -148,11 +148,21 @@ _ADAPTED: dict[str, Any] = {
     ),
     "leaky_relu": lambda g, x, slope, inplace: _float("leaky_relu", g, x, slope),
 }
-for _name in ("hardswish", "sigmoid", "softmax", "prelu", "leaky_relu", "layer_norm", "group_norm", "instance_norm"):
+for _name in ("hardswish", "sigmoid", "softmax", "leaky_relu", "layer_norm", "group_norm", "instance_norm"):
     symbolic(f"quantized::{_name}")(partial(_given_grid, _name, None, False))
 for _name in ("elu", "celu"):
     symbolic(f"quantized::{_name}")(partial(_given_grid, _name, 0, False))
 symbolic("quantized_tensor::quantized_batch_norm")(partial(_given_grid, "batch_norm", None, False))
+
+
+@symbolic("quantized::prelu")
+def prelu(g: GraphContext, x: Quantized, weight: Quantized, scale: float, zero_point: int) -> Quantized:
+    # PyTorch's kernel also puts the positive side's slope of 1 on the weight's grid, which may end far below 1.
+    step, zero = g.require_constant([weight.scale, weight.zero_point])
+    slope = torch.quantize_per_tensor(torch.ones(1), step, zero, weight.dtype).dequantize().item()
+    y = g.dequantize(x)
+    y = g.op("Where", y > 0, y * slope, g.call("aten::prelu", y, g.dequantize(weight)))
+    return _onto(g, y, scale, zero_point, x)
 
 
 def _cat(

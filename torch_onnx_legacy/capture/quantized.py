@@ -98,6 +98,7 @@ def prepare(module: nn.Module, path: str) -> None:
                 module._buffers[switch] = torch.zeros_like(flag)
     elif "_all_weight_values" in module._modules:
         vars(module)["forward_packed"] = functools.partial(_forward_packed, module)
+        vars(module)["check_forward_args"] = lambda *_: None
     elif _is_observer(module):
         vars(module)["forward"] = lambda x: x
         if _has_seen_nothing(module):
@@ -105,7 +106,7 @@ def prepare(module: nn.Module, path: str) -> None:
 
 
 def _forward_packed(layer: Any, sequence: Any, state: Any = None) -> Any:
-    """A dynamically quantized recurrent layer would make a Python int of the batch's size."""
+    """A dynamically quantized recurrent layer would make a Python int of the batch's size, here and in its checks."""
     data, batch_sizes, order, inverse_order = sequence
     output, state = layer.forward_impl(data, state, batch_sizes, batch_sizes[0], order)
     return sequence._replace(data=output), layer.permute_hidden(state, inverse_order)
