@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint runtimes clean
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto -rfEs
+
+# Old ONNX Runtime and OpenCV releases, for the tests of targets: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
+runtimes:
+	$(PYTHON) tools/install_runtimes.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -22,4 +26,4 @@ $(VENV)/.ready: pyproject.toml setup.py tools/install_torch.py
 	touch $@
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) .runtimes build dist *.egg-info

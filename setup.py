@@ -9,5 +9,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["torch_onnx_legacy*"]), "torch_onnx_legacy.symbolics"],
     package_dir={"torch_onnx_legacy": "torch_onnx_legacy", "torch_onnx_legacy.symbolics": "symbolics"},
-    package_data={"torch_onnx_legacy": ["py.typed"], "torch_onnx_legacy.lowering": ["*.json"]},
+    package_data={
+        "torch_onnx_legacy": ["py.typed"],
+        "torch_onnx_legacy.lowering": ["*.toml"],
+        "torch_onnx_legacy.targets": ["profiles/*.toml"],
+    },
 )

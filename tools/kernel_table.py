@@ -11,10 +11,10 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from torch_onnx_legacy.options import MAX_OPSET
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.targets.vocabulary import DTYPES
 
-TABLE = Path(__file__).parent.parent / "torch_onnx_legacy" / "lowering" / "kernels.json"
-TYPES = {f"tensor({code.name.lower()})": code.name.lower() for code in TO_ONNX.values()}
+TABLE = Path(__file__).parent.parent / "torch_onnx_legacy" / "lowering" / "kernels.toml"
+TYPES = {f"tensor({spelled})": name for name, spelled in DTYPES.items()}
 
 
 def missing_kernels() -> dict[str, dict[str, list[str]]]:
@@ -39,9 +39,17 @@ def missing_kernels() -> dict[str, dict[str, list[str]]]:
     return dict(sorted(table.items()))
 
 
+def as_toml(table: dict[str, dict[str, list[str]]]) -> str:
+    """A profile's `missing_kernels`."""
+    lines = ["[missing_kernels]"]
+    for name, gaps in table.items():
+        lines.append(f"{name} = {{ {', '.join(f'{variable} = {json.dumps(gaps[variable])}' for variable in gaps)} }}")
+    return "\n".join(lines) + "\n"
+
+
 def main() -> None:
-    rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(gaps)}" for name, gaps in missing_kernels().items())
-    TABLE.write_text(f'{{"runtime": "ONNX Runtime {onnxruntime.__version__}", "missing": {{\n{rows}\n}}}}\n')
+    head = f'format_version = 1\nname = "ONNX Runtime {onnxruntime.__version__}"\nmax_opset = {MAX_OPSET}\n'
+    TABLE.write_text(f"# Written by tools/kernel_table.py.\n{head}\n{as_toml(missing_kernels())}", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -14,12 +14,10 @@ from torch_onnx_legacy.passes.dead_nodes import live_nodes
 from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
 from torch_onnx_legacy.passes.names import Namer, name_nodes
 from torch_onnx_legacy.passes.pipeline import clean_up
+from torch_onnx_legacy.targets.profile import ir_version_for
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 from torch_onnx_legacy.version import __version__
-
-# The lowest IR version for the opsets from each key on. Old runtimes refuse a higher one than they know.
-_IR_VERSIONS = {7: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9}
 
 
 def assemble(
@@ -51,7 +49,7 @@ def assemble(
 
     model = ir.Model(
         graph,
-        ir_version=_IR_VERSIONS[max(first for first in _IR_VERSIONS if first <= options.opset)],
+        ir_version=ir_version_for(options.opset),
         producer_name="torch_onnx_legacy",
         producer_version=__version__,
         metadata_props=dict(options.metadata),

@@ -1,5 +1,6 @@
 """`export`: checks its arguments, then takes a model through every stage."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,12 +20,13 @@ from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.lower import lower
 from torch_onnx_legacy.options import (
-    DEFAULT_OPSET,
     Options,
     TrainingMode,
+    checked_avoid_ops,
     checked_metadata,
     checked_opset,
     checked_quantization,
+    checked_target,
     checked_training,
 )
 from torch_onnx_legacy.program import Destination, ONNXProgram
@@ -38,7 +40,9 @@ def export(
     f: Destination | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    opset_version: int | None = DEFAULT_OPSET,
+    opset_version: int | None = None,
+    target: str | os.PathLike[str] | None = None,
+    avoid_ops: Sequence[str] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
@@ -60,7 +64,9 @@ def export(
         args: The example: a tensor, or a tuple of arguments. A dict in its last position holds keyword arguments.
         f: A path or a binary file to write to. With None, nothing is written.
         kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.
-        opset_version: The opset of the file.
+        opset_version: The opset of the file. The default is the highest that `target` supports, and 11 without one.
+        target: The runtime that must run the file: a name such as "onnxruntime-1.2", or the path of a TOML profile.
+        avoid_ops: ONNX operators that the file must not have. Each is rewritten exactly into others, or refused.
         input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
         output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
         dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
@@ -79,8 +85,11 @@ def export(
     """
     if not callable(model) or isinstance(model, type):
         raise InvalidArgumentError(f"model must be a module or a function, not {_describe(model)}.")
+    profile = checked_target(target)
     options = Options(
-        opset=checked_opset(opset_version),
+        opset=checked_opset(opset_version, profile),
+        target=profile,
+        avoid_ops=checked_avoid_ops(avoid_ops),
         export_params=bool(export_params),
         keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
         do_constant_folding=bool(do_constant_folding),

@@ -3,10 +3,11 @@
 import dataclasses
 import enum
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.targets import Profile, load_profile, vocabulary
 
 MIN_OPSET = 7
 MAX_OPSET = 20
@@ -24,6 +25,8 @@ class TrainingMode(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Options:
     opset: int = DEFAULT_OPSET
+    target: Profile | None = None
+    avoid_ops: frozenset[str] = frozenset()
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     do_constant_folding: bool = True
@@ -37,12 +40,49 @@ class Options:
         """Whether the file's user may supply other weights, which rules out folding them."""
         return self.keep_initializers_as_inputs or not self.export_params
 
+    @property
+    def faults(self) -> frozenset[str]:
+        return self.target.faults if self.target else frozenset()
 
-def checked_opset(opset: Any) -> int:
+    def permits(self, op_type: str) -> bool:
+        return op_type not in self.avoid_ops and (self.target is None or self.target.has_operator(op_type))
+
+
+def supported_opsets(target: Profile | None) -> range:
+    opsets = target.opsets if target else range(MIN_OPSET, MAX_OPSET + 1)
+    return range(max(MIN_OPSET, opsets.start), min(MAX_OPSET + 1, opsets.stop))
+
+
+def checked_target(target: Any) -> Profile | None:
+    profile = None if target is None else load_profile(target)
+    if profile and not supported_opsets(profile):
+        raise InvalidArgumentError(f"{profile.name} supports none of the opsets from {MIN_OPSET} to {MAX_OPSET}.")
+    return profile
+
+
+def checked_avoid_ops(names: Any) -> frozenset[str]:
+    names = [] if names is None else names.replace(",", " ").split() if isinstance(names, str) else names
+    names = list(names) if isinstance(names, Iterable) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(f"avoid_ops must be a list of ONNX operators' names, not {names!r}.")
+    try:
+        known = vocabulary.operator_spellings() if names else {}
+        return frozenset(vocabulary.resolve(name.removeprefix("onnx::"), known, "operator") for name in names)
+    except LookupError as error:
+        raise InvalidArgumentError(f"avoid_ops has the {error}") from None
+
+
+def checked_opset(opset: Any, target: Profile | None = None) -> int:
+    supported = supported_opsets(target)
     if opset is None:
-        return DEFAULT_OPSET
+        return supported[-1] if target else DEFAULT_OPSET
     if not isinstance(opset, numbers.Integral) or not MIN_OPSET <= int(opset) <= MAX_OPSET:
         raise InvalidArgumentError(f"opset_version must be an integer from {MIN_OPSET} to {MAX_OPSET}, not {opset!r}.")
+    if target and int(opset) not in supported:
+        raise InvalidArgumentError(
+            f"{target.name} supports opsets {supported[0]} to {supported[-1]}, not opset_version={opset}. "
+            f"Leave opset_version out to get {supported[-1]}."
+        )
     return int(opset)
 
 

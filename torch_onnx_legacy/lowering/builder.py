@@ -56,7 +56,7 @@ class Builder:
     def node(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[Value]:
         if op_type == "Constant":
             return [self.constant(attributes["value"])]
-        schema = schema_at(op_type, self.opset)
+        schema = schema_at(op_type, self.opset, self.options.target)
         values = self._as_values(schema or schema_at(op_type, MAX_OPSET), inputs)
         key = (op_type, values, attrs.identity(attributes), count)
         if (results := self._reusable.get(key)) is None:
@@ -136,7 +136,7 @@ class Builder:
 
     def unfolded(self, op_type: str, *inputs: Value) -> Value:
         """A node that is neither folded nor shared."""
-        return self._legal(op_type, schema_at(op_type, self.opset), inputs, {}, 1)[0]
+        return self._legal(op_type, schema_at(op_type, self.opset, self.options.target), inputs, {}, 1)[0]
 
     @contextlib.contextmanager
     def trial(self, opset: int) -> Iterator[None]:
@@ -233,7 +233,7 @@ class Builder:
         if (respelled := runtime_faults.avoid(self, op_type, inputs, attributes)) is not None:
             return [respelled]
         dtypes = tuple(None if x is None else x.dtype for x in inputs)
-        binding = bind(op_type, self.opset, dtypes, tuple(attributes)) if schema else None
+        binding = bind(op_type, self.opset, self.options.target, dtypes, tuple(attributes)) if schema else None
         if schema and binding and not binding.gaps:
             return self._emit(schema, binding, inputs, attributes, count)
         for dtype in filter(None, dtypes):

@@ -17,7 +17,7 @@ from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.lowering.refusal import Refusal
 from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
-from torch_onnx_legacy.options import MAX_OPSET, Options
+from torch_onnx_legacy.options import Options, supported_opsets
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.decomposition import Decompose
@@ -47,6 +47,7 @@ class _Lowering:
         self.g = GraphContext(options)
         self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
+        self._opsets = supported_opsets(options.target)
         self._values: dict[Var, Any] = {}
         # Their dtype is not the trace's, where sizes were tensors and promoted as such.
         self._retyped: set[Var] = set()
@@ -67,7 +68,8 @@ class _Lowering:
         except Refusal as refusal:
             if not findings.unsupported:
                 name = "the model's inputs and outputs"
-                findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, refusal.since)
+                since = refusal.since if refusal.since in self._opsets else None
+                findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, since)
         if findings.unsupported:
             raise findings.unsupported_error()
         if findings.frozen_data and not g.options.allow_frozen_values:
@@ -176,11 +178,11 @@ class _Lowering:
         if (found := self.findings.unsupported.get((name, reason))) is not None:
             found.uses += 1
         else:
-            since = since or self._first_working_opset(node, args)
+            since = since if since in self._opsets else self._first_working_opset(node, args)
             self.findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
 
     def _first_working_opset(self, node: Node, args: list[Any]) -> int | None:
-        for opset in range(self.g.opset + 1, MAX_OPSET + 1):
+        for opset in range(self.g.opset + 1, self._opsets.stop):
             with self.g.trial(opset):
                 try:
                     self._check(node, lower_call(self.g, node, args, self._fall_back))

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 import torch
 
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.targets import Profile, load_profile
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 
 _BY_TYPE_STRING = {f"tensor({code.name.lower()})": dtype for dtype, code in TO_ONNX.items()}
 _Option = onnx.defs.OpSchema.FormalParameterOption
@@ -44,13 +44,13 @@ class Binding:
 
 
 @functools.cache
-def _kernel_table() -> dict[str, dict[str, list[str]]]:
-    """Made by `tools/kernel_table.py`."""
-    return json.loads(Path(__file__).with_name("kernels.json").read_text(encoding="utf-8"))["missing"]
+def _current_runtime() -> Profile:
+    """Made by `tools/kernel_table.py`. Its gaps are avoided for every target, so that any file can be verified."""
+    return load_profile(Path(__file__).with_name("kernels.toml"))
 
 
-@functools.cache
-def schema_at(op_type: str, opset: int) -> Schema | None:
+@functools.lru_cache(maxsize=4096)
+def schema_at(op_type: str, opset: int, target: Profile | None = None) -> Schema | None:
     try:
         schema = onnx.defs.get_schema(op_type, opset, "")
     except onnx.defs.SchemaError:
@@ -62,8 +62,11 @@ def schema_at(op_type: str, opset: int) -> Schema | None:
     }
     kinds.update({constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints})
     allowed = {name: _dtypes(strings) for name, strings in kinds.items()}
-    missing = _kernel_table().get(f"{op_type}-{schema.since_version}", {})
-    runnable = {name: allowed[name] - _dtypes([f"tensor({kind})" for kind in missing.get(name, ())]) for name in kinds}
+    profiles = [_current_runtime(), *filter(None, [target])]
+    runnable = {}
+    for name, dtypes in allowed.items():
+        missing = {kind for profile in profiles for kind in profile.lacking(op_type, schema.since_version, name)}
+        runnable[name] = frozenset(dtype for dtype in dtypes if dtype_name(dtype) not in missing)
     inputs, outputs = (tuple(parameter.type_str for parameter in side) for side in (schema.inputs, schema.outputs))
     return Schema(op_type, schema, inputs, outputs, allowed, runnable)
 
@@ -72,10 +75,16 @@ def _dtypes(type_strings: Sequence[str]) -> frozenset[torch.dtype]:
     return frozenset(_BY_TYPE_STRING[text] for text in type_strings if text in _BY_TYPE_STRING)
 
 
-@functools.cache
-def bind(op_type: str, opset: int, dtypes: tuple[torch.dtype | None, ...], attributes: tuple[str, ...]) -> Binding:
+@functools.lru_cache(maxsize=4096)
+def bind(
+    op_type: str,
+    opset: int,
+    target: Profile | None,
+    dtypes: tuple[torch.dtype | None, ...],
+    attributes: tuple[str, ...],
+) -> Binding:
     """Check a node against its schema. A TypeError here is a fault in the symbolic, not in the model."""
-    schema = schema_at(op_type, opset)
+    schema = schema_at(op_type, opset, target)
     assert schema is not None
     spec, node = schema.onnx_schema, f"{op_type} at opset {opset}"
     if not spec.min_input <= len(dtypes) <= spec.max_input:
