@@ -59,6 +59,7 @@ def checks_its_input(x):
         lambda x: (torch.tensor([[x.shape[1] * 0.7], [1]]), torch.as_tensor(x.shape), x.new_tensor(x.shape[1])),
         lambda x: (x.roll(x.shape[1] // 2, 1), x.unfold(1, x.shape[1] - 1, 1), F.max_pool1d(x, x.size(1))),
         lambda x: (torch.full(x.shape, True), (x > 0) & True, torch.where(x > 0, False, x)),
+        lambda x: x.view(torch.ops.aten.sym_size.int(x, 1), -1) / torch.ops.aten.sym_numel.default(x),
         counts_up,
         checks_its_input,
     ],

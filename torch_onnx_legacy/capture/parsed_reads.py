@@ -15,7 +15,8 @@ _CONVERSIONS = (numbers.ITEM, numbers.NUMBER_OPERATORS["trunc"])
 
 def settle(graph: Graph, reads: Collection[Node]) -> None:
     """Remove those of `reads` that froze nothing."""
-    harmless, pending = set(), []
+    harmless: set[Node] = set()
+    pending = []
     for node in graph.nodes:
         if node in reads:
             pending.append(node)
@@ -35,7 +36,7 @@ def _takes(node: Node, number: Var) -> bool:
 
 
 def _adopts(node: Node, read: Node) -> bool:
-    """Put a size back where it was given bare for a list, as in `F.max_pool1d(x, x.size(2))`: the tracer loses those."""
+    """Put back a size that was given bare for a list, as in `F.max_pool1d(x, x.size(2))`: the tracer loses those."""
     number = read.args[0]
     if type(number.number) is not int or _line(node) != _line(read):
         return False

@@ -146,6 +146,10 @@ def _from_list(recorder: Recorder, frame: FrameType, original: _Method, *args: A
     return stacked(data)
 
 
+def _call_method(name: str, recorder: Recorder, frame: FrameType, original: _Method, x: Any, *args: Any) -> Any:
+    return getattr(x, name)(*args)
+
+
 def _sum_to_size(recorder: Recorder, frame: FrameType, original: _Method, x: Any, *args: Any, **kwargs: Any) -> Any:
     return original(torch.ops.aten.alias(x), *args, **kwargs)
 
@@ -222,5 +226,8 @@ def patch_tensors(undo: ExitStack) -> None:
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _compare))
     for name in ("tensor", "as_tensor"):
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _from_list))
+    aten = torch.ops.aten  # Graphs from torch.export ask these for sizes, which the tracer would not follow.
+    for query, method in ((aten.sym_size.int, "size"), (aten.size.int, "size"), (aten.sym_numel.default, "numel")):
+        set_attribute(undo, query, "_op", _intercept(query._op, functools.partial(_call_method, method)))
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     set_attribute(undo, torch.Tensor, "data", _data_property())
