@@ -1,5 +1,6 @@
 """Arithmetic and products of complex tensors. With an infinite part, what is NaN may differ from PyTorch."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -120,6 +121,38 @@ symbolic("complex::sin")(lambda g, x: _wave(g, x, ("sin", "cosh"), ("cos", "sinh
 symbolic("complex::cos")(lambda g, x: conjugate(_wave(g, x, ("cos", "cosh"), ("sin", "sinh"))))
 symbolic("complex::sinh")(lambda g, x: _wave(g, x, ("sinh", "cos"), ("cosh", "sin")))
 symbolic("complex::cosh")(lambda g, x: _wave(g, x, ("cosh", "cos"), ("sinh", "sin")))
+
+
+symbolic("complex::rsqrt")(lambda g, x: g.call("aten::reciprocal", square_root(g, x)))
+symbolic("complex::log2")(lambda g, x: _scaled(g, log(g, x), 1 / math.log(2)))
+symbolic("complex::log10")(lambda g, x: _scaled(g, log(g, x), 1 / math.log(10)))
+
+
+@symbolic("complex::tanh")
+def tanh(g: GraphContext, x: Complex) -> Complex:
+    # Beyond 20 the result is 1 even in float64, and the squares would soon overflow.
+    sinh, cosh = (g.call(f"aten::{name}", g.clip(x.real, -20, 20)) for name in ("sinh", "cosh"))
+    sin, cos = g.call("aten::sin", x.imag), g.call("aten::cos", x.imag)
+    return each(lambda part: part / (sinh * sinh + cos * cos), Complex(sinh * cosh, sin * cos))
+
+
+@symbolic("complex::tan")
+def tan(g: GraphContext, x: Complex) -> Complex:
+    swapped = tanh(g, Complex(x.imag, x.real))
+    return Complex(swapped.imag, swapped.real)
+
+
+def _variance(name: str, g: GraphContext, x: Complex, *args: Any) -> Value:
+    return g.call(name, x.real, *args) + g.call(name, x.imag, *args)
+
+
+def _deviation(name: str, g: GraphContext, x: Complex, *args: Any) -> Value:
+    return sqrt(_variance(name, g, x, *args))
+
+
+for _overload in ("default", "dim", "correction"):
+    symbolic(f"complex::var.{_overload}")(partial(_variance, f"aten::var.{_overload}"))
+    symbolic(f"complex::std.{_overload}")(partial(_deviation, f"aten::var.{_overload}"))
 
 
 @symbolic("complex::eq", promote=_BOTH)

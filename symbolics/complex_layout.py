@@ -60,15 +60,20 @@ def _writing(name: str, position: int, g: GraphContext, x: Operand, *args: Any) 
 _MOVING = """alias clone contiguous detach lift_fresh lift_fresh_copy positive resolve_conj resolve_neg neg
     view.default reshape _unsafe_view flatten ravel unflatten squeeze unsqueeze permute transpose t numpy_T mT movedim
     expand broadcast_to slice select narrow split split.sizes split_with_sizes chunk tensor_split unbind unfold
-    index index_select gather take take_along_dim masked_select flip roll rot90 repeat tile diagonal diag_embed
+    index index_select take take_along_dim masked_select flip roll rot90 repeat tile diagonal diag_embed
     tril triu trace fft_fftshift fft_ifftshift"""
 _JOINING = {"cat": (0,), "stack": (0,), "hstack": (0,), "vstack": (0,), "dstack": (0,)} | {
     f"where.{overload}": (1, 2) for overload in ("self", "ScalarSelf", "ScalarOther", "Scalar")
 }
 _WRITING = {
+    **dict.fromkeys(("aten::scatter.src", "aten::scatter.value"), 3),
+    "aten::masked_scatter": 2,
     **dict.fromkeys(("aten::copy", "aten::fill", "aten::select_scatter", "aten::slice_scatter"), 1),
     **dict.fromkeys(("aten::diagonal_scatter", "alias::narrow_scatter", "alias::assign"), 1),
-    **{"aten::index_put": 2, "aten::masked_fill": 2, "aten::scatter_add": 3, "aten::index_copy": 3},
+    "aten::index_put": 2,
+    "aten::masked_fill": 2,
+    "aten::scatter_add": 3,
+    "aten::index_copy": 3,
 }
 for _name in _MOVING.split():
     symbolic(f"complex::{_name}")(partial(on_parts, f"aten::{_name}"))
@@ -78,6 +83,7 @@ for _name, _position in _WRITING.items():
     symbolic(f"complex::{_name.partition('::')[2]}")(partial(_writing, _name, _position))
 
 symbolic("complex::view_as", "complex::reshape_as")(lambda g, x, other: g.call("aten::reshape", x, list(other.shape)))
+symbolic("complex::gather")(lambda g, x, dim, index, sparse_grad=False: on_parts("aten::gather", g, x, dim, index))
 symbolic("complex::expand_as")(lambda g, x, other: g.call("aten::expand", x, list(other.shape)))
 symbolic("complex::mH", "complex::adjoint")(lambda g, x: conjugate(g.call("aten::mT", x)))
 symbolic("complex::matrix_H")(lambda g, x: conjugate(g.call("aten::t", x)))
@@ -109,7 +115,7 @@ def write_through_view(g: GraphContext, x: Any, new: Any, view_name: str) -> Ope
 @symbolic("complex::positions")
 def positions(g: GraphContext, x: Complex) -> Value:
     # Element numbers would not show that the view conjugates.
-    refuse("It writes through a conjugated or overlapping view of a complex tensor. Build a new tensor instead.")
+    refuse("as_strided, and writes through conjugated or overlapping views, have no form for complex tensors.")
 
 
 def _summing(name: str, g: GraphContext, x: Operand, *args: Any, dtype: torch.dtype | None = None) -> Operand:

@@ -84,7 +84,7 @@ def _native(g: GraphContext, x: Operand) -> Complex:
 
 
 def _in_two_steps(g: GraphContext, x: Operand, rows: Size, columns: Size) -> Complex:
-    """Cooley and Tukey: with the signal laid out as a matrix, transform its columns, twiddle, and transform its rows."""
+    """Cooley and Tukey: lay the signal out as a matrix, transform its columns, twiddle, and transform its rows."""
     dtype, batch = x.dtype.to_real(), x.shape[:-1]
 
     def down_columns(grid: Operand, n: Size) -> Complex:

@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.inference import matmul_shape
 from torch_onnx_legacy.lowering.values import Scalar
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
 
 @symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::vdot")
@@ -109,3 +110,20 @@ def matrix_power(g: GraphContext, x: Value, n: int) -> Value:
         return x if n else identity_like(g, x)
     even = matrix_power(g, matmul(g, x, x), n // 2)
     return matmul(g, even, x) if n % 2 else even
+
+
+@symbolic("aten::_grouped_mm")
+def grouped_mm(
+    g: GraphContext, a: Value, b: Value, ends: Value | None = None, bias: Value | None = None, dtype: Any = None
+) -> Value:
+    """One MatMul for each group of rows, as in a mixture of experts. The number of groups must be static."""
+    if b.rank != 3 or bias is not None or dtype not in (None, a.dtype):
+        refuse("Only a stack of matrices on the right, with no bias or out_dtype, has an ONNX form.")
+    if ends is None:
+        return matmul(g, a, b)
+    bounds = [0, *(g.as_size(g.gather(ends, 0, group)) for group in range(b.shape[0]))]
+    for bound in bounds:
+        dims.assume_at_least(bound, 0)
+    products = [matmul(g, g.slice(a, 0, *bounds[i : i + 2]), g.gather(b, 0, i)) for i in range(b.shape[0])]
+    rest = g.full([a.shape[0] - bounds[-1], b.shape[2]], 0, a.dtype)  # PyTorch leaves these rows uninitialized.
+    return g.assume_shape(g.concat([*products, rest], 0), [a.shape[0], b.shape[2]])

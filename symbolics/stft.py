@@ -9,7 +9,7 @@ from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
-from .complex_parts import Operand, conjugate, each, times, with_precision
+from .complex_parts import Operand, each, times, with_precision
 from .fft import fft_n
 from .fourier import basis, resized
 
@@ -64,7 +64,7 @@ def centered_stft(g: GraphContext, x: Operand, n_fft: int, *args: Any) -> Operan
 
 
 def _overlap_add(g: GraphContext, frames: Value, hop: int) -> Value:
-    """[..., count, n_fft] to a signal. Frames are cut into blocks of one hop, and each block is delayed by its place."""
+    """[..., count, n_fft] to a signal. Frames are cut into blocks of one hop, each delayed by its place."""
     *batch, count, n_fft = frames.shape
     blocks, rows = dims.ceil_divide(n_fft, hop), dims.product(batch)
     cut = g.transpose(g.reshape(resized(g, frames, blocks * hop), [rows, count, blocks, hop]), [0, 2, 1, 3])
@@ -94,8 +94,7 @@ def istft(
     window, count = _window(g, window, win_length, n_fft, x.real.dtype), x.shape[-1]
     spectra = each(lambda part: g.swap_axes(part, -1, -2), x)
     frames = fft_n("ifft" if return_complex else "irfft", g, spectra, [n_fft], [-1], "ortho" if normalized else None)
-    energy = times(window, conjugate(window))
-    energies = g.expand(energy.real if isinstance(energy, Complex) else energy, [count, n_fft])
+    energies = each(lambda part: g.expand(part, [count, n_fft]), times(window, window))
     start, total = n_fft // 2 * center, n_fft + step * (count - 1)
     length = total - 2 * start if length is None else length
     dims.assume_at_least(length, 0)
@@ -103,4 +102,5 @@ def istft(
     def joined(pieces: Value) -> Value:
         return g.narrow(_overlap_add(g, pieces, step), -1, start, dims.minimum(length, total - start))
 
-    return each(lambda part: resized(g, joined(part) / joined(energies), length), times(frames, window))
+    signal = g.call("aten::div", each(joined, times(frames, window)), each(joined, energies))
+    return each(lambda part: resized(g, part, length), signal)

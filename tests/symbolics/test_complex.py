@@ -39,6 +39,8 @@ CASES = {
     "views": lambda z, x: (z.reshape(-1, 2), z[:, None, 1:], z.t(), *z.chunk(2, 1), z[:1].expand_as(x), z[x > 0]),
     "moves": lambda z, x: (torch.cat([z, x]), torch.stack([z, z]), z.roll(1, 0), F.pad(z, (1, 2), value=3.0)),
     "factories": lambda z, x: (torch.ones_like(z), z.new_zeros(x.shape[0]), torch.full(x.shape, 2j), z.new_ones(2)),
+    "tail": lambda z, x: (z.tan(), z.tanh(), (z * 200).tanh(), z.rsqrt(), z.log2(), z.log10(), z.var(1), z.std()),
+    "by index": lambda z, x: (z.gather(1, x.argsort(1)), z.scatter(1, x.argsort(1), z), z.masked_scatter(x > 0, z)),
     "writes": written,
 }
 

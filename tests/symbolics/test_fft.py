@@ -94,10 +94,11 @@ def test_stft_and_its_inverse(n_fft, hop, width, options, opset):
     assert_matches_eager(model, torch.randn(2, 4 * n_fft), torch.randn(3, 5 * n_fft + 3), opset=opset)
 
 
-def test_stft_of_one_complex_signal():
+@pytest.mark.parametrize("window", [torch.hann_window(8), torch.polar(torch.ones(8), torch.arange(8) / 10)])
+def test_stft_of_one_complex_signal(window):
     def model(z):
-        spectrum = torch.stft(z, 8, 2, window=torch.hann_window(8))
-        return spectrum, torch.istft(spectrum, 8, 2, window=torch.hann_window(8), return_complex=True)
+        spectrum = torch.stft(z, 8, 2, window=window)
+        return spectrum, torch.istft(spectrum, 8, 2, window=window, return_complex=True)
 
     assert_matches_eager(model, signal("fft", 30), signal("fft", 41))
 

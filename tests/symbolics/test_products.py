@@ -90,3 +90,10 @@ def test_distances(features, opset):
     same = torch.randn(4, features)
     others = randn((3, 30, features), (2, features)), (same[None], same)
     assert_matches_eager(distances, randn((2, 4, features), (5, features)), *others, opset=opset)
+
+
+@pytest.mark.parametrize("opset", [9, 11, 18])
+def test_grouped_products_follow_the_offsets(opset):
+    weights = torch.randn(3, 8, 4)
+    examples = [(torch.randn(ends[-1], 8), torch.tensor(ends).int()) for ends in ([1, 3, 6], [0, 9, 9], [4, 4, 5])]
+    assert_matches_eager(lambda x, ends: torch._grouped_mm(x, weights, ends), *examples, opset=opset)
