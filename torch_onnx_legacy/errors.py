@@ -1,8 +1,26 @@
 """The errors and warnings that an export raises."""
 
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.source.location import Location
+
+
+class Finding(NamedTuple):
+    """One thing that an error or a warning says, with its place, for a report that tools read."""
+
+    rule: str
+    level: str
+    """One of "error", "warning" and "note"."""
+    message: str
+    location: "Location | None" = None
+    module: str = ""
+
 
 class ExportError(RuntimeError):
     """The base of every error that this package raises."""
+
+    _findings: tuple[Finding, ...] = ()
 
 
 class InvalidArgumentError(ExportError, ValueError, TypeError):

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterable
 
-from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
+from torch_onnx_legacy.errors import Finding, FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.source.graph import Node
-from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.source.location import Location, user_location
 
 _MOST_LINES = 10
 
@@ -27,10 +27,28 @@ class Findings:
         self.unsupported: dict[tuple[str, str], Unsupported] = {}
         self.frozen_sizes: dict[str, str] = {}
         self.frozen_data: dict[str, str] = {}
+        self._places: dict[str, tuple[Location | None, str]] = {}  # For each line's text, its location and module.
 
     def line(self, node: Node | None) -> str:
         location = user_location(node.stack if node else "") or user_location(self._caller)
-        return str(location) if location else "(no Python line is known)"
+        text = str(location) if location else "(no Python line is known)"
+        self._places.setdefault(text, (location, node.scope.path if node else ""))
+        return text
+
+    def itemized(self, frozen_data_level: str = "warning") -> tuple[Finding, ...]:
+        """Every finding by itself, with its place."""
+        items = []
+        for found in self.unsupported.values():
+            headline = f"{found.name} ({_count(found.uses, 'use')}) cannot be exported at opset {self._opset}."
+            message = " ".join(filter(None, (headline, found.reason, self._way_out(found))))
+            location, module = self._places[self.line(found.node)][0], found.node.scope.path if found.node else ""
+            items.append(Finding("unsupported-operator", "error", message, location, module))
+        for rule, level, lines in (
+            ("frozen-value", frozen_data_level, self.frozen_data),
+            ("frozen-size", "warning", self.frozen_sizes),
+        ):
+            items += [Finding(rule, level, f"This line {what}.", *self._places[line]) for line, what in lines.items()]
+        return tuple(items)
 
     def unsupported_error(self) -> UnsupportedOperatorError:
         names = tuple(dict.fromkeys(found.name for found in self.unsupported.values()))
@@ -41,6 +59,7 @@ class Findings:
             lines += [f"    {text}" for text in (self.line(found.node), found.reason, self._way_out(found)) if text]
         error = UnsupportedOperatorError("\n".join(lines), names)
         error.__cause__ = next((found.cause for found in self.unsupported.values() if found.cause), None)
+        error._findings = self.itemized()
         return error
 
     def _way_out(self, found: Unsupported) -> str:
@@ -52,10 +71,12 @@ class Findings:
         return f"Supported at no opset: use other operators here, or register a symbolic with {register}."
 
     def frozen_data_error(self) -> FrozenValueError:
-        return FrozenValueError(
+        error = FrozenValueError(
             f"{self._frozen_data_text()}\nKeep the value in tensors (torch.where for a branch, .item() for a number). "
             "If it is the same for all your inputs, pass allow_frozen_values=True."
         )
+        error._findings = self.itemized("error")
+        return error
 
     def _frozen_data_text(self) -> str:
         return _listing(

@@ -1,5 +1,6 @@
 """Walks a pure source graph and builds the ONNX nodes for it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy.errors import Finding
 from torch_onnx_legacy.lowering import dims, edges, frozen
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
@@ -16,7 +18,7 @@ from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.lowering.refusal import Refusal
-from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.options import Options, supported_opsets
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
@@ -30,13 +32,23 @@ class Lowered:
     outputs: list[Edge]
     nodes: list[ir.Node]
     warning: str | None
+    findings: tuple[Finding, ...]
+    probes: dict[Var, Edge]
+    """Further outputs, for those of the variables asked for that can be one."""
 
 
-def lower(graph: Graph, inputs: Sequence[InputSpec], options: Options, decompose: Decompose, caller: str) -> Lowered:
+def lower(
+    graph: Graph,
+    inputs: Sequence[InputSpec],
+    options: Options,
+    decompose: Decompose,
+    caller: str,
+    probes: Sequence[Var] = (),
+) -> Lowered:
     lowering = _Lowering(graph, options, decompose, caller)
     token = CURRENT.set(lowering.g)
     try:
-        return lowering.run(inputs)
+        return lowering.run(inputs, probes)
     finally:
         CURRENT.reset(token)
 
@@ -53,7 +65,7 @@ class _Lowering:
         self._retyped: set[Var] = set()
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
 
-    def run(self, specs: Sequence[InputSpec]) -> Lowered:
+    def run(self, specs: Sequence[InputSpec], probes: Sequence[Var]) -> Lowered:
         g, graph, findings = self.g, self.graph, self.findings
         essential = needed_for(graph, graph.outputs)
         try:
@@ -75,7 +87,17 @@ class _Lowering:
         if findings.frozen_data and not g.options.allow_frozen_values:
             raise findings.frozen_data_error()
         self._name_stored()
-        return Lowered(inputs, outputs, g.nodes, findings.warning())
+        return Lowered(inputs, outputs, g.nodes, findings.warning(), findings.itemized(), self._probes(probes))
+
+    def _probes(self, wanted: Sequence[Var]) -> dict[Var, Edge]:
+        probes = {}
+        for var in wanted:
+            with contextlib.suppress(Refusal):
+                if isinstance(value := self._values.get(var), (Value, Compound, *SCALAR_TYPES)):
+                    edge = edges.leave(self.g, value)
+                    if edge.value.has_rank:
+                        probes[var] = edge._replace(value=self.g.unfolded("Identity", edge.value))
+        return probes
 
     def _name_stored(self) -> None:
         """In the model's own order, and not in the order of use."""
