@@ -1,4 +1,7 @@
-"""Arithmetic and products of complex tensors. With an infinite part, what is NaN may differ from PyTorch."""
+"""Arithmetic and products of complex tensors.
+
+Where a part is infinite or NaN, the other part of the result may differ from PyTorch's. So may the sign of a zero.
+"""
 
 import math
 from functools import partial
@@ -78,7 +81,8 @@ def direction(g: GraphContext, x: Complex) -> Complex:
 
 @symbolic("complex::exp")
 def exp(g: GraphContext, x: Complex) -> Complex:
-    return polar(g, g.call("aten::exp", x.real), x.imag)
+    result = polar(g, g.call("aten::exp", x.real), x.imag)
+    return Complex(result.real, where(equal(x.imag, 0), x.imag, result.imag))  # Not inf * 0 where it overflows.
 
 
 @symbolic("complex::log")
@@ -114,7 +118,8 @@ def power(g: GraphContext, x: Operand, exponent: Operand) -> Complex:
 
 
 def _wave(g: GraphContext, x: Complex, real: tuple[str, str], imag: tuple[str, str]) -> Complex:
-    return Complex(*(g.call(f"aten::{a}", x.real) * g.call(f"aten::{b}", x.imag) for a, b in (real, imag)))
+    factors = [(g.call(f"aten::{a}", x.real), g.call(f"aten::{b}", x.imag)) for a, b in (real, imag)]
+    return Complex(*(where(equal(a, 0) | equal(b, 0), 0, a * b) for a, b in factors))  # Not inf * 0.
 
 
 symbolic("complex::sin")(lambda g, x: _wave(g, x, ("sin", "cosh"), ("cos", "sinh")))

@@ -52,6 +52,10 @@ def test_complex_operators(name, opset):
     assert_matches_eager(CASES[name], *examples, opset=opset)
 
 
+def test_overflow_leaves_a_zero_part_alone():
+    assert_matches_eager(lambda z: (z.exp(), z.sinh(), (z * 1j).sin()), torch.tensor([100 + 0j, -100 + 0j]))
+
+
 def test_python_numbers_keep_double_precision():
     z = noise(3, dtype=torch.complex128)
     assert_matches_eager(lambda z: (z * 0.1 + (0.3 - 0.7j), z.real * 0.1j), z, rtol=1e-13, atol=0)

@@ -83,6 +83,7 @@ def test_fourier_neural_operator():
         (600, 150, 600, {"normalized": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The length of signal is shorter")
 def test_stft_and_its_inverse(n_fft, hop, width, options, opset):
     settings = n_fft, hop, width, torch.hamming_window(width)
 
