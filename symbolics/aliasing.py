@@ -100,7 +100,13 @@ def slice_scatter(
         return _splice(g, x, source, dim, dims.minimum(dims.maximum(first, 0), size))
     # Each position along the axis reads either its old element or, further on in one joined tensor, its new one.
     old = g.arange(size)
-    reads = g.op("ScatterElements", old, g.slice(old, 0, start, end, step), g.arange(source.shape[dim]) + size)
+    if g.options.permits("ScatterElements") and g.options.permits("Scatter"):
+        reads = g.op("ScatterElements", old, g.slice(old, 0, start, end, step), g.arange(source.shape[dim]) + size)
+    else:
+        offsets = old - (0 if start is None else dims.maximum(g.wrap_index(start, size), 0))
+        turns = offsets / step
+        is_new = (offsets > -1) & (turns < source.shape[dim]) & g.op("Equal", turns * step, offsets)
+        reads = g.op("Where", is_new, turns + size, old)
     return g.op("Gather", g.concat([x, source], dim), reads, axis_i=dim % x.rank)
 
 

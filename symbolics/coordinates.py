@@ -40,7 +40,7 @@ def flat_positions(g: GraphContext, shape: Sequence[Size], axis: int, index: Val
 
 def gather_elements(g: GraphContext, x: Value, axis: int, index: Value) -> Value:
     """`torch.gather` for tensors of at least one axis."""
-    if g.opset >= 11:
+    if g.has("GatherElements"):
         return g.op("GatherElements", x, index, axis_i=axis)
     return g.op("Gather", g.flatten(x), flat_positions(g, x.shape, axis, index))
 

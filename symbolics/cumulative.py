@@ -22,6 +22,8 @@ def cumsum_9(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None =
 @symbolic("aten::cumsum", since=11)
 @parse_args("v", "i")
 def cumsum_11(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+    if not g.has("CumSum"):
+        return cumsum_9(g, x, dim, dtype=dtype)
     axis = g.constant(axis_of(x.rank, dim), torch.int32)
     return accumulate(g, x, dtype, lambda x: g.op("CumSum", x, axis) if x.rank else x)
 

@@ -42,7 +42,7 @@ def einsum(g: GraphContext, equation: str, operands: list[Value], *, path: Any =
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     output = _labels(right, len(right.replace("...", "")) + len(spread))
     terms = [_diagonals(g, term) for term in terms]
-    if g.opset >= 12 and _suits_einsum(terms):
+    if g.has("Einsum") and _suits_einsum(terms):
         return _native(g, terms, output)
     return _contract(g, terms, output)
 

@@ -26,7 +26,8 @@ def grid_sample(g: GraphContext, x: Value, grid: Value, mode_code: int, padding_
     mode, padding = _MODES[mode_code], _PADDINGS[padding_code]
     # ONNX Runtime rounds before it reflects, and PyTorch afterwards.
     if (
-        g.opset < (16 if x.rank == 4 else 20)
+        not g.has("GridSample")
+        or g.opset < (16 if x.rank == 4 else 20)
         or not has_native_layers(x)
         or (mode, padding) == ("nearest", "reflection")
     ):

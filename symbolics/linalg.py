@@ -105,7 +105,7 @@ def _signed_pivots(g: GraphContext, a: Value) -> list[Value]:
 @symbolic("aten::linalg_det", "aten::det")
 def det(g: GraphContext, a: Value) -> Value:
     """Below opset 11, and in float64, it needs a static size of up to 64 rows."""
-    if g.opset >= 11 and has_native_layers(a) and 0 not in a.shape:
+    if g.has("Det") and has_native_layers(a) and 0 not in a.shape:
         return g.assume_shape(g.op("Det", a), a.shape[:-2])
     return functools.reduce(operator.mul, _signed_pivots(g, a))
 

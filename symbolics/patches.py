@@ -21,7 +21,7 @@ def _fold(g: GraphContext, x: Value, sizes: list[Size], kernel: Any, dilation: A
     attributes = window_attributes(axes)
     widths = attributes.pop("kernel_shape_i")
     leading = [x.shape[0], x.shape[1] // dims.product(widths)]
-    if g.opset >= 18 and has_native_layers(x):
+    if g.has("Col2Im") and has_native_layers(x):
         image = g.op("Col2Im", x, sizes, widths, dilations_i=per_axis(dilation, 2), **attributes)
         return g.assume_shape(image, [*leading, *sizes])
     return overlap_add(g, g.reshape(x, [*leading, *widths, *(axis.count for axis in axes)]), axes)

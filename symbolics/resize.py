@@ -87,7 +87,8 @@ def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None,
         return x
     if len(axes) == 2 and not offset:
         axes = [_with_small_image_rule(g, axis, axes[0].after + axes[1].after) for axis in axes]
-    if x.dtype != torch.float64 and all(_resize_picks_alike(g, axis, offset) for axis in axes):
+    is_native = g.has("Resize" if g.opset >= 10 else "Upsample") and x.dtype != torch.float64
+    if is_native and all(_resize_picks_alike(g, axis, offset) for axis in axes):
         return _resize(
             g, x, axes, mode_s="nearest", coordinate_transformation_mode_s="asymmetric", nearest_mode_s="floor"
         )
@@ -133,7 +134,7 @@ def _smooth(
     if all(axis.whole_factor == 1 for axis in axes):
         return x
     is_plain = align_corners or all(axis.follows_sizes for axis in axes)
-    if is_plain and g.opset >= 11 and compute_dtype(x.dtype) == torch.float32:
+    if is_plain and g.opset >= 11 and g.has("Resize") and compute_dtype(x.dtype) == torch.float32:
         coordinates = "align_corners" if align_corners else "half_pixel"
         return _resize(g, x, axes, mode_s=mode, coordinate_transformation_mode_s=coordinates)
     result = _as_floats(g, x)

@@ -28,11 +28,11 @@ def _expand(g: "GraphContext", x: Value, shape: Value) -> Value | None:
     return g.unfolded("Tile", x, g.tensor([size if own == 1 else 1 for own, size in zip(x.shape, target)]))
 
 
-def _constant_of_shape(g: "GraphContext", shape: Value, value: torch.Tensor | None = None) -> Value:
+def constant_of_shape(g: "GraphContext", shape: Value, value: torch.Tensor | None = None) -> Value:
     return g.op("Expand", g.constant(0.0 if value is None else value.reshape(())), shape)
 
 
-def _where(g: "GraphContext", condition: Value, a: Value, b: Value) -> Value | None:
+def where(g: "GraphContext", condition: Value, a: Value, b: Value) -> Value | None:
     """Picked by Gather, since a product with the condition would turn an infinity on the other side into NaN."""
     if a.dtype == torch.bool:
         return None
@@ -43,11 +43,11 @@ def _where(g: "GraphContext", condition: Value, a: Value, b: Value) -> Value | N
     return g.assume_shape(g.op("Gather", both, picks), shape)
 
 
-def _is_nan(g: "GraphContext", x: Value) -> Value:
+def is_nan(g: "GraphContext", x: Value) -> Value:
     return ~((x < math.inf) | (x > -math.inf))
 
 
-def _sign(g: "GraphContext", x: Value) -> Value:
+def sign(g: "GraphContext", x: Value) -> Value:
     return g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
 
 
@@ -80,10 +80,10 @@ def _upsample(
 
 _ADAPTERS: dict[str, Callable[..., Value | None]] = {
     "Expand": _expand,
-    "ConstantOfShape": _constant_of_shape,
-    "Where": _where,
-    "IsNaN": _is_nan,
-    "Sign": _sign,
+    "ConstantOfShape": constant_of_shape,
+    "Where": where,
+    "IsNaN": is_nan,
+    "Sign": sign,
     "Less": functools.partial(_order, False),
     "Greater": functools.partial(_order, True),
     "Flatten": _flatten,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.lowering import attributes as attrs
-from torch_onnx_legacy.lowering import before_opset_9, dims, equivalents, runtime_faults
+from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, legalizing, runtime_faults
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
@@ -40,9 +40,22 @@ class Builder:
         self.scope = Scope()
         self.holders: dict[Dim, tuple[Value, int]] = {}
         """For each dynamic size, the first tensor that has it, and on which axis."""
+        self.rewriting: list[Hashable] = []
+        """The nodes for which another form is being built, outermost first."""
+        self.near_quotients: set[Value] = set()
+        """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
         self._reserved: list[str] = []
         self._reusable: dict[Hashable, Any] = {}
         self._serials = itertools.count()
+
+    def has(self, op_type: str) -> bool:
+        """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
+        return schema_at(op_type, self.opset) is not None and self.options.permits(op_type)
+
+    def folds(self, values: Sequence[Value | None]) -> bool:
+        """Whether what is computed from these values becomes a weight."""
+        is_wanted = self.options.do_constant_folding and not self.options.weights_are_inputs
+        return is_wanted and all(map(eager_folding.is_foldable, values))
 
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         """Add a node and return its output, or a tuple of them if `outputs` is more than one.
@@ -134,9 +147,9 @@ class Builder:
         value._shape = tuple(sizes)
         return value
 
-    def unfolded(self, op_type: str, *inputs: Value) -> Value:
+    def unfolded(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         """A node that is neither folded nor shared."""
-        return self._legal(op_type, schema_at(op_type, self.opset, self.options.target), inputs, {}, 1)[0]
+        return self._legal(op_type, schema_at(op_type, self.opset, self.options.target), inputs, attributes, 1)[0]
 
     @contextlib.contextmanager
     def trial(self, opset: int) -> Iterator[None]:
@@ -172,7 +185,8 @@ class Builder:
 
     def _place(self, tensor: torch.Tensor) -> ir.Value:
         self.check_dtype(tensor.dtype)
-        if tensor.numel() > _SPELL_OUT_LIMIT and (compact := _without_repeats(tensor)).numel() < tensor.numel():
+        may_expand = tensor.numel() > _SPELL_OUT_LIMIT and runtime_faults.may_expand_constant(self)
+        if may_expand and (compact := _without_repeats(tensor)).numel() < tensor.numel():
             return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
         weight = Weight.of(tensor, is_constant=True)
         digest = hashlib.blake2b()
@@ -232,33 +246,23 @@ class Builder:
             return [adapted]
         if (respelled := runtime_faults.avoid(self, op_type, inputs, attributes)) is not None:
             return [respelled]
+        if self.near_quotients and _rounds_to_whole(op_type, attributes) and inputs[0] in self.near_quotients:
+            refuse("It rounds a quotient, which without Div can fall on the wrong side of a whole number. Allow Div.")
         dtypes = tuple(None if x is None else x.dtype for x in inputs)
         binding = bind(op_type, self.opset, self.options.target, dtypes, tuple(attributes)) if schema else None
-        if schema and binding and not binding.gaps:
+        if schema and binding and not binding.gaps and self.options.permits(op_type):
             return self._emit(schema, binding, inputs, attributes, count)
-        for dtype in filter(None, dtypes):
-            self.check_dtype(dtype)
-        rewrite = equivalents.REWRITES.get(op_type)
-        if rewrite is not None and (result := rewrite(self, *inputs, **attributes)) is not None:
-            return [result] if isinstance(result, Value) else result
-        if schema is None or binding is None:
-            refuse(f"ONNX has no {op_type} operator at this opset.")
-        wider = equivalents.wider_dtypes(schema, binding)
-        widened = [self._cast(x, wider.get(schema.input_variable(index))) for index, x in enumerate(inputs)]
-        results = self.node(op_type, widened, attributes, count)
-        variables = map(schema.output_variable, range(count))
-        return [self._cast(x, binding.dtypes[v] if v in wider else None) for x, v in zip(results, variables)]
-
-    def _cast(self, x: Any, dtype: torch.dtype | None) -> Any:
-        return x if x is None or dtype is None else self.node("Cast", [x], {"to": int(TO_ONNX[dtype])}, 1)[0]
+        return legalizing.rewrite(self, op_type, schema, binding, Call(inputs, attributes, count))
 
     def _emit(
         self, schema: Schema, binding: Binding, inputs: Sequence[Any], attributes: dict[str, Any], count: int
     ) -> list[Value]:
         op_type, ir_attributes = schema.op_type, attrs.to_ir(attributes)
         dtypes = [_output_dtype(schema, binding, attributes, inputs, index) for index in range(count)]
-        for dtype in dtypes:
+        for index, dtype in enumerate(dtypes):
             self.check_dtype(dtype)
+            if dtype in schema.ruled_out[schema.output_variable(index)] and self.options.target:
+                refuse(f"{self.options.target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
         shapes = infer_shapes(schema, Call(inputs, attributes, count), lambda: ir_attributes)
         node = ir.Node(
             "", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, num_outputs=count
@@ -277,8 +281,16 @@ class Builder:
                 self.assume_shape(value, shape)
                 if origin <= Origin.PARAMETER and dims.is_static(value.shape):  # A pass may fold it into a weight.
                     handle.meta["type"] = dtype, value.shape
+        if self.near_quotients and op_type in ("Abs", "Neg") and inputs[0] in self.near_quotients:
+            self.near_quotients.add(results[0])
         results[0].contents = _contents(op_type, inputs, attributes, results[0])
         return results
+
+
+def _rounds_to_whole(op_type: str, attributes: dict[str, Any]) -> bool:
+    if op_type == "Cast":
+        return not FROM_ONNX[attributes["to"]].is_floating_point
+    return op_type in ("Floor", "Ceil", "Round")
 
 
 def _holds_floats(value: Any, dtype: torch.dtype | None) -> bool:

@@ -7,14 +7,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.schemas import Binding, Schema
+from torch_onnx_legacy.lowering.schemas import Schema
 from torch_onnx_legacy.lowering.values import Value
-from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, dtype_name
+from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.context import GraphContext
@@ -42,28 +41,12 @@ _WIDER: dict[torch.dtype, Sequence[torch.dtype]] = {
 }
 
 
-def wider_dtypes(schema: Schema, binding: Binding) -> dict[str, torch.dtype]:
-    """For each type variable with a gap, a dtype in which the node runs and gives the same result."""
-    wider = {}
-    for variable in binding.gaps:
-        dtype = binding.dtypes[variable]
-        options = [option for option in _WIDER.get(dtype, ()) if option in schema.runnable[variable]]
-        if not dtype.is_floating_point and schema.op_type not in _SELECTING:
-            options = [option for option in options if schema.op_type in _WRAPPING and not option.is_floating_point]
-        if not options:
-            _refuse_dtype(schema, variable, dtype)
-        wider[variable] = options[0]
-    return wider
-
-
-def _refuse_dtype(schema: Schema, variable: str, dtype: torch.dtype) -> NoReturn:
-    kind = dtype_name(dtype)
-    if dtype in schema.allowed[variable]:
-        problem = f"ONNX Runtime has no {kind} kernel for {schema.op_type}"
-    else:
-        problem = f"{schema.op_type} takes no {kind} tensors at this opset"
-    advice = "Export model.float() with float32 inputs." if dtype.is_floating_point else "Cast to float32 first."
-    refuse(f"{problem}, and no other type gives the same result. {advice}")
+def wider_dtype(schema: Schema, variable: str, dtype: torch.dtype) -> torch.dtype | None:
+    """A dtype in which the node runs and gives the same result."""
+    options = [option for option in _WIDER.get(dtype, ()) if option in schema.runnable[variable]]
+    if not dtype.is_floating_point and schema.op_type not in _SELECTING:
+        options = [option for option in options if schema.op_type in _WRAPPING and not option.is_floating_point]
+    return options[0] if options else None
 
 
 def _rewrite(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -145,7 +128,7 @@ def _range(g: "GraphContext", start: Value, end: Value, step: Value) -> Value | 
 
 @_rewrite("Round")
 def _round(g: "GraphContext", x: Value) -> Value | None:
-    if g.opset >= 11:
+    if g.has("Round"):
         return None
     below = g.op("Floor", x)
     fraction, is_odd = x - below, g.op("Floor", below / 2) * 2 < below
@@ -161,7 +144,7 @@ def quotient(g: "GraphContext", a: Value, b: Value) -> Value:
 
 @_rewrite("Mod")
 def _mod(g: "GraphContext", a: Value, b: Value, fmod: int = 0) -> Value | None:
-    if g.opset >= 10:
+    if g.has("Mod"):
         return None
     if a.is_floating:
         return None if a.dtype == torch.float64 else _float_mod(g, a, b)

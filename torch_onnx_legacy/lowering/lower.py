@@ -17,13 +17,14 @@ from torch_onnx_legacy.lowering.dispatch import lower_call
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
-from torch_onnx_legacy.lowering.refusal import Refusal
+from torch_onnx_legacy.lowering.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.options import Options, supported_opsets
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.decomposition import Decompose
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Var, substitute, variables
+from torch_onnx_legacy.tensors.dtypes import dtype_name
 
 
 @dataclasses.dataclass
@@ -126,6 +127,8 @@ class _Lowering:
         g, outputs, taken = self.g, [], set()
         for edge in inputs:
             g.check_dtype(edge.value.dtype)
+            if (target := g.options.target) and (kind := dtype_name(edge.value.dtype)) in target.missing_dtypes:
+                refuse(f"An input is {kind}, which {target.name} lacks. Give the example another dtype.")
         for result in substitute(self.graph.outputs, self._value):
             edge = edges.leave(g, result)
             if (handle := g.handle(edge.value)).producer() is None or handle in taken:

@@ -6,6 +6,11 @@ from typing import Any
 from torch_onnx_legacy.lowering.values import Value
 
 
+def may_expand_constant(g: Any) -> bool:
+    """Whether a constant that repeats can be stored once and expanded in the file."""
+    return g.options.permits("Expand" if g.opset >= 8 else "Tile") and "constant-operands" not in g.options.faults
+
+
 def avoid(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Value | None:
     """The node's output, built in another way. None if the node can stay as it is."""
     # After DequantizeLinear it quantizes a bias vector, with a Round node that opset 10 does not have.

@@ -26,6 +26,8 @@ class Schema:
     allowed: dict[str, frozenset[torch.dtype]]
     runnable: dict[str, frozenset[torch.dtype]]
     """The allowed dtypes for which the runtime has a kernel."""
+    ruled_out: dict[str, frozenset[torch.dtype]]
+    """The allowed dtypes that the target lacks."""
 
     def input_variable(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)]
@@ -62,13 +64,15 @@ def schema_at(op_type: str, opset: int, target: Profile | None = None) -> Schema
     }
     kinds.update({constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints})
     allowed = {name: _dtypes(strings) for name, strings in kinds.items()}
-    profiles = [_current_runtime(), *filter(None, [target])]
-    runnable = {}
-    for name, dtypes in allowed.items():
-        missing = {kind for profile in profiles for kind in profile.lacking(op_type, schema.since_version, name)}
-        runnable[name] = frozenset(dtype for dtype in dtypes if dtype_name(dtype) not in missing)
+    ruled_out = {name: _lacking(target, schema, name) for name in kinds}
+    runnable = {name: allowed[name] - ruled_out[name] - _lacking(_current_runtime(), schema, name) for name in kinds}
     inputs, outputs = (tuple(parameter.type_str for parameter in side) for side in (schema.inputs, schema.outputs))
-    return Schema(op_type, schema, inputs, outputs, allowed, runnable)
+    return Schema(op_type, schema, inputs, outputs, allowed, runnable, ruled_out)
+
+
+def _lacking(profile: Profile | None, schema: onnx.defs.OpSchema, variable: str) -> frozenset[torch.dtype]:
+    names = profile.lacking(schema.name, schema.since_version, variable) if profile else ()
+    return frozenset(dtype for dtype in TO_ONNX if dtype_name(dtype) in names)
 
 
 def _dtypes(type_strings: Sequence[str]) -> frozenset[torch.dtype]:

@@ -160,7 +160,7 @@ class VersionedBuilder(ScalarBuilder):
         """The int64 vector from 0 to `count` - 1."""
         if isinstance(count, int):
             return self.constant(torch.arange(max(count, 0)))
-        if self.opset >= 11:
+        if self.has("Range") or (self.has("CumSum") and self.has("ConstantOfShape")):
             result = self.op("Range", 0, count, 1)
         else:
             result = self.reshape(self.op("NonZero", self.full([dims.maximum(count, 0)], True, torch.bool)), [-1])
@@ -211,9 +211,9 @@ class VersionedBuilder(ScalarBuilder):
             return self.op("Slice", x, [start], ends, [axis], None if step == 1 else [step])
         if step == 1 and dims.is_static((start, end)):
             return self.op("Slice", x, starts_i=[start], ends_i=[end], axes_i=[axis])
-        return self.op("Gather", x, self._slice_positions(size, start, end, step), axis_i=axis)
+        return self.op("Gather", x, self.slice_positions(size, start, end, step), axis_i=axis)
 
-    def _slice_positions(self, size: Size, start: Size, end: Size, step: Size) -> Value:
+    def slice_positions(self, size: Size, start: Size, end: Size, step: Size) -> Value:
         backward = isinstance(step, int) and step < 0
         low, high = (-1, size - 1) if backward else (0, size)
 
@@ -282,12 +282,12 @@ class VersionedBuilder(ScalarBuilder):
         fits_attributes = dims.is_static(pads) and x.is_floating and _fits_float32(element)
         if self.opset < _INPUTS_SINCE["Pad"] and not fits_attributes:
             for axis, amounts in enumerate(zip(before, after)):
-                x = x if amounts == (0, 0) else self._pad_axis(x, axis, *amounts, mode, element)
+                x = x if amounts == (0, 0) else self.pad_axis(x, axis, *amounts, mode, element)
             return x
         is_zero = element.const is not None and element.const.item() == 0
         return self._versioned("Pad", x, {"pads_i": pads, "value_f": None if is_zero else element}, mode_s=mode)
 
-    def _pad_axis(self, x: Value, axis: int, before: Size, after: Size, mode: str, element: Value) -> Value:
+    def pad_axis(self, x: Value, axis: int, before: Size, after: Size, mode: str, element: Value) -> Value:
         if mode == "constant":
             shapes = ([*x.shape[:axis], amount, *x.shape[axis + 1 :]] for amount in (before, after))
             head, tail = (self.full(shape, element, x.dtype) for shape in shapes)

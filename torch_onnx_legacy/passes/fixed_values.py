@@ -14,6 +14,8 @@ _ANY_CONSTANT_SINCE = 9  # Before it, a Constant node holds only floats and ever
 
 def place_constants(graph: ir.Graph, options: Options) -> None:
     """Constant nodes, before their first use. Only weights may become inputs, so beside those all constants do."""
+    if not options.permits("Constant"):
+        return
     made: dict[ir.Value, ir.Value] = {}
     for node in list(graph):
         for index, value in enumerate(node.inputs):
@@ -40,7 +42,7 @@ def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, 
         assert weight is not None
         value.name = name = names.unique(value.meta.get("name", "constant"))
         placed[name] = value
-        if options.weights_are_inputs or options.opset < _ANY_CONSTANT_SINCE:
+        if (options.weights_are_inputs and not weight.is_constant) or options.opset < _ANY_CONSTANT_SINCE:
             value.type, value.shape = ir.TensorType(weight.dtype), weight.shape
             graph.inputs.append(value)
         if options.export_params or weight.is_constant:

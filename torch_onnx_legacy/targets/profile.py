@@ -32,6 +32,8 @@ class Profile:
 
     def lacking(self, op_type: str, version: int, variable: str) -> frozenset[str]:
         """The dtypes that a type variable of this version of an operator cannot take."""
+        if variable == "tensor(int64)":  # Sizes and axes, which ONNX has in no other type.
+            return frozenset()
         return self.missing_dtypes | self.missing_kernels.get((op_type, version, variable), frozenset())
 
     @property
