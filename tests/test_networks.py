@@ -66,7 +66,6 @@ def test_output_shapes_have_the_inputs_labels():
     assert shapes == [["batch", "length", 32], ["batch", 32]]
 
 
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.FrozenValueWarning")  # The cache branches on being empty.
 def test_caches_and_output_classes_go_in_and_come_out():
     model = gpt2().eval()
 

@@ -12,6 +12,7 @@ from torch import nn
 from tests.harness import assert_matches_eager, export, op_types
 from torch_onnx_legacy import FrozenValueError, FrozenValueWarning
 
+aten = torch.ops.aten
 SIZES = [torch.randn(2, length) for length in (7, 90, 3)]
 
 
@@ -30,6 +31,8 @@ def checks_its_input(x):
     torch._check(x.shape[1] != 50)
     if x.shape[1] > 500:
         warnings.warn("this will be slow", stacklevel=1)
+    message = f"got {x.shape}"
+    torch._assert(x.shape[1] > 0, message)
     training = False
     if x.shape[1] > 5 and training:
         x = x * 2
@@ -59,7 +62,8 @@ def checks_its_input(x):
         lambda x: (torch.tensor([[x.shape[1] * 0.7], [1]]), torch.as_tensor(x.shape), x.new_tensor(x.shape[1])),
         lambda x: (x.roll(x.shape[1] // 2, 1), x.unfold(1, x.shape[1] - 1, 1), F.max_pool1d(x, x.size(1))),
         lambda x: (torch.full(x.shape, True), (x > 0) & True, torch.where(x > 0, False, x)),
-        lambda x: x.view(torch.ops.aten.sym_size.int(x, 1), -1) / torch.ops.aten.sym_numel.default(x),
+        lambda x: aten.view.default(x, [aten.sym_size.int(x, 1), -1]) / aten.sym_numel(x),
+        lambda x: aten.leaky_relu(aten.slice(x, 1, end=x.shape[1] // 2), 1 / x.shape[1]),
         counts_up,
         checks_its_input,
     ],
@@ -173,7 +177,7 @@ def test_reading_weights_and_printing_are_silent(capsys):
             self.register_buffer("gate", torch.tensor(0.5))
 
         def forward(self, x):
-            print(x, f"{x.shape[1]:3d} {x.mean().item():.2f}")
+            print(x, x.shape, f"{x.shape[1]:3d} {x.mean().item():.2f}")
             return x * self.gate.item() if self.gate > 0 else x
 
     with warnings.catch_warnings():

@@ -13,16 +13,22 @@ _ENDS_OPERAND = ("STORE", "DELETE", "POP_TOP", "RETURN", "YIELD", "FOR_ITER", "J
 _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CACHE")
 
 
-# Their branches on sizes are shortcuts to the same result.
-_SAME_EITHER_WAY = {("torch.nn.functional", "local_response_norm")}
+# Libraries' shortcuts for special sizes, by module and function: a condition's text, and the outcome that takes the
+# general path, which is right at those sizes too.
+_SHORTCUTS: dict[tuple[Any, str], dict[str, bool]] = {
+    ("torch.nn.functional", "local_response_norm"): {"numel() == 0": False},
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {"q_length == 1": False},
+    ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
+}
 _WARNS = re.compile(r"(warnings\.warn|print|log(ger|ging)?\.(debug|info|warn|warning|warning_once|error))\(")
 
 
-def is_harmless(frame: FrameType) -> bool:
+def is_harmless(frame: FrameType, outcome: bool) -> bool:
     """True for a check whose other outcome only raises, and for a condition that its other operands decide."""
     if _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame):
         return True
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SAME_EITHER_WAY or _only_warns(frame)
+    shortcuts = _SHORTCUTS.get((frame.f_globals.get("__name__"), frame.f_code.co_name), {})
+    return any(start in _line(frame) and outcome == general for start, general in shortcuts.items()) or _only_warns(frame)
 
 
 def feeds_only_a_check(frame: FrameType) -> bool:
@@ -30,12 +36,19 @@ def feeds_only_a_check(frame: FrameType) -> bool:
     return _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, (*_CONVERSIONS, "LOAD_", "COMPARE_OP"))
 
 
+def only_shows(frame: FrameType) -> bool:
+    """True where a value is read only to become text, as a `torch.Size` is in an f-string or in `print`."""
+    instructions, positions = _instructions(frame.f_code)
+    current = instructions[positions[max(start for start in positions if start <= frame.f_lasti)]]
+    return current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(_WARNS.match(_line(frame)))
+
+
 def _line(frame: FrameType) -> str:
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
 
 def _asserts(frame: FrameType) -> bool:
-    return _line(frame).startswith(("assert ", "assert("))
+    return _line(frame).startswith(("assert ", "assert(", "torch._assert(", "_assert("))
 
 
 @functools.lru_cache(maxsize=256)

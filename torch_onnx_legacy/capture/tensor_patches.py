@@ -29,16 +29,18 @@ def _untraced(recorder: Recorder, original: _Method, x: Any, *args: Any, **kwarg
 
 
 def _convert(convert: _Method, recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tensor) -> Any:
-    recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, by_parser=convert is operator.index)
+    if not branches.only_shows(frame):
+        recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, by_parser=convert is operator.index)
     number = recorder.number(x)
     return _untraced(recorder, original, x) if number is None else convert(number)
 
 
 def _bool(recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tensor) -> bool:
-    if not branches.is_harmless(frame):
-        recorder.freeze(Frozen.BRANCH, recorder.arg(x), frame)
     number = recorder.number(x)
-    return _untraced(recorder, original, x) if number is None else bool(number)
+    outcome = _untraced(recorder, original, x) if number is None else bool(number)
+    if not branches.is_harmless(frame, outcome):
+        recorder.freeze(Frozen.BRANCH, recorder.arg(x), frame)
+    return outcome
 
 
 def _item(recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tensor) -> Any:
@@ -63,11 +65,12 @@ def _read(recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tens
 
 def _compare(recorder: Recorder, frame: FrameType, original: _Method, *args: Any, **kwargs: Any) -> Any:
     """`equal` and its like return a Python bool, with no node in the trace."""
-    if not branches.is_harmless(frame):
+    with recorder.paused():
+        outcome = original(*args, **kwargs)
+    if not branches.is_harmless(frame, outcome):
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
         recorder.freeze(Frozen.BRANCH, [recorder.arg(tensor) for tensor in tensors], frame)
-    with recorder.paused():
-        return original(*args, **kwargs)
+    return outcome
 
 
 def _show(recorder: Recorder, frame: FrameType, original: _Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
@@ -146,10 +149,6 @@ def _from_list(recorder: Recorder, frame: FrameType, original: _Method, *args: A
     return stacked(data)
 
 
-def _call_method(name: str, recorder: Recorder, frame: FrameType, original: _Method, x: Any, *args: Any) -> Any:
-    return getattr(x, name)(*args)
-
-
 def _sum_to_size(recorder: Recorder, frame: FrameType, original: _Method, x: Any, *args: Any, **kwargs: Any) -> Any:
     return original(torch.ops.aten.alias(x), *args, **kwargs)
 
@@ -226,8 +225,5 @@ def patch_tensors(undo: ExitStack) -> None:
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _compare))
     for name in ("tensor", "as_tensor"):
         set_attribute(undo, torch, name, _intercept(getattr(torch, name), _from_list))
-    aten = torch.ops.aten  # Graphs from torch.export ask these for sizes, which the tracer would not follow.
-    for query, method in ((aten.sym_size.int, "size"), (aten.size.int, "size"), (aten.sym_numel.default, "numel")):
-        set_attribute(undo, query, "_op", _intercept(query._op, functools.partial(_call_method, method)))
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     set_attribute(undo, torch.Tensor, "data", _data_property())

@@ -11,6 +11,7 @@ import torch
 
 from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
+from torch_onnx_legacy.capture.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
@@ -83,6 +84,7 @@ def trace(
         )
         patch_torch(undo)
         patch_tensors(undo)
+        patch_operator_calls(undo)
         try:
             run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
         except ExportError:
