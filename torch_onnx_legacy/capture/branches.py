@@ -17,7 +17,12 @@ _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CA
 # general path, which is right at those sizes too.
 _SHORTCUTS: dict[tuple[Any, str], dict[str, bool]] = {
     ("torch.nn.functional", "local_response_norm"): {"numel() == 0": False},
-    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {"q_length == 1": False},
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {
+        "q_length == 1": False,
+        "q_length > 1": True,
+    },
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
+    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
     ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
 }
 _WARNS = re.compile(r"(warnings\.warn|print|log(ger|ging)?\.(debug|info|warn|warning|warning_once|error))\(")
@@ -28,7 +33,9 @@ def is_harmless(frame: FrameType, outcome: bool) -> bool:
     if _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS) or _decided_elsewhere(frame):
         return True
     shortcuts = _SHORTCUTS.get((frame.f_globals.get("__name__"), frame.f_code.co_name), {})
-    return any(start in _line(frame) and outcome == general for start, general in shortcuts.items()) or _only_warns(frame)
+    return any(start in _line(frame) and outcome == general for start, general in shortcuts.items()) or _only_warns(
+        frame
+    )
 
 
 def feeds_only_a_check(frame: FrameType) -> bool:
@@ -40,7 +47,9 @@ def only_shows(frame: FrameType) -> bool:
     """True where a value is read only to become text, as a `torch.Size` is in an f-string or in `print`."""
     instructions, positions = _instructions(frame.f_code)
     current = instructions[positions[max(start for start in positions if start <= frame.f_lasti)]]
-    return current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(_WARNS.match(_line(frame)))
+    return (
+        current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(_WARNS.match(_line(frame)))
+    )
 
 
 def _line(frame: FrameType) -> str:

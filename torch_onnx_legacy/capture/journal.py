@@ -67,9 +67,9 @@ class WriteJournal(TorchDispatchMode):
         if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
             # The tracer skips some operators, such as `convolution`, and records those that they call.
             with tracer_allowed():
-                result = func(*args, **(kwargs or {}))
+                result = func._op(*args, **(kwargs or {}))
         else:
-            result = func(*args, **kwargs) if kwargs else func(*args)
+            result = func._op(*args, **kwargs) if kwargs else func._op(*args)
         if allocates and type(result) is torch.Tensor and result.layout == torch.strided:
             self._settled.add(_address(result))
         return result
