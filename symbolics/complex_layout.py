@@ -52,7 +52,7 @@ def _joining(name: str, positions: tuple[int, ...], g: GraphContext, *args: Any)
 
 
 def _writing(name: str, position: int, g: GraphContext, x: Operand, *args: Any) -> Operand:
-    """The argument at `position` is written into `x`, and takes its dtype."""
+    # The argument at `position` is written into `x`, and takes its dtype.
     rest = [convert(g, arg, x.dtype) if index == position else arg for index, arg in enumerate(args, 1)]
     return on_parts(name, g, x, *rest) if isinstance(x, Complex) else g.call(name, x, *rest)
 

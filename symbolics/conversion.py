@@ -17,7 +17,7 @@ def identity(g: GraphContext, x: Value) -> Value:
 
 @symbolic("aten::to", "aten::_to_copy")
 def to(g: GraphContext, x: Any, *options: Any, dtype: torch.dtype | None = None, **_: Any) -> Value:
-    """The overloads differ in where the dtype stands, or the tensor to take it from."""
+    # The overloads differ in where the dtype stands, or the tensor to take it from.
     given = (option.dtype if isinstance(option, Value) else option for option in options)
     return g.cast(x, dtype or next((option for option in given if isinstance(option, torch.dtype)), None))
 

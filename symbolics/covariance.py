@@ -1,5 +1,6 @@
 """Covariance and correlation matrices."""
 
+from torch_onnx_legacy.lowering.promotion import result_type
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 
@@ -7,6 +8,7 @@ from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, sym
 def cov(
     g: GraphContext, x: Value, *, correction: int = 1, fweights: Value | None = None, aweights: Value | None = None
 ) -> Value:
+    x = x if aweights is None else g.cast(x, result_type([x, aweights]))
     rows = g.unsqueeze(x, range(2 - x.rank))
     counts, trust = (
         g.full(rows.shape[1:], 1, x.dtype) if w is None else g.cast(w, x.dtype) for w in (fweights, aweights)

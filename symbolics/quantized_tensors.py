@@ -119,7 +119,7 @@ def _onto(g: GraphContext, y: Value, scale: Any, zero_point: Any, like: Quantize
 
 
 def _bounded(name: str, low: float, g: GraphContext, x: Quantized) -> Quantized:
-    """Onto the grid that spans the function's range, from `low` to 1."""
+    # Onto the grid that spans the function's range, from `low` to 1.
     zero_point = (128 if low else 0) + (0 if x.integers.dtype == torch.uint8 else -128)
     return _onto(g, g.call(f"aten::{name}", g.dequantize(x)), (1 - low) / 256, zero_point, x)
 
@@ -129,7 +129,7 @@ for _name, _low in {"sigmoid": 0, "hardsigmoid": 0, "tanh": -1}.items():
 
 
 def _given_grid(name: str, place: int | None, relu: bool, g: GraphContext, x: Quantized, *args: Any) -> Quantized:
-    """The result's scale and zero point stand at `place` among `args`, or last."""
+    # The result's scale and zero point stand at `place` among `args`, or last.
     place = len(args) - 2 if place is None else place
     others = [g.dequantize(arg) for arg in (*args[:place], *args[place + 2 :])]
     return _onto(

@@ -111,7 +111,7 @@ def meshgrid(g: GraphContext, vectors: list[Value], *, indexing: str | None = "i
 
 
 def at_least_rank(rank: int, g: GraphContext, x: Any) -> Any:
-    """`torch.atleast_2d` and its like, for a tensor or a list of them."""
+    # `torch.atleast_2d` and its like, for a tensor or a list of them.
     if isinstance(x, list):
         return [at_least_rank(rank, g, item) for item in x]
     if rank == 3 and x.rank < 3:

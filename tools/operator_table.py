@@ -25,6 +25,7 @@ _SECTIONS = {
     "quantized": "`quantized::`",
     "quantized_decomposed": "`quantized_decomposed::`",
 }
+_OUR_OWN = ("assign", "put", "positions", "narrow_scatter")  # Made when writes through views are resolved.
 
 
 def measure() -> dict[str, int]:
@@ -59,7 +60,7 @@ def render() -> str:
     for namespace, title in _SECTIONS.items():
         rows: dict[tuple[int, str], list[str]] = {}
         for name in catalog.operators():
-            if name.startswith(f"{namespace}::"):
+            if name.startswith(f"{namespace}::") and name.partition("::")[2] not in _OUR_OWN:
                 key = catalog.lowest_opset(name), catalog.limits(name).replace("|", "\|")
                 rows.setdefault(key, []).append(f"`{name.partition('::')[2]}`")
         lines += ["", f"## {title}", "", "| Operators | From opset | Limits |", "|---|---|---|"]
