@@ -1,8 +1,10 @@
 """Arithmetic on sizes means what it means in eager Python, and what Python freezes is reported."""
 
+import copy
 import math
 import re
 import warnings
+from collections.abc import Iterable
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.harness import assert_matches_eager, export, op_types
-from torch_onnx_legacy import FrozenValueError, FrozenValueWarning
+from torch_onnx_legacy import CaptureError, FrozenValueError, FrozenValueWarning
 
 aten = torch.ops.aten
 SIZES = [torch.randn(2, length) for length in (7, 90, 3)]
@@ -64,6 +66,11 @@ def checks_its_input(x):
         lambda x: (torch.full(x.shape, True), (x > 0) & True, torch.where(x > 0, False, x)),
         lambda x: aten.view.default(x, [aten.sym_size.int(x, 1), -1]) / aten.sym_numel(x),
         lambda x: aten.leaky_relu(aten.slice(x, 1, end=x.shape[1] // 2), 1 / x.shape[1]),
+        lambda x: x[:, max(x.shape[1] - 5, 0) : min(x.shape[1], 8, 20)] * max(x.shape),
+        lambda x: x * 2 if isinstance(x.shape[1], int) and not isinstance(x.shape[1], Iterable) else x,
+        lambda x: x * x.shape[1] ** -1 + divmod(x.shape[1], 4)[1] + divmod(100, x.shape[1])[0],
+        lambda x: (x.new(x.shape[1], 7).fill_(1), x.new().resize_as_(x).zero_(), x.clone().resize_(x.shape[1] - 1)),
+        lambda x: (copy.deepcopy(x).add_(1), copy.copy(x)),
         counts_up,
         checks_its_input,
     ],
@@ -116,10 +123,11 @@ def branches_around_a_check(x):
         (lambda x: sum(x[:, i] for i in range(x.shape[1])), "range"),
         (lambda x: sum(column for column in x.T), "for column in"),
         (lambda x: x * torch.Tensor([x.shape[1], 1])[0], "torch.Tensor"),
-        (lambda x: x * max(x.shape), "max(x.shape)"),
+        (lambda x: x * (x.shape[1] in {7, 8}), "in {7, 8}"),
+        (lambda x: x * {7: 2, 9: 3}[x.shape[1]] * x.shape[1].bit_length(), "{7: 2, 9: 3}"),
         (lambda x: x.squeeze(), "squeeze"),
         (branches_around_a_check, "if x.shape[1] > 5:"),
-        (lambda x: x.T.roll(x.shape[1] - 6, 1), "roll"),
+        (lambda x: F.max_pool1d(x, x.shape[1] - 6), "max_pool1d"),
         (branches, "if x.shape[1] > 5:"),
     ],
 )
@@ -130,6 +138,12 @@ def test_a_frozen_dynamic_size_warns_once_with_the_line(model, line):
     assert re.search(rf"test_sizes.py:\d+ .*{re.escape(line)}", str(warning.message))
     assert "axis 1 ('x0_1') of 'x0'" in str(warning.message)
     assert_matches_eager(model, SIZES[0])  # With static axes it is right, and silent.
+
+
+def test_a_list_of_indices_that_the_tracer_would_misread_is_refused():
+    with pytest.raises(CaptureError, match=r"Write x\[torch.tensor"):
+        export(lambda x: x[[0, x.shape[0] - 1]], SIZES[0])
+    assert "min" not in globals()
 
 
 def test_freezing_a_static_axis_is_silent():

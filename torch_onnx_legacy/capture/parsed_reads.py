@@ -11,6 +11,7 @@ from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Var, variables
 
 _CONVERSIONS = (numbers.ITEM, numbers.NUMBER_OPERATORS["trunc"])
+_TAKE_BARE = ("kernel_size", "stride", "padding", "dilation", "output_size", "shifts")
 
 
 def settle(graph: Graph, reads: Collection[Node]) -> None:
@@ -44,7 +45,11 @@ def _adopts(node: Node, read: Node) -> bool:
     def repeats(arg: Any) -> bool:
         return isinstance(arg, list) and bool(arg) and all(type(item) is int and item == number.number for item in arg)
 
-    places = [position for position, arg in enumerate(node.args) if repeats(arg)]
+    places = [
+        position
+        for position, (p, arg) in enumerate(zip(node.operator.parameters, node.args))
+        if p.name in _TAKE_BARE and repeats(arg)
+    ]
     if len(places) == 1:
         node.args[places[0]] = [number] * len(node.args[places[0]])
     return len(places) == 1

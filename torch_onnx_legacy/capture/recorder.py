@@ -132,6 +132,16 @@ class Recorder:
         with tracer_allowed():
             self.freeze(Frozen.NUMBER, self.arg(tensor), frame, by_parser=True)
 
+    def has_just_read_a_number(self) -> bool:
+        """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
+        with self.paused():
+            nodes = self.reader.graph.nodes[-16:]
+        lines = [node.stack.partition("\n")[0] for node in nodes]
+        return any(
+            node in self._parsed and line == lines[-1] and arithmetic.example(node.args[0]) is not None
+            for node, line in zip(nodes, lines)
+        )
+
     def finish(self) -> None:
         with self.paused():
             parsed_reads.settle(self.reader.graph, self._parsed)

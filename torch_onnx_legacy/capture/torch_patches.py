@@ -11,13 +11,16 @@ import torch.onnx
 from torch import nn
 
 from torch_onnx_legacy.capture.layer_patches import patch_layers
+from torch_onnx_legacy.capture.number_methods import shadow_builtins
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.recorder import active, in_tracing_thread
 from torch_onnx_legacy.source.graph import Scope
 
+_LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
+
 
 def patch_torch(undo: ExitStack) -> None:
-    set_attribute(undo, nn.Module, "_slow_forward", _forward_in_scope)
+    set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
     _inline_functions(undo)
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
     patch_layers(undo)
@@ -28,14 +31,24 @@ def patch_torch(undo: ExitStack) -> None:
     # The recorder reports the reads that matter; the tracer would warn of all.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
     warnings.filterwarnings("ignore", message="To copy construct from a tensor")
+    warnings.filterwarnings("always", message=_LIST_AS_TUPLE)
+    warnings.showwarning = functools.partial(_watch_indexing, warnings.showwarning)
 
 
-def _forward_in_scope(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _watch_indexing(show: Callable[..., None], message: Any, *args: Any, **kwargs: Any) -> None:
+    """PyTorch takes a list that holds a tensor for a tuple of indices, and only this warning tells that it did."""
+    if str(message).startswith(_LIST_AS_TUPLE) and (recorder := active()) and recorder.has_just_read_a_number():
+        raise TypeError("while tracing, x[[..., size]] is read as x[..., size]. Write x[torch.tensor([..., size])]")
+    show(message, *args, **kwargs)
+
+
+def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := active()) is None:
         return module.forward(*args, **kwargs)
     paths = recorder.state.paths
     if id(module) not in paths:
         recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
+    shadow_builtins(undo, type(module).forward)
     outer = recorder.reader.scope
     recorder.switch_scope(Scope(paths[id(module)], outer))
     try:

@@ -11,12 +11,14 @@ import torch
 
 from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
+from torch_onnx_legacy.capture.number_methods import add_number_methods, shadow_builtins
 from torch_onnx_legacy.capture.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.torch_patches import patch_torch
+from torch_onnx_legacy.capture.value_reads import record_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Graph, Var, hint_of
@@ -84,6 +86,9 @@ def trace(
         )
         patch_torch(undo)
         patch_tensors(undo)
+        record_reads(undo)
+        add_number_methods(undo)
+        shadow_builtins(undo, model)
         patch_operator_calls(undo)
         try:
             run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))

@@ -1,10 +1,12 @@
 """The user's own line in a recorded Python stack."""
 
+import contextlib
+import copy
 import linecache
 import os
 import re
-import sysconfig
 import threading
+import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ import torch
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (threading.__file__, os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"))
+_PLUMBING = (threading.__file__, contextlib.__file__, warnings.__file__, copy.__file__)
 
 
 class Location(NamedTuple):
