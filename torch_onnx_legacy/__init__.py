@@ -15,6 +15,7 @@ from torch_onnx_legacy.errors import (
     InvalidArgumentError,
     RunError,
     UnsupportedOperatorError,
+    VerificationError,
     WriteError,
 )
 from torch_onnx_legacy.version import __version__
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.registry import symbolic
     from torch_onnx_legacy.options import TrainingMode
     from torch_onnx_legacy.program import ONNXProgram
+    from torch_onnx_legacy.verification.report import VerificationReport
+    from torch_onnx_legacy.verification.verifying import verify
 
 __all__ = [
     "CaptureError",
@@ -37,15 +40,25 @@ __all__ = [
     "RunError",
     "TrainingMode",
     "UnsupportedOperatorError",
+    "VerificationError",
+    "VerificationReport",
     "WriteError",
     "__version__",
     "export",
     "symbolic",
     "symbolic_helper",
+    "verify",
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.
-_HOMES = {"export": "exporter", "symbolic": "lowering.registry", "TrainingMode": "options", "ONNXProgram": "program"}
+_HOMES = {
+    "export": "exporter",
+    "symbolic": "lowering.registry",
+    "TrainingMode": "options",
+    "ONNXProgram": "program",
+    "verify": "verification.verifying",
+    "VerificationReport": "verification.report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,12 @@
 """The errors and warnings that an export raises."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.source.location import Location
+    from torch_onnx_legacy.verification.report import VerificationReport
 
 
 class Finding(NamedTuple):
@@ -51,8 +54,25 @@ class RunError(ExportError):
     """ONNX Runtime is missing, or could not run the program on these arguments."""
 
 
+class VerificationError(ExportError):
+    """The file's results are not eager PyTorch's, so it was not written. `report` has every check."""
+
+    def __init__(self, message: str, report: "VerificationReport | None" = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+ON_WARNING: ContextVar["Callable[[ExportWarning], None] | None"] = ContextVar("on_warning", default=None)
+
+
 class ExportWarning(UserWarning):
     """The base of every warning that this package gives."""
+
+    def __init__(self, *args: object, findings: tuple[Finding, ...] = ()) -> None:
+        super().__init__(*args)
+        self._findings = findings
+        if listener := ON_WARNING.get():  # A report lists a warning even if Python's filters then drop it.
+            listener(self)
 
 
 class FrozenValueWarning(ExportWarning):

@@ -1,7 +1,6 @@
 """`export`: checks its arguments, then takes a model through every stage."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,15 +9,9 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
-from torch_onnx_legacy.assembly import assemble
-from torch_onnx_legacy.capture.decomposition import decompose
-from torch_onnx_legacy.capture.number_inputs import capture
-from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
-from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
 from torch_onnx_legacy.interface import Interface
-from torch_onnx_legacy.lowering.edges import InputSpec
-from torch_onnx_legacy.lowering.lower import lower
 from torch_onnx_legacy.options import (
     Options,
     TrainingMode,
@@ -30,8 +23,8 @@ from torch_onnx_legacy.options import (
     checked_training,
 )
 from torch_onnx_legacy.program import Destination, ONNXProgram
-from torch_onnx_legacy.runtime import Calling
-from torch_onnx_legacy.source.location import format_stack
+from torch_onnx_legacy.verification import sarif
+from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
 
 
 def export(
@@ -56,6 +49,9 @@ def export(
     metadata: Mapping[str, str] | None = None,
     quantization: str = "qdq",
     allow_frozen_values: bool = False,
+    verify: bool | Mapping[str, Any] = False,
+    op_level_debug: bool = False,
+    report: str | os.PathLike[str] | None = None,
 ) -> ONNXProgram:
     """Export a model to ONNX at exactly `opset_version`, or raise an `ExportError` that says what would work.
 
@@ -82,57 +78,45 @@ def export(
             DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
         allow_frozen_values: With True, Python code that reads an input's values gets a warning and not an error.
             The file then holds only for inputs on which that code does what it did on the example.
+        verify: With True, compare the file in ONNX Runtime with eager PyTorch, on the example and at other sizes,
+            and raise `VerificationError` before anything is written. A dict gives options of the function `verify`.
+        op_level_debug: With True, verify, and also find the first operator whose result differs.
+        report: A path to write the unsupported operators, warnings and mismatches to, as SARIF, even on failure.
     """
-    if not callable(model) or isinstance(model, type):
-        raise InvalidArgumentError(f"model must be a module or a function, not {_describe(model)}.")
-    profile = checked_target(target)
-    options = Options(
-        opset=checked_opset(opset_version, profile),
-        target=profile,
-        avoid_ops=checked_avoid_ops(avoid_ops),
-        export_params=bool(export_params),
-        keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
-        do_constant_folding=bool(do_constant_folding),
-        training=checked_training(training),
-        quantization=checked_quantization(quantization),
-        allow_frozen_values=bool(allow_frozen_values),
-        metadata=checked_metadata(metadata),
-    )
-    if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
-        _require_small(model)
-    signature = Signature.of(model)
-    example = example_arguments(signature, args, kwargs)
-    interface = Interface(example.names, example.leaves, input_names, output_names, dynamic_axes)
+    with sarif.reporting(report, f):
+        require_model(model)
+        profile = checked_target(target)
+        options = Options(
+            opset=checked_opset(opset_version, profile),
+            target=profile,
+            avoid_ops=checked_avoid_ops(avoid_ops),
+            export_params=bool(export_params),
+            keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
+            do_constant_folding=bool(do_constant_folding),
+            training=checked_training(training),
+            quantization=checked_quantization(quantization),
+            allow_frozen_values=bool(allow_frozen_values),
+            metadata=checked_metadata(metadata),
+        )
+        if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
+            _require_small(model)
+        signature = Signature.of(model)
+        example = example_arguments(signature, args, kwargs)
+        interface = Interface(example.names, example.leaves, input_names, output_names, dynamic_axes)
+        settings = checked_settings(verify, op_level_debug)
 
-    traced = capture(model, example.leaves, example.structure, options.training)
-    if not traced.results:
-        raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
-    interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
-    traced.results.clear()
-    inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
-    with plain_torch():
-        lowered = lower(traced.graph, inputs, options, decompose, format_stack(sys._getframe(1)))
-        onnx_model, weights = assemble(lowered, inputs, interface.output_names, interface.output_axes, options)
-    for message, category in ((interface.label_warning(), ExportWarning), (lowered.warning, FrozenValueWarning)):
-        if message:
-            warnings.warn(message, category, stacklevel=2)
-
-    input_of = {example.names[position]: spec.name for position, spec in zip(traced.positions, inputs)}
-    steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
-    edges = dict(zip([*input_of.values(), *interface.output_names], [*lowered.inputs, *lowered.outputs]))
-    grids = {name: edge.grid for name, edge in edges.items() if edge.grid is not None}
-    pairs = {name for name, edge in edges.items() if edge.is_complex}
-    calling = Calling(signature, input_of, {**example.constants, **steering}, traced.result_structure, grids, pairs)
-    program = ONNXProgram(onnx_model, weights, calling, bool(defer_weight_export))
-    if verbose:
-        print(program)
-    if f is not None:
-        program.save(f, external_data=external_data)
-    return program
-
-
-def _describe(model: Any) -> str:
-    return f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        conversion = Conversion(model, signature, example, interface, options)
+        program = conversion.program(bool(defer_weight_export))
+        for warning in conversion.warnings():
+            warnings.warn(warning, stacklevel=2)
+        if verbose:
+            print(program)
+        if settings is not None:
+            for warning in verify_conversion(conversion, program, settings, bool(op_level_debug)):
+                warnings.warn(warning, stacklevel=2)
+        if f is not None:
+            program.save(f, external_data=external_data)
+        return program
 
 
 def _require_small(model: Any) -> None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from torch_onnx_legacy.encoding import files, text, writer
 from torch_onnx_legacy.runtime import Calling, Runner
 from torch_onnx_legacy.tensors.weights import Weight
+from torch_onnx_legacy.verification.report import VerificationReport
 
 Destination = str | os.PathLike[str] | IO[bytes]
 
@@ -47,6 +48,8 @@ class ONNXProgram:
         self._weights = weights
         self._calling = calling
         self._defers_weights = defers_weights
+        self.verification: VerificationReport | None = None
+        """The report of `verify=True`, and None without it."""
 
     @functools.cached_property
     def model_proto(self) -> onnx.ModelProto:

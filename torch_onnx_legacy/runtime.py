@@ -1,6 +1,7 @@
 """Runs an exported model in ONNX Runtime on the original model's arguments."""
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
+from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.structure import Structure
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
 from torch_onnx_legacy.tensors.quantization import Grid
@@ -32,74 +34,88 @@ class Calling:
     grids: Mapping[str, Grid]
     """By name, the quantized inputs' and outputs'."""
     complex_outputs: Collection[str]
+    training: TrainingMode
+    unused: Collection[str] = ()
+    """The tensor arguments for which another exporter's file has no input."""
 
-
-class Runner:
-    def __init__(self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling) -> None:
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise RunError("Running a program needs ONNX Runtime: pip install onnxruntime.") from error
-        self._runtime, self._calling = onnxruntime, calling
-        self._dtypes = {value.name: FROM_ONNX[value.dtype or 0] for value in model.graph.inputs}
-        self._weight_inputs = {name: weight for name, weight in weights.items() if name not in model.graph.initializers}
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # Its errors are raised.
-        parts = writer.Encoding(model).parts
-        try:
-            if writer.byte_count(parts) <= writer.LARGEST_MESSAGE:
-                self._session = self._load(b"".join(writer.blocks(parts)), options)
-            else:
-                self._folder = tempfile.TemporaryDirectory()  # The session may map the data file, so it stays.
-                files.save(model, path := Path(self._folder.name, "model.onnx"), external_data=True)
-                self._session = self._load(str(path), options)
-        except Exception as error:
-            raise RunError(f"ONNX Runtime could not load the model: {error}") from error
-
-    def _load(self, model: bytes | str, options: Any) -> Any:
-        return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        tensors = self._inputs(Arguments.of(self._calling.signature, args, kwargs))
-        tensors.update({name: weight.evaluate() for name, weight in self._weight_inputs.items()})
-        try:
-            feeds = {name: self._to_runtime(tensor) for name, tensor in tensors.items()}
-            results = self._session.run_with_ort_values(None, feeds)
-        except Exception as error:
-            raise RunError(f"ONNX Runtime could not run the model: {error}") from error
-        names = (output.name for output in self._session.get_outputs())
-        return self._calling.results.fill(map(self._result, names, map(_to_torch, results)))
-
-    def _result(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name in self._calling.complex_outputs:
-            return torch.view_as_complex(tensor)
-        return self._calling.grids[name].apply(tensor) if name in self._calling.grids else tensor
-
-    def _inputs(self, arguments: Arguments) -> dict[str, torch.Tensor]:
-        calling = self._calling
+    def feeds(self, arguments: Arguments, graph: ir.Graph) -> dict[str, torch.Tensor]:
+        """The file's inputs for a call."""
         given = dict(zip(arguments.names, arguments.leaves))
         for name, value in {**arguments.constants, **given}.items():
-            if name in calling.fixed and not _same(value, calling.fixed[name]):
-                raise InvalidArgumentError(f"The export has fixed the argument {name!r} at {calling.fixed[name]!r}.")
-        expected = [name for name in calling.inputs if name not in given]
-        surplus = [name for name in given if name not in calling.inputs and name not in calling.fixed]
+            if name in self.fixed and not _same(value, self.fixed[name]):
+                raise InvalidArgumentError(f"The export has fixed the argument {name!r} at {self.fixed[name]!r}.")
+        expected = [name for name in self.inputs if name not in given]
+        surplus = [name for name in given if not (name in self.inputs or name in self.fixed or name in self.unused)]
         if expected or surplus:
             raise InvalidArgumentError(
-                f"The program takes the example's arguments, {list(calling.inputs)}, but was given {list(given)}."
+                f"The program takes the example's arguments, {list(self.inputs)}, but was given {list(given)}."
             )
-        return {input_name: self._input(name, given[name], input_name) for name, input_name in calling.inputs.items()}
+        dtypes = {value.name: FROM_ONNX.get(value.dtype or 0) for value in graph.inputs}
+        return {input: self._feed(name, given[name], input, dtypes[input]) for name, input in self.inputs.items()}
 
-    def _input(self, name: str, leaf: Any, input_name: str) -> torch.Tensor:
+    def _feed(self, name: str, leaf: Any, input_name: str, dtype: torch.dtype | None) -> torch.Tensor:
         if not isinstance(leaf, torch.Tensor):
-            tensor = torch.tensor(leaf, dtype=self._dtypes[input_name], device="cpu")
+            tensor = torch.tensor(leaf, dtype=dtype, device="cpu")
             if not tensor.is_floating_point() and tensor.item() != leaf:
                 raise InvalidArgumentError(f"The argument {name!r} was exported as {tensor.dtype}, unlike {leaf!r}.")
             return tensor
-        if leaf.is_quantized:
-            if (grid := self._calling.grids.get(input_name)) is None or not grid.is_same(Grid.of(leaf)):
-                raise InvalidArgumentError(f"The argument {name!r} needs the example's scale and zero point.")
-            return leaf.int_repr()
-        return torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
+        if leaf.is_quantized and not (input_name in self.grids and self.grids[input_name].is_same(Grid.of(leaf))):
+            raise InvalidArgumentError(f"The argument {name!r} needs the example's scale and zero point.")
+        return to_edge(leaf)
+
+
+def to_edge(tensor: torch.Tensor) -> torch.Tensor:
+    """As a file has it: a quantized tensor as its integers, a complex one in pairs."""
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def from_edge(tensor: torch.Tensor, is_complex: bool, grid: Grid | None) -> torch.Tensor:
+    if is_complex:
+        return torch.view_as_complex(tensor)
+    return tensor if grid is None else grid.apply(tensor)
+
+
+def installed_runtime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise RunError("Running a model needs ONNX Runtime: pip install onnxruntime.") from error
+    return onnxruntime
+
+
+class Session:
+    """A model or a file, loaded into this process's ONNX Runtime."""
+
+    def __init__(self, model: ir.Model | Path, optimize: bool = True) -> None:
+        self._runtime = runtime = installed_runtime()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # Its errors are raised.
+        if not optimize:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        source = self._loadable(model)
+        try:
+            self._session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise RunError(f"ONNX Runtime could not load the model: {error}") from error
+
+    def _loadable(self, model: ir.Model | Path) -> bytes | str:
+        if isinstance(model, Path):
+            return os.fspath(model)
+        parts = writer.Encoding(model).parts
+        if writer.byte_count(parts) <= writer.LARGEST_MESSAGE:
+            return b"".join(writer.blocks(parts))
+        self._folder = tempfile.TemporaryDirectory()  # The session may map the data file, so it stays.
+        files.save(model, path := Path(self._folder.name, "model.onnx"), external_data=True)
+        return str(path)
+
+    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            values = {name: self._to_runtime(tensor) for name, tensor in feeds.items()}
+            return [_to_torch(value) for value in self._session.run_with_ort_values(None, values)]
+        except Exception as error:
+            raise RunError(f"ONNX Runtime could not run the model: {error}") from error
 
     def _to_runtime(self, tensor: torch.Tensor) -> Any:
         array = Weight.of(tensor).numpy()
@@ -108,6 +124,26 @@ class Runner:
                 array.view(np.uint16), TO_ONNX[tensor.dtype]
             )
         return self._runtime.OrtValue.ortvalue_from_numpy(array)
+
+
+def weight_feeds(graph: ir.Graph, weights: Mapping[str, Weight]) -> dict[str, torch.Tensor]:
+    """The weights that the file takes as inputs and does not hold."""
+    return {name: weight.evaluate() for name, weight in weights.items() if name not in graph.initializers}
+
+
+class Runner:
+    def __init__(self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling) -> None:
+        self._graph, self._weights, self._calling = model.graph, weights, calling
+        self._session = Session(model)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        calling, graph = self._calling, self._graph
+        feeds = calling.feeds(Arguments.of(calling.signature, args, kwargs), graph)
+        results = self._session.run({**feeds, **weight_feeds(graph, self._weights)})
+        return calling.results.fill(
+            from_edge(tensor, output.name in calling.complex_outputs, calling.grids.get(output.name or ""))
+            for output, tensor in zip(graph.outputs, results)
+        )
 
 
 def _same(value: Any, fixed: Any) -> bool:

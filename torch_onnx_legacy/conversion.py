@@ -1,0 +1,82 @@
+"""Takes a model through every stage: capture, lowering and assembly."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.arguments import Arguments, Signature
+from torch_onnx_legacy.assembly import assemble
+from torch_onnx_legacy.capture.decomposition import decompose
+from torch_onnx_legacy.capture.number_inputs import capture
+from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
+from torch_onnx_legacy.interface import Interface
+from torch_onnx_legacy.lowering.edges import Edge, InputSpec
+from torch_onnx_legacy.lowering.lower import lower
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.passes.names import Namer
+from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.runtime import Calling
+from torch_onnx_legacy.source.graph import Var
+from torch_onnx_legacy.source.location import format_stack
+from torch_onnx_legacy.tensors.weights import Weight
+
+
+def require_model(model: Any) -> None:
+    if not callable(model) or isinstance(model, type):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InvalidArgumentError(f"model must be a module or a function, not {what}.")
+
+
+class Conversion:
+    """One model's export. Making it does the work, or raises."""
+
+    def __init__(
+        self, model: Any, signature: Signature, example: Arguments, interface: Interface, options: Options
+    ) -> None:
+        self.model, self.example = model, example
+        self._signature, self._interface, self._options = signature, interface, options
+        self.trace = traced = capture(model, example.leaves, example.structure, options.training)
+        if not traced.results:
+            raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
+        interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
+        traced.results.clear()
+        self._inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
+        self.caller = format_stack(sys._getframe(1))
+        with plain_torch():
+            self.lowered = lower(traced.graph, self._inputs, options, decompose, self.caller)
+            self._file = assemble(self.lowered, self._inputs, interface.output_names, interface.output_axes, options)
+
+    def warnings(self) -> Iterator[ExportWarning]:
+        if message := self._interface.label_warning():
+            yield ExportWarning(message)
+        if self.lowered.warning:
+            yield FrozenValueWarning(self.lowered.warning, findings=self.lowered.findings)
+
+    def program(self, defers_weights: bool) -> ONNXProgram:
+        example, lowered = self.example, self.lowered
+        input_of = {example.names[position]: spec.name for position, spec in zip(self.trace.positions, self._inputs)}
+        steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
+        edges = dict(zip([*input_of.values(), *self._interface.output_names], [*lowered.inputs, *lowered.outputs]))
+        calling = Calling(
+            self._signature,
+            input_of,
+            {**example.constants, **steering},
+            self.trace.result_structure,
+            {name: edge.grid for name, edge in edges.items() if edge.grid is not None},
+            {name for name, edge in edges.items() if edge.is_complex},
+            self._options.training,
+        )
+        return ONNXProgram(*self._file, calling, defers_weights)
+
+    def probed(self, variables: Sequence[Var]) -> tuple[ir.Model, dict[str, Weight], dict[Var, Edge]]:
+        """The same model with other outputs: those of `variables` that can be one, in the order of the last result."""
+        with plain_torch():
+            lowered = lower(self.trace.graph, self._inputs, self._options, decompose, self.caller, variables)
+            namer = Namer(spec.name for spec in self._inputs)
+            names = [namer.unique("probe") for _ in lowered.probes]
+            exposed = dataclasses.replace(lowered, outputs=list(lowered.probes.values()))
+            return *assemble(exposed, self._inputs, names, [{}] * len(names), self._options), lowered.probes

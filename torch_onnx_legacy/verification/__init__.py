@@ -1,0 +1,1 @@
+"""Holds an exported file against eager PyTorch, and reports what an export found."""

@@ -1,0 +1,51 @@
+"""One eager call of a model, as an export sees it, after which the model, its inputs and torch are as they were."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.journal import WriteJournal
+from torch_onnx_legacy.capture.model_state import ModelState
+from torch_onnx_legacy.capture.patching import replace_body
+from torch_onnx_legacy.capture.trace import ONE_AT_A_TIME
+from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.structure import Structure, flatten
+
+
+def run_eager(model: Any, leaves: Sequence[Any], structure: Structure, training: TrainingMode, seed: int) -> list[Any]:
+    """The model's flattened results, on the host."""
+    state, thread = ModelState(training), threading.get_ident()
+
+    def adopt(module: torch.nn.Module, _: Any) -> None:
+        if threading.get_ident() == thread:  # A module that a function reaches only by calling it.
+            state.adopt(module, type(module).__name__)
+
+    with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+        undo.callback(state.restore)
+        undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
+        # The fused path of nn.Transformer zeroes padded positions, which the layers themselves do not.
+        replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda on: threading.get_ident() != thread and on())
+        args, kwargs = structure.fill(x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves)
+        with without_effects(seed):
+            state.adopt_model(model)
+            results = flatten(model(*args, **kwargs))[0]
+            # Copies, since a result may be a buffer that is about to be put back.
+            return [x.detach().cpu().clone() if isinstance(x, torch.Tensor) else x for x in results]
+
+
+@contextlib.contextmanager
+def without_effects(seed: int) -> Iterator[None]:
+    """Seeds torch's generators, and afterwards puts back their state and every tensor that was written."""
+    journal = WriteJournal()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices), torch.no_grad():
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
+            generator.manual_seed(seed)
+        try:
+            with journal:
+                yield
+        finally:
+            journal.undo()

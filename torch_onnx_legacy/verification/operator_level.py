@@ -1,0 +1,138 @@
+"""Finds the first operator whose result differs.
+
+The runtime gives every intermediate value. Each operator then runs eagerly on the runtime's own arguments, so an
+error belongs to that operator, and is not what earlier ones have added up.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.conversion import Conversion
+from torch_onnx_legacy.runtime import from_edge, weight_feeds
+from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.source.dead_code import needed_for
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Node, Var, variables
+from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.source.packed import Packed
+from torch_onnx_legacy.verification.comparison import Outcome, Tolerance, compare
+from torch_onnx_legacy.verification.eager import without_effects
+from torch_onnx_legacy.verification.report import OperatorMismatch
+from torch_onnx_legacy.verification.trials import nudged
+from torch_onnx_legacy.verification.verifying import Settings
+
+_READS = {numbers.SIZE: lambda x, axis: x.shape[axis], numbers.NUMEL: torch.numel, numbers.ITEM: torch.Tensor.item}
+_UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
+
+
+@dataclasses.dataclass
+class Search:
+    mismatch: OperatorMismatch | None = None
+    compared: int = 0
+    skipped: set[str] = dataclasses.field(default_factory=set)
+    """The operators before the mismatch that are random, or cannot run by themselves."""
+
+
+def first_mismatch(
+    conversion: Conversion, leaves: list[Any], feeds: Mapping[str, torch.Tensor], settings: Settings
+) -> Search:
+    """Raises `RunError` if the runtime cannot run the model on `feeds`, which stand for the arguments `leaves`."""
+    graph = conversion.trace.graph
+    needed = needed_for(graph, graph.outputs)
+    nodes = [node for node in graph.nodes if node in needed]
+    used = {*variables(graph.outputs), *(var for node in nodes for var in variables(node.args))}
+    model, weights, edges = conversion.probed([var for node in nodes for var in node.outputs if var in used])
+    search = Search()
+    if not edges:
+        return search
+    session = settings.runtime.load(model, optimize=False)
+    results = dict(zip(edges, session.run({**feeds, **weight_feeds(model.graph, weights)})))
+    values: dict[Var, Any] = {var: stored.tensor for var, stored in graph.stored.items()}
+    values.update(zip(graph.inputs, (leaves[position] for position in conversion.trace.positions)))
+    for node in nodes:
+        expected = _replay(node, values, is_nudged=False)
+        if expected is None and not node.operator.name.startswith("alias::"):
+            search.skipped.add(node.operator.name)
+        for index, var in enumerate(node.outputs):
+            if expected is not None and var in results:
+                outcome = _compare(node, index, expected[index], results[var], values, settings.tolerance)
+                if outcome.problem:
+                    search.mismatch = _describe(node, outcome, conversion.caller)
+                    return search
+            if var in results and var.number is None:
+                values[var] = from_edge(results[var], edges[var].is_complex, edges[var].grid)
+            elif expected is not None or var in results:  # A float is exact in Python, and rounded in an output.
+                values[var] = results[var].item() if expected is None else expected[index]
+        search.compared += expected is not None and any(var in results for var in node.outputs)
+    return search
+
+
+def _compare(
+    node: Node, index: int, want: Any, got: torch.Tensor, values: Mapping[Var, Any], tolerance: Tolerance
+) -> Outcome:
+    if node.outputs[index].number is not None and isinstance(want, torch.Tensor):
+        want = want.item()
+    tolerance = dataclasses.replace(tolerance, is_quantized="quant" in node.operator.name.replace("quantile", ""))
+    return compare(want, got, tolerance, lambda: (again := _replay(node, values, is_nudged=True)) and again[index])
+
+
+def _replay(node: Node, values: Mapping[Var, Any], is_nudged: bool) -> list[Any] | None:
+    """PyTorch's results, or None if it has no fixed ones for this node alone."""
+    operator = node.operator
+    if operator.name.startswith(_UNINITIALIZED):
+        return None
+    try:
+        with plain_torch(), without_effects(seed=0):
+            args = [_argument(arg, values) for arg in node.args]
+            args = nudged(args) if is_nudged else args
+            before = torch.get_rng_state()
+            result = args[1:] if operator in FROZEN_KINDS else _call(node, args)
+            if not torch.equal(before, torch.get_rng_state()):
+                return None
+    except Exception:
+        return None
+    results = list(result) if isinstance(result, (list, tuple)) else [result]
+    return results if len(results) == len(node.outputs) else None
+
+
+def _call(node: Node, args: list[Any]) -> Any:
+    operator = node.operator
+    if operator.name.startswith("number::"):
+        function: Any = _READS.get(operator, operator.function)
+        return function(*args)
+    if operator.function is None:  # One that stands for a write in place, and has only a name.
+        namespace, _, name = operator.name.partition("::")
+        return getattr(getattr(torch.ops, namespace), name)(*args)
+    try:
+        return operator.run(args)
+    except (RuntimeError, TypeError):  # A number where this overload insists on a tensor.
+        wrap = [p.type == "Tensor" and isinstance(arg, (int, float)) for p, arg in zip(operator.parameters, args)]
+        return operator.run(torch.tensor(arg) if wanted else arg for wanted, arg in zip(wrap, args))
+
+
+def _argument(arg: Any, values: Mapping[Var, Any]) -> Any:
+    if isinstance(arg, Var):
+        return value.detach().cpu() if isinstance(value := values[arg], torch.Tensor) else value
+    if isinstance(arg, list):
+        return [_argument(item, values) for item in arg]
+    if isinstance(arg, Packed) and not arg.stride:
+        return torch.ops.quantized.linear_prepack(arg.weight, arg.bias)
+    if isinstance(arg, Packed) and not arg.transpose:
+        pack = getattr(torch.ops.quantized, f"conv{arg.weight.dim() - 2}d_prepack")
+        return pack(arg.weight, arg.bias, arg.stride, arg.padding, arg.dilation, arg.groups)
+    return torch.device("cpu") if isinstance(arg, torch.device) else arg
+
+
+def _describe(node: Node, outcome: Outcome, caller: str) -> OperatorMismatch:
+    location = user_location(node.stack) or user_location(caller)
+    name, module = node.operator.name, node.scope.path
+    where = module or "the model's own forward"
+    message = (
+        f"The first operator that differs is {name}, in {where}\n"
+        f"  {location or '(no Python line is known)'}\n  {outcome.problem}"
+    )
+    file, line = location or (None, None)
+    return OperatorMismatch(name, module, file, line, message, outcome.max_error)

@@ -1,0 +1,139 @@
+"""The model under test, a program or any exporter's file: how to feed it, and what its graph says of its outputs."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.arguments import Arguments, Signature
+from torch_onnx_legacy.encoding.reading import read_model
+from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.runtime import Calling, weight_feeds
+from torch_onnx_legacy.structure import Structure
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.quantization import Grid
+from torch_onnx_legacy.verification.comparison import RELATIVE, Tolerance
+
+_STANDARD = ("", "ai.onnx", "ai.onnx.ml")
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_QUANTIZING = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_KEEP_THE_GRID = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Relu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    model: ir.Model
+    source: ir.Model | Path
+    """What a runtime loads."""
+    calling: Calling
+    weights: Mapping[str, torch.Tensor]
+    """Those that are inputs."""
+
+    @classmethod
+    def of_program(cls, program: ONNXProgram) -> "Subject":
+        file = program._model
+        return cls(file, file, program._calling, weight_feeds(file.graph, program._weights))
+
+    @classmethod
+    def of(cls, exported: Any, model: Any, signature: Signature, example: Arguments) -> "Subject":
+        if isinstance(exported, ONNXProgram):
+            return cls.of_program(exported)
+        if not isinstance(exported, (str, os.PathLike)):
+            raise InvalidArgumentError(f"verify takes a program or a file's path, not a {type(exported).__name__}.")
+        file = ir.from_proto(read_model(exported))
+        state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
+        inputs = [value for value in file.graph.inputs if value.name not in file.graph.initializers]
+        weights = {v.name: state[v.name] for v in inputs if v.name in state and v.name not in example.names}
+        names = _pair(example, [value for value in inputs if value.name not in weights])
+        leaves = dict(zip(example.names, example.leaves))
+        fixed = {name: leaf for name, leaf in leaves.items() if name not in names and not torch.is_tensor(leaf)}
+        unused = {name for name in leaves if name not in names and name not in fixed}
+        grids = {names[name]: Grid.of(leaves[name]) for name in names if getattr(leaves[name], "is_quantized", False)}
+        calling = Calling(signature, names, fixed, Structure(), grids, (), TrainingMode.EVAL, unused)
+        return cls(file, Path(exported), calling, weights)
+
+    def feeds(self, arguments: Arguments) -> dict[str, torch.Tensor]:
+        return {**self.calling.feeds(arguments, self.model.graph), **self.weights}
+
+    def dynamic_axes(self, argument: str, leaf: Any) -> dict[int, str]:
+        name = self.calling.inputs.get(argument)
+        shape = next((value.shape for value in self.model.graph.inputs if value.name == name), None) or ()
+        sizes = zip(range(len(getattr(leaf, "shape", ()))), shape)
+        return {
+            axis: getattr(size, "value", None) or f"{name}_dim_{axis}"
+            for axis, size in sizes
+            if (not isinstance(size, int) or size < 0)
+        }
+
+    def vendor_operators(self) -> list[str]:
+        nodes = (node for node in self.model.graph.all_nodes() if node.op_identifier() not in self.model.functions)
+        return sorted({f"{node.domain}::{node.op_type}" for node in nodes if node.domain not in _STANDARD})
+
+    def random_outputs(self) -> list[bool]:
+        return self._computed_through(_RANDOM)
+
+    def tolerances(self, given: Tolerance) -> list[Tolerance]:
+        graph = self.model.graph
+        codes = {int(value.dtype or 0) for value in (*graph.inputs, *graph.initializers.values())}
+        codes.update(node.attributes["to"].value for node in graph if node.op_type == "Cast" and not node.domain)
+        dtypes = [dtype for code in codes if (dtype := FROM_ONNX.get(code)) in RELATIVE]
+        precision = max(dtypes, key=lambda dtype: RELATIVE[dtype], default=torch.float64)
+        return [
+            dataclasses.replace(
+                given, precision=precision, is_quantized=rounded, step=_step(output) if rounded else None
+            )
+            for output, rounded in zip(graph.outputs, self._computed_through(_QUANTIZING))
+        ]
+
+    def _computed_through(self, op_types: Collection[str]) -> list[bool]:
+        """For each output, whether one of these operators lies before it."""
+        reached: set[ir.Value | None] = set()
+        for node in self.model.graph:
+            graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+            nodes = [node, *(inner for graph in graphs for inner in graph.all_nodes())]
+            if node.op_type not in ("Shape", "Size") and any(
+                _kind(inner) in op_types or not reached.isdisjoint(inner.inputs) for inner in nodes
+            ):
+                reached.update(node.outputs)
+        return [output in reached for output in self.model.graph.outputs]
+
+
+def _kind(node: ir.Node) -> str:
+    if node.op_type == "Dropout" and len(node.inputs) == 3 and _greatest(node.inputs[2]) != 0:
+        return "Bernoulli"  # Its third input is the training mode.
+    return node.op_type
+
+
+def _greatest(value: ir.Value | None) -> float | None:
+    """The greatest element, if the model itself holds the value."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else float(tensor.numpy().max())
+
+
+def _step(value: ir.Value | None) -> float | None:
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type == "DequantizeLinear":
+            return _greatest(node.inputs[1])
+        value = node.inputs[0] if node.op_type in _KEEP_THE_GRID else None
+    return None
+
+
+def _pair(example: Arguments, inputs: list[ir.Value]) -> dict[str, str]:
+    """The file's input for each argument that has one: by name, and the rest in order."""
+    pairs = {name: name for name in example.names if any(value.name == name for value in inputs)}
+    rest = [value.name or "" for value in inputs if value.name not in pairs]
+    free = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in pairs}
+    tensors = [name for name, leaf in free.items() if isinstance(leaf, torch.Tensor)]
+    for candidates in (list(free), tensors):
+        if len(candidates) == len(rest) or not rest:
+            return {**pairs, **dict(zip(candidates, rest))}
+    raise InvalidArgumentError(
+        f"The file's inputs are {[value.name for value in inputs]}, which the arguments {example.names} match "
+        "neither by name nor in number."
+    )

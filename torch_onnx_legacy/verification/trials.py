@@ -1,0 +1,115 @@
+"""Makes inputs of other sizes, and other numbers, out of the example."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.runtime import from_edge, to_edge
+from torch_onnx_legacy.tensors.quantization import Grid
+
+Axes = Mapping[int, str]
+# Odd, even, smaller and larger. Doubling keeps multiples of a stride, and sums of sizes, as they were.
+_MOVES: tuple[Callable[[int], int], ...] = (lambda n: n + 1, lambda n: 2 * n, lambda n: n // 2)
+_LONE_MOVES: tuple[Callable[[int], int], ...] = (lambda n: 1, lambda n: n - 1)
+# For a short axis, sizes far beyond it, each while the inputs stay under so many elements.
+_FAR_SIZES = {17: 1 << 20, 67: 1 << 14}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    name: str
+    make: Callable[[], list[Any]]
+    """The arguments' leaves, which are made only when their turn comes."""
+    moved: frozenset[str] = frozenset()
+    """The dynamic axes and number inputs that differ from the example's."""
+
+
+def size_trials(leaves: Sequence[Any], axes: Sequence[Axes]) -> Iterator[Trial]:
+    """Each label alone; then those of one size, and all, together, since the model may tie what has two names."""
+    sizes = {label: leaf.shape[axis] for leaf, labels in zip(leaves, axes) for axis, label in labels.items()}
+    elements = sum(leaf.numel() for leaf, labels in zip(leaves, axes) if labels)
+    plans = [([label], move) for label in sizes for move in (*_MOVES, *_LONE_MOVES)]
+    equals = [[label for label in sizes if sizes[label] == size] for size in dict.fromkeys(sizes.values())]
+    plans += [(group, move) for group in (*equals, list(sizes)) for move in _MOVES]
+    for group in (*([label] for label in sizes), *equals):
+        size = sizes[group[0]]
+        for far, budget in _FAR_SIZES.items():
+            if 2 * size < far and elements * far <= budget * max(size, 1):
+                plans.append((group, functools.partial(max, far)))
+    seen = {frozenset[tuple[str, int]]()}
+    for group, move in plans:
+        # Never 0: ONNX Runtime's LSTM aborts the process on an empty batch.
+        moved = {label: size for label in group if (size := move(sizes[label])) > 0 and size != sizes[label]}
+        if (key := frozenset(moved.items())) not in seen:
+            seen.add(key)
+            name = ", ".join(f"{label}={size}" for label, size in moved.items())
+            yield Trial(name, functools.partial(_resized_leaves, leaves, axes, moved), frozenset(moved))
+
+
+def number_trials(leaves: Sequence[Any], names: Mapping[int, str]) -> Iterator[Trial]:
+    """Other values for the Python numbers at the positions that `names` has."""
+    for position, name in names.items():
+        for value in _other_numbers(leaves[position]):
+            changed = [*leaves[:position], value, *leaves[position + 1 :]]
+            yield Trial(f"{name}={value!r}", changed.copy, frozenset([name]))
+
+
+def _other_numbers(number: Any) -> list[Any]:
+    if isinstance(number, bool):
+        return [not number]
+    if isinstance(number, float):
+        return [value for value in dict.fromkeys((number / 2, 2 * number + 0.25)) if value != number]
+    others = dict.fromkeys((number - 1, number + 1, 2 * number + 1))
+    # It may be a size, so it neither becomes 0 nor changes its sign.
+    return [
+        value for value in others if value != number and value and (value > 0) == (number >= 0) and abs(value) < 2**63
+    ]
+
+
+def _resized_leaves(leaves: Sequence[Any], axes: Sequence[Axes], sizes: Mapping[str, int]) -> list[Any]:
+    generator = torch.Generator().manual_seed(0)
+    wanted = [{axis: sizes[label] for axis, label in labels.items() if label in sizes} for labels in axes]
+    return [_resized(leaf, new, generator) if new else leaf for leaf, new in zip(leaves, wanted)]
+
+
+def _resized(example: torch.Tensor, sizes: Mapping[int, int], generator: torch.Generator) -> torch.Tensor:
+    """Stretches the example, so that indices stay in range, sorted ones sorted, and masks masks."""
+    original = x = to_edge(example.detach()).cpu()
+    if x.numel() == 0:
+        shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
+        x = (torch.rand(shape, generator=generator, device="cpu") * x.is_floating_point()).to(x.dtype)
+    else:
+        for axis, size in sizes.items():
+            x = x[(slice(None),) * axis + (torch.arange(size, device="cpu") * x.shape[axis] // size,)]
+        if _is_continuous(original):
+            # Repeated rows would tie in a sort, and hide a mix-up of rows. This stays within the example's range.
+            others = original.flatten()[torch.randint(original.numel(), x.shape, generator=generator, device="cpu")]
+            first, second = torch.rand((2, *x.shape), generator=generator, device="cpu").to(x.dtype)
+            x = torch.lerp(x, torch.lerp(others, original.mean(), first / 2), second / 4)
+    grid = Grid.of(example) if example.is_quantized else None
+    return from_edge(x.contiguous(), example.is_complex(), grid).to(example.device)
+
+
+def _is_continuous(x: torch.Tensor) -> bool:
+    """False for floats that hold indices or a mask: whole numbers, infinities, or a fill such as -1e9."""
+    if not x.is_floating_point() or not (x != x.round()).any():
+        return False
+    return bool((x.abs() < 1e4 * x.abs().median().clamp(min=1)).all())
+
+
+def nudged(leaves: Sequence[Any]) -> list[Any]:
+    """The same arguments but for rounding: each float is one or two units in the last place away."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(x: Any) -> Any:
+        if isinstance(x, list):
+            return [nudge(item) for item in x]
+        if not isinstance(x, torch.Tensor) or not _is_continuous(x):
+            return x
+        signs = 2 * torch.randint(2, x.shape, generator=generator, device="cpu") - 1
+        return x.detach() + x.detach() * signs.to(x) * torch.finfo(x.dtype).eps
+
+    return nudge(list(leaves))

@@ -1,0 +1,203 @@
+"""`verify`: runs a file and its model on the same inputs, and compares the results."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.arguments import Arguments, Signature, example_arguments
+from torch_onnx_legacy.conversion import require_model
+from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
+from torch_onnx_legacy.options import checked_training
+from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.progress import progress_bar
+from torch_onnx_legacy.runtime import to_edge
+from torch_onnx_legacy.verification import trials
+from torch_onnx_legacy.verification.comparison import Tolerance, as_tensor, compare, form_problem
+from torch_onnx_legacy.verification.eager import run_eager
+from torch_onnx_legacy.verification.report import Check, VerificationReport
+from torch_onnx_legacy.verification.runtimes import Runtime
+from torch_onnx_legacy.verification.subject import Subject
+
+_LONGEST_REASON = 400
+
+
+def verify(
+    program_or_file: ONNXProgram | str | os.PathLike[str],
+    model: torch.nn.Module | Callable[..., Any],
+    args: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    inputs: Sequence[Any] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    runtime: str | os.PathLike[str] | None = None,
+    training: Any = None,
+) -> VerificationReport:
+    """Compare a file in ONNX Runtime with eager PyTorch, on the example and at other sizes of each dynamic axis.
+
+    A mismatch is in the report, and raises nothing. The model, its inputs and torch's generators stay as they were.
+
+    Args:
+        program_or_file: What `export` returned, or the path of any exporter's file.
+        model: The module or function that it was exported from.
+        args: The example, as for `export`.
+        kwargs: Keyword arguments of the example.
+        inputs: A list of further examples, each in the form of `args`.
+        rtol: With `atol`, an element passes within `atol + rtol * abs(expected)`. The default follows the dtype.
+        atol: The default is `rtol` times the output's mean magnitude, or three steps for a quantized model.
+        runtime: Another Python executable, whose own ONNX Runtime then runs the file.
+        training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
+    """
+    require_model(model)
+    settings = Settings.checked(inputs, rtol, atol, runtime)
+    signature = Signature.of(model)
+    example = example_arguments(signature, args, kwargs)
+    subject = Subject.of(program_or_file, model, signature, example)
+    if training is not None:
+        calling = dataclasses.replace(subject.calling, training=checked_training(training))
+        subject = dataclasses.replace(subject, calling=calling)
+    return Verifier(subject, model, example, settings).report()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    inputs: Sequence[Any]
+    tolerance: Tolerance
+    runtime: Runtime
+
+    @classmethod
+    def checked(cls, inputs: Any = (), rtol: Any = None, atol: Any = None, runtime: Any = None) -> "Settings":
+        if not isinstance(inputs, (list, tuple)):
+            raise InvalidArgumentError(f"inputs must be a list of examples, not a {type(inputs).__name__}.")
+        for name, value in (("rtol", rtol), ("atol", atol)):
+            if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+                raise InvalidArgumentError(f"{name} must be a finite number that is not negative, not {value!r}.")
+        return cls(inputs, Tolerance(rtol, atol), Runtime(runtime))
+
+
+class Verifier:
+    def __init__(self, subject: Subject, model: Any, example: Arguments, settings: Settings) -> None:
+        self.subject, self._model, self._example, self._settings = subject, model, example, settings
+        self._outputs = [value.name for value in subject.model.graph.outputs]
+        self._random, self._tolerances = subject.random_outputs(), subject.tolerances(settings.tolerance)
+        self._sessions: dict[bool, Any] = {}
+        self.first_failing: Arguments | None = None
+
+    def report(self) -> VerificationReport:
+        example, calling = self._example, self.subject.calling
+        given = {"the example": example}
+        for index, args in enumerate(self._settings.inputs):
+            given[f"inputs[{index}]"] = example_arguments(calling.signature, args, None)
+        axes = [self.subject.dynamic_axes(name, leaf) for name, leaf in zip(example.names, example.leaves)]
+        numbers = {
+            position: calling.inputs[name]
+            for position, (name, leaf) in enumerate(zip(example.names, example.leaves))
+            if name in calling.inputs and not isinstance(leaf, torch.Tensor)
+        }
+        generated = [*trials.size_trials(example.leaves, axes), *trials.number_trials(example.leaves, numbers)]
+        checks: list[Check] = []
+        covered: set[str] = set()
+        with progress_bar("Verifying", len(given) + len(generated), " inputs") as advance:
+            for name, arguments in given.items():
+                checks += (found := self._check(name, arguments))
+                covered.update(self._moved_in(arguments, axes, numbers) if _any_passed(found) else ())
+                advance(1)
+            gaps = [f"{_sentence(check)} is not verified." for check in checks if check.status == "not verified"]
+            for trial in generated:
+                checks += (found := self._check(trial.name, dataclasses.replace(example, leaves=trial.make())))
+                covered.update(trial.moved if _any_passed(found) else ())
+                advance(1)
+        if _any_passed(checks):
+            labels = dict.fromkeys(label for labels in axes for label in labels.values())
+            gaps += [f"The axis {x!r} is not verified at any other size." for x in labels if x not in covered]
+            gaps += [
+                f"The input {x!r} is not verified at any other value." for x in numbers.values() if x not in covered
+            ]
+        return VerificationReport(self._settings.runtime.name, tuple(checks), tuple(gaps))
+
+    def _moved_in(self, arguments: Arguments, axes: Sequence[trials.Axes], numbers: Mapping[int, str]) -> Iterator[str]:
+        leaves = dict(zip(arguments.names, arguments.leaves))
+        for position, (name, leaf) in enumerate(zip(self._example.names, self._example.leaves)):
+            yield from (label for axis, label in axes[position].items() if leaves[name].shape[axis] != leaf.shape[axis])
+            if position in numbers and leaves[name] != leaf:
+                yield numbers[position]
+
+    def _check(self, name: str, arguments: Arguments) -> list[Check]:
+        feeds = self.subject.feeds(arguments)
+        try:
+            expected = self._eager(arguments, arguments.leaves, seed=0)
+        except ExportError:
+            raise
+        except Exception as error:
+            why = f"eager PyTorch rejects these inputs ({type(error).__name__}: {_brief(error)})"
+            return [Check(name, None, "not verified", why)]
+        checks = self._run(name, arguments, feeds, expected, optimize=True)
+        if self.first_failing is None and any(check.status == "failed" for check in checks):
+            self.first_failing = arguments
+            if all(check.status != "failed" for check in self._run(name, arguments, feeds, expected, optimize=False)):
+                note = " (it matches with the runtime's optimizer off)"
+                return [dataclasses.replace(c, message=c.message + note * (c.status == "failed")) for c in checks]
+        return checks
+
+    def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
+        return run_eager(self._model, leaves, arguments.structure, self.subject.calling.training, seed)
+
+    def _run(self, name: str, arguments: Arguments, feeds: Any, expected: list[Any], optimize: bool) -> list[Check]:
+        try:
+            if optimize not in self._sessions:
+                self._sessions[optimize] = self._settings.runtime.load(self.subject.source, optimize)
+            results = self._sessions[optimize].run(feeds)
+        except RunError as error:
+            return [self._judge_failure(name, error)]
+        if len(results) != len(expected):
+            return [Check(name, None, "failed", f"the file gives {len(results)} results and PyTorch {len(expected)}")]
+
+        @functools.cache
+        def again(is_nudged: bool) -> list[Any]:
+            try:
+                others = self._eager(arguments, trials.nudged(arguments.leaves) if is_nudged else arguments.leaves, 1)
+            except Exception:
+                others = []
+            return others if len(others) == len(expected) else expected
+
+        return [self._judge(name, index, want, got, again) for index, (want, got) in enumerate(zip(expected, results))]
+
+    def _judge(self, name: str, index: int, want: Any, got: torch.Tensor, again: Callable[[bool], list[Any]]) -> Check:
+        output = self._outputs[index]
+        if self._random[index]:
+            if problem := form_problem(as_tensor(want, got), got, exact_sizes=False):
+                return Check(name, output, "failed", problem)
+            return Check(name, output, "not verified", "it is random")
+        problem, error = compare(want, got, self._tolerances[index], lambda: again(True)[index])
+        if problem is None:
+            return Check(name, output, "passed", max_error=error)
+        repeated = to_edge(as_tensor(again(False)[index], got))
+        if error is not None and compare(want, repeated, self._tolerances[index], lambda: None).problem:
+            return Check(name, output, "not verified", "it is random in PyTorch, though not in the file")
+        return Check(name, output, "failed", problem, error)
+
+    def _judge_failure(self, name: str, error: RunError) -> Check:
+        if vendors := [op for op in self.subject.vendor_operators() if any(x in str(error) for x in op.split("::"))]:
+            return Check(name, None, "not verified", f"the runtime lacks the vendor operator {', '.join(vendors)}")
+        # A runtime that the user has named must run the file. This process's is only the means of checking it.
+        lacks_kernel = self._settings.runtime.python is None and "Could not find an implementation" in str(error)
+        return Check(name, None, "not verified" if lacks_kernel else "failed", _brief(error))
+
+
+def _any_passed(checks: Sequence[Check]) -> bool:
+    return any(check.status == "passed" for check in checks)
+
+
+def _sentence(check: Check) -> str:
+    return f"The result on {check.inputs}" if check.output is None else f"The output {check.output!r} on {check.inputs}"
+
+
+def _brief(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
