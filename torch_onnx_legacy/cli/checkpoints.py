@@ -1,0 +1,123 @@
+"""Loads a checkpoint into a model, without running any code of the checkpoint's."""
+
+import argparse
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_onnx_legacy.errors import InvalidArgumentError
+
+_CONTAINERS = ("state_dict", "model", "model_state_dict", "module", "net")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_MOST_NAMES = 20
+
+
+def load_weights(model: Any, path: str) -> str | None:
+    """Returns a warning if the checkpoint has entries that the model has not."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError("--weights needs a model that is a module, and this one is a function.")
+    state = model.state_dict(keep_vars=True)
+    candidates = list(_state_dicts(_read(path)))
+    if not candidates:
+        raise InvalidArgumentError(f"{path!r} holds no state_dict, neither bare nor under 'state_dict' or 'model'.")
+    saved, keys = max(((saved, _keys_for(state, saved)) for saved in candidates), key=lambda pair: len(pair[1]))
+    # safetensors keeps one name for weights that are tied.
+    key_of = {id(state[name]): key for name, key in keys.items() if isinstance(state[name], torch.Tensor)}
+    keys = {name: key_of[id(value)] for name, value in state.items() if id(value) in key_of} | keys
+    missing = [repr(name) for name in state if name not in keys and not name.endswith("num_batches_tracked")]
+    misshapen = [text for name, key in keys.items() if (text := _misfit(name, state[name], saved[key]))]
+    used = set(keys.values())
+    unused = _listing(
+        "unused", [repr(key) for key, value in saved.items() if key not in used and torch.is_tensor(value)]
+    )
+    if missing or misshapen:
+        parts = filter(None, (_listing("missing", missing), _listing("misshapen", misshapen), unused))
+        raise InvalidArgumentError(f"{path!r} does not fit the model. {' '.join(parts)}")
+    is_meta = any(getattr(value, "is_meta", False) for value in state.values())
+    state.update({name: saved[key] for name, key in keys.items()})
+    model.load_state_dict(state, assign=is_meta)
+    return unused and f"{path!r} has weights that the model has not. {unused}"
+
+
+def _read(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(9)
+    except OSError as error:
+        raise InvalidArgumentError(f"Could not read {path!r}: {error.strerror}.") from None
+    if not head:
+        raise InvalidArgumentError(f"{path!r} is empty.")
+    try:
+        if head[4:] == b"\0\0\0\0{":  # The length of a header in JSON, and its start.
+            return _read_safetensors(path)
+        with open(path, "rb") as file, warnings.catch_warnings(), torch.serialization.safe_globals(_plain_data()):
+            warnings.simplefilter("ignore")
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except InvalidArgumentError:
+        raise
+    except Exception as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InvalidArgumentError(
+                f"{path!r} holds {found[1]}, and loading that would run code. Save model.state_dict() alone."
+            ) from None
+        raise InvalidArgumentError(
+            f"{path!r} is no state_dict from torch.save or safetensors, or is truncated."
+        ) from None
+
+
+def _read_safetensors(path: str) -> dict[str, torch.Tensor]:
+    try:
+        from safetensors.torch import load_file
+    except ImportError:
+        raise InvalidArgumentError(f"Reading {path!r} needs safetensors: pip install safetensors.") from None
+    return load_file(path)
+
+
+def _plain_data() -> list[Any]:
+    """What training scripts save beside the weights: their flags, and scores as NumPy numbers."""
+    scalar = np.float64().__reduce__()[0]
+    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")]
+    return [
+        argparse.Namespace,
+        np.dtype,
+        *dtypes,
+        *((scalar, f"numpy.{x}.multiarray.scalar") for x in ("core", "_core")),
+    ]
+
+
+def _state_dicts(saved: Any, depth: int = 3) -> Iterator[Mapping[Any, Any]]:
+    if isinstance(saved, Mapping) and depth:
+        if any(isinstance(value, torch.Tensor) for value in saved.values()):
+            yield saved
+        for key in _CONTAINERS:
+            yield from _state_dicts(saved.get(key), depth - 1)
+
+
+def _keys_for(state: Mapping[str, Any], saved: Mapping[Any, Any]) -> dict[str, str]:
+    """The checkpoint's key for each of the model's names that it has. Either side may have been wrapped."""
+    bare = {_WRAPPERS.sub("", key): key for key in saved if isinstance(key, str)}
+    # A model may have a submodule called `module`, so the least that is stripped wins.
+    once = {key.removeprefix("module."): key for key in saved if isinstance(key, str)}
+    exact = {key: key for key in saved}
+    tables = sorted((exact, once), key=lambda table: -len(table.keys() & state.keys()))
+    keys = {name: tables[0].get(name) or bare.get(_WRAPPERS.sub("", name)) for name in state}
+    return {name: key for name, key in keys.items() if key}
+
+
+def _misfit(name: str, wanted: Any, saved: Any) -> str | None:
+    if not isinstance(wanted, torch.Tensor) or torch.nn.parameter.is_lazy(wanted):
+        return None
+    if not isinstance(saved, torch.Tensor):
+        return f"{name!r} is a {type(saved).__name__}"
+    if saved.shape != wanted.shape and wanted.numel():  # An observer's empty buffers take any size.
+        return f"{name!r} is {list(saved.shape)} and not {list(wanted.shape)}"
+    return None
+
+
+def _listing(what: str, items: list[str]) -> str | None:
+    more = f" and {len(items) - _MOST_NAMES} more" if len(items) > _MOST_NAMES else ""
+    return f"{len(items)} {what}: {', '.join(items[:_MOST_NAMES])}{more}." if items else None

@@ -1,0 +1,105 @@
+"""The command `export`. It reads every flag that it can before it imports torch."""
+
+import inspect
+import os
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from torch_onnx_legacy.cli.input_specs import InputSpec, parse_inputs
+from torch_onnx_legacy.cli.models import load_model, split_reference
+from torch_onnx_legacy.cli.text import plain, tell
+from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
+from torch_onnx_legacy.options import TrainingMode, checked_avoid_ops, checked_opset, checked_target
+
+
+def export(flags: Namespace) -> int:
+    specs, reference, options = parse_inputs(flags.input), split_reference(flags.model), _options(flags)
+    _require_apart(flags, reference[0])
+    import torch
+
+    from torch_onnx_legacy import exporter
+    from torch_onnx_legacy.cli.checkpoints import load_weights
+    from torch_onnx_legacy.verification import sarif
+
+    torch.manual_seed(0)  # The same command gives the same file, with random weights too.
+    with warnings.catch_warnings(), sarif.reporting(flags.report, flags.output):
+        warnings.showwarning = lambda message, *_, **__: tell("warning", message)
+        model = load_model(*reference)
+        if flags.weights is not None and (unused := load_weights(model, flags.weights)):
+            warnings.warn(unused, ExportWarning, stacklevel=1)
+        program = exporter.export(model, f=flags.output, **_example(model, specs), **options)
+    for line in str(program).split("\n") if flags.verbose else ():
+        print(plain(line))
+    if program.verification is not None and program.verification.passed:  # Otherwise a warning has said it.
+        print(*map(plain, str(program.verification).split("\n")), sep="\n")
+    print(plain(f"Wrote {flags.output} at opset {options['opset_version']}."))
+    return 0
+
+
+def _options(flags: Namespace) -> dict[str, Any]:
+    if malformed := [item for item in flags.metadata if item.find("=") < 1]:
+        raise InvalidArgumentError(f"--metadata {malformed[0]!r}: the form is KEY=VALUE.")
+    given = {name: value for name in ("runtime", "rtol", "atol") if (value := getattr(flags, name)) is not None}
+    return {
+        "target": (target := checked_target(flags.target)),
+        "opset_version": checked_opset(flags.opset, target),
+        "avoid_ops": sorted(checked_avoid_ops(",".join(flags.avoid))) if flags.avoid else None,
+        "output_names": flags.output_name,
+        "export_params": not flags.no_export_params,
+        "keep_initializers_as_inputs": flags.keep_initializers_as_inputs,
+        "do_constant_folding": not flags.no_constant_folding,
+        "training": TrainingMode[flags.training.upper()],
+        "external_data": flags.external_data or None,
+        "metadata": dict(item.split("=", 1) for item in flags.metadata),
+        "quantization": flags.quantization,
+        "allow_frozen_values": flags.allow_frozen_values,
+        "verify": given or flags.verify,
+        "op_level_debug": flags.op_level_debug,
+    }
+
+
+def _require_apart(flags: Namespace, source: str) -> None:
+    read = {os.path.realpath(path) for path in (flags.weights, source) if path and os.path.isfile(path)}
+    for path in filter(None, (flags.output, flags.report)):
+        if os.path.realpath(path) in read:
+            raise InvalidArgumentError(f"Writing {path!r} would overwrite the model's own code or weights.")
+
+
+def _example(model: Any, specs: Sequence[InputSpec]) -> dict[str, Any]:
+    """Inputs go by keyword if all have the names of parameters, and otherwise in order."""
+    from torch_onnx_legacy.arguments import Signature
+
+    signature, values = Signature.of(model), [_value(spec) for spec in specs]
+    names = [spec.name or signature.name((False, position)) for position, spec in enumerate(specs)]
+    axes = {name: spec.labels for name, spec in zip(names, specs) if spec.labels}
+    in_order = names == list(signature.positional[: len(names)])
+    by_keyword = not in_order and set(names) <= set(signature.all_names) - {signature.rest, "kwargs"}
+    args, kwargs = ((), dict(zip(names, values))) if by_keyword else (tuple(values), {})
+    try:
+        inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidArgumentError(f"The --input flags do not fit the model's arguments: {error}.") from None
+    except ValueError:
+        pass  # A built-in function has no signature.
+    return {"args": args, "kwargs": kwargs, "input_names": None if by_keyword else names, "dynamic_axes": axes}
+
+
+def _value(spec: InputSpec) -> Any:
+    import torch
+
+    if spec.sizes is None:
+        return spec.values and spec.values[0]
+    dtype = getattr(torch, spec.dtype)
+    low, high = spec.values or (0, 1)  # Of integers, these two are valid as indices and as a mask.
+    try:
+        if low == high:
+            return torch.full(spec.sizes, low, dtype=dtype)
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return torch.randint(int(low), int(high) + 1, spec.sizes).to(dtype)
+        if spec.values is None:
+            return torch.randn(spec.sizes, dtype=dtype)
+        return torch.rand(spec.sizes, dtype=dtype) * (high - low) + low
+    except (RuntimeError, TypeError, ValueError, MemoryError):
+        raise InvalidArgumentError(f"--input {spec.dtype}{list(spec.sizes)} is too large to make.") from None

@@ -1,0 +1,82 @@
+"""The commands and their flags."""
+
+import argparse
+from typing import Any, NoReturn
+
+from torch_onnx_legacy.cli.text import PROGRAM
+from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.version import __version__
+
+_TARGET = "a name that `targets` lists, or the path of a TOML profile"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # A new flag would change what an abbreviation means.
+
+    def error(self, message: str) -> NoReturn:
+        raise InvalidArgumentError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=PROGRAM,
+        description="Export PyTorch models to ONNX at the opset you ask for.",
+        epilog="The exit status is 1 for a refusal, a mismatch or a finding, and 2 for bad input.",
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    _add_export_flags(command("export", "export a model to an ONNX file"))
+    check = command("check", "list what a target cannot run in any exporter's file")
+    check.add_argument("file")
+    check.add_argument("--target", required=True, help=_TARGET)
+    inspect = command("inspect", "show a file's opset, inputs, outputs, operators and weight sizes")
+    inspect.add_argument("file")
+    inspect.add_argument("--json", action="store_true", help="print JSON, with every weight")
+    ops = command("ops", "list the PyTorch operators that export at an opset")
+    ops.add_argument("pattern", nargs="?", default="", help="part of a name, or a pattern such as '*pool?d'")
+    ops.add_argument("--opset", type=int, metavar="N", help="default: 11")
+    command("targets", "list the runtimes that --target knows")
+    return parser
+
+
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="package.module:name or file.py:name: a module, or a class or function that makes one")
+    add("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    add("--weights", metavar="FILE", help="a checkpoint, from safetensors or torch.save; its code is never run")
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help='once for each argument, such as "x:float32[batch=2,3,224,224]", "ids:int64[1,length=8]=0..999" or '
+        '"scale:float=0.5"; a named axis is dynamic',
+    )
+    add("--output-name", action="append", metavar="NAME", help="once for each result")
+
+    add = parser.add_argument_group("the file").add_argument
+    add("--opset", type=int, metavar="N", help="default: the target's highest, and 11 without one")
+    add("--target", help=_TARGET)
+    add("--avoid", action="append", default=[], metavar="OP,...", help="ONNX operators that the file must not have")
+    add("--quantization", choices=("qdq", "qoperator"), default="qdq", help="the form of quantized layers")
+    add("--training", choices=("eval", "training", "preserve"), default="eval", help="the model's mode")
+    add("--metadata", action="append", default=[], metavar="KEY=VALUE", help="text to store in the file")
+    add("--external-data", action="store_true", help="write the weights to FILE.data")
+    add("--no-export-params", action="store_true", help="make the weights inputs, and leave them out")
+    add("--keep-initializers-as-inputs", action="store_true", help="make the weights inputs too")
+    add("--no-constant-folding", action="store_true", help="keep what is computed from weights as nodes")
+    add("--allow-frozen-values", action="store_true", help="only warn if Python code reads an input's values")
+    add("--verbose", action="store_true", help="print the graph")
+
+    add = parser.add_argument_group("verification").add_argument
+    add("--verify", action="store_true", help="compare with eager PyTorch, and write nothing on a mismatch")
+    add("--op-level-debug", action="store_true", help="verify, and find the first operator that differs")
+    add("--runtime", metavar="PYTHON", help="verify in the ONNX Runtime of another Python")
+    add("--rtol", type=float, help="verify with this relative tolerance")
+    add("--atol", type=float, help="verify with this absolute tolerance")
+    add("--report", metavar="FILE", help="write the findings as SARIF, even if the export fails")
