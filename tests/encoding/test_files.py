@@ -15,7 +15,7 @@ from parameterized import parameterized
 from torch import nn
 
 from tests.harness import assert_matches_eager, assert_refused, session
-from torch_onnx_legacy import InvalidArgumentError, WriteError, export
+from torch_onnx_legacy import InvalidArgumentError, WriteError, export, progress
 from torch_onnx_legacy.encoding import writer
 
 X = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(1))
@@ -84,8 +84,8 @@ def test_external_data_is_one_aligned_file_beside_the_model(tmp_path):
     tensors = onnx.load(tmp_path / "m.onnx", load_external_data=False).graph.initializer
     places = [{entry.key: entry.value for entry in tensor.external_data} for tensor in tensors if tensor.external_data]
     assert places == [
-        {"location": "m.onnx.data", "offset": "0", "length": "2400"},
-        {"location": "m.onnx.data", "offset": "4096", "length": "3696"},
+        {"location": "m.onnx.data", "offset": str(4096 * index), "length": str(length)}
+        for index, length in enumerate((132, 2400, 160, 3696))
     ]
     onnx.checker.check_model(tmp_path / "m.onnx")
     assert_runs(str(tmp_path / "m.onnx"))
@@ -158,6 +158,15 @@ def test_strided_and_empty_weights_are_written_in_order():
         nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), nn.Flatten(2), nn.Linear(4, 600_000)
     )
     assert_matches_eager(model, torch.randn(1, 3, 3, 3))
+
+
+def test_a_long_export_shows_progress_on_a_terminal_only(monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+        screen.isatty = lambda answer=is_terminal: answer
+        export(network(), X, io.BytesIO())
+        assert ("Converting" in screen.getvalue(), "Writing" in screen.getvalue()) == (is_terminal, is_terminal)
 
 
 def test_the_text_form_has_a_line_for_each_part(capsys):

@@ -14,7 +14,7 @@ from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 LARGEST_MESSAGE = 2**31 - 1
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
-_SMALLEST_EXTERNAL = 1024  # Bytes. Runtimes read small tensors while they load the graph.
+_SMALL = 1024  # Bytes.
 _ALIGNMENT = 4096  # Lets a runtime map the data file.
 
 Part = bytes | Weight
@@ -29,7 +29,7 @@ class Encoding:
         head, nodes, edges, tail = _sections(model)
         graph: list[Part] = [nodes.SerializeToString()]
         for name, weight in initializers(model).items():
-            external = data_name is not None and weight.byte_count >= _SMALLEST_EXTERNAL
+            external = data_name is not None and not _is_read_on_loading(weight)
             tensor = self._external(name, weight, data_name or "") if external else _inline(name, weight)
             graph += _field(_INITIALIZER, tensor)
         graph.append(edges.SerializeToString())
@@ -44,6 +44,12 @@ class Encoding:
         self.data_parts += [bytes(gap), weight]
         self._data_size += gap + weight.byte_count
         return [header.SerializeToString()]
+
+
+def _is_read_on_loading(weight: Weight) -> bool:
+    """Whether it may hold sizes or scales, which shape inference cannot read from a data file."""
+    is_plain_weight = weight.torch_dtype.is_floating_point and not weight.is_constant
+    return not weight.byte_count or (weight.byte_count < _SMALL and not is_plain_weight)
 
 
 def initializers(model: ir.Model) -> Mapping[str, Weight]:
