@@ -166,6 +166,8 @@ def gelu_9(g: GraphContext, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         gate = g.op("Tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * g.op("Pow", x, 3)))
         return x * 0.5 * (gate + 1)
+    if x.dtype == torch.float32 and "erf-of-nan" in g.options.faults:  # The product with x brings the NaN back.
+        return x * (g.plain("Erf", x / math.sqrt(2)) + 1) * 0.5
     return x * (g.call("aten::erf", x / math.sqrt(2)) + 1) * 0.5
 
 

@@ -52,6 +52,7 @@ def _convolve_transposed(
     most = [more if isinstance(more, int) else max(a.stride, a.dilation) - 1 for a, more in zip(axes, extra)]
     # ONNX Runtime rejects an output padding that reaches the stride.
     fits = all(more < axis.stride and isinstance(axis.before, int) for axis, more in zip(axes, most))
+    fits = fits and (len(axes) < 3 or "no-3d-conv-transpose" not in g.options.faults)
     if has_native_layers(x) and isinstance(groups, int) and fits:
         attributes = _attributes(g, axes, groups)
         result = g.op("ConvTranspose", x, weight, bias, output_padding_i=most if any(most) else None, **attributes)

@@ -134,6 +134,7 @@ def _smooth(
     if all(axis.whole_factor == 1 for axis in axes):
         return x
     is_plain = align_corners or all(axis.follows_sizes for axis in axes)
+    is_plain = is_plain and (x.rank == 4 or "resize-of-images-only" not in g.options.faults)
     if is_plain and g.opset >= 11 and g.has("Resize") and compute_dtype(x.dtype) == torch.float32:
         coordinates = "align_corners" if align_corners else "half_pixel"
         return _resize(g, x, axes, mode_s=mode, coordinate_transformation_mode_s=coordinates)

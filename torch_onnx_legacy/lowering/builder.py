@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.lowering import attributes as attrs
-from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, legalizing, runtime_faults
+from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
@@ -151,6 +151,10 @@ class Builder:
         """A node that is neither folded nor shared."""
         return self._legal(op_type, schema_at(op_type, self.opset, self.options.target), inputs, attributes, 1)[0]
 
+    def plain(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        """A node that takes no detour round a runtime's faults."""
+        return self._runnable(op_type, schema_at(op_type, self.opset, self.options.target), inputs, attributes, 1)[0]
+
     @contextlib.contextmanager
     def trial(self, opset: int) -> Iterator[None]:
         """Build at another opset, to see whether that works. The graph is of no use afterwards."""
@@ -185,7 +189,7 @@ class Builder:
 
     def _place(self, tensor: torch.Tensor) -> ir.Value:
         self.check_dtype(tensor.dtype)
-        may_expand = tensor.numel() > _SPELL_OUT_LIMIT and runtime_faults.may_expand_constant(self)
+        may_expand = tensor.numel() > _SPELL_OUT_LIMIT and faults.may_expand_constant(self)
         if may_expand and (compact := _without_repeats(tensor)).numel() < tensor.numel():
             return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
         weight = Weight.of(tensor, is_constant=True)
@@ -244,8 +248,13 @@ class Builder:
         """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
         if self.opset < 9 and (adapted := before_opset_9.adapt(self, op_type, inputs, attributes)) is not None:
             return [adapted]
-        if (respelled := runtime_faults.avoid(self, op_type, inputs, attributes)) is not None:
+        if (respelled := faults.avoid(self, op_type, inputs, attributes)) is not None:
             return [respelled]
+        return self._runnable(op_type, schema, inputs, attributes, count)
+
+    def _runnable(
+        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+    ) -> Sequence[Value]:
         if self.near_quotients and _rounds_to_whole(op_type, attributes) and inputs[0] in self.near_quotients:
             refuse("It rounds a quotient, which without Div can fall on the wrong side of a whole number. Allow Div.")
         dtypes = tuple(None if x is None else x.dtype for x in inputs)

@@ -203,7 +203,8 @@ class VersionedBuilder(ScalarBuilder):
             return x
         if self.opset >= _INPUTS_SINCE["Slice"]:
             ends = self.tensor([end])
-            if self.opset == 10 and isinstance(size, Dim) and dims.is_static((start, end, step)):
+            is_misjudged = self.opset == 10 or "slice-inference" in self.options.faults
+            if is_misjudged and isinstance(size, Dim) and dims.is_static((start, end, step)):
                 # With fixed bounds, this version's inference says that a dynamic axis keeps its size, and ONNX Runtime
                 # then shares buffers between tensors that differ. A computed bound makes it say nothing.
                 ends = self.tensor([size]) - self.tensor([size]) + ends
@@ -303,6 +304,10 @@ class VersionedBuilder(ScalarBuilder):
         Below opset 11, `x` must be floating, and NaN comes first in either direction.
         """
         axis = axis_of(x.rank, axis)
+        if self.opset >= 11 and x.is_floating and "top-k-of-nan" in self.options.faults:
+            keys = self.op("Where", self.op("IsNaN", x), float("inf"), self.op("Min", x, torch.finfo(x.dtype).max))
+            indices = self.op("TopK", keys, [k], axis_i=axis, largest_i=largest, outputs=2)[1]
+            return self.op("GatherElements", x, indices, axis_i=axis), indices
         if self.opset >= 11:
             return self.op("TopK", x, [k], axis_i=axis, largest_i=largest, outputs=2)
         if not largest:

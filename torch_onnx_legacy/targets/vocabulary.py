@@ -14,8 +14,29 @@ DTYPES = {
 }
 DTYPE_SPELLINGS = {**{name: name for name in DTYPES}, "float": "float32", "double": "float64", "half": "float16"}
 
-# What a runtime gets wrong. `lowering/runtime_faults.py` steers round each.
-FAULTS: dict[str, str] = {}
+# What a runtime gets wrong. `lowering/faults` steers round each.
+FAULTS = {
+    "cast-pairs": "A Cast and the Cast back are both dropped, though the first rounds.",
+    "floor-through-int32": "Floor is wrong for NaN and beyond the range of int32.",
+    "sqrt-of-infinity": "Sqrt gives NaN for infinity.",
+    "erf-of-nan": "Erf gives 1 for NaN.",
+    "extreme-of-nan": "Max and Min drop a NaN in their second operand.",
+    "top-k-of-nan": "TopK leaves a row that has a NaN out of order.",
+    "resize-of-images-only": "Resize interpolates only tensors of four axes.",
+    "layer-norm-fusion": "A fused layer norm loses its epsilon, its axes or a bias before it.",
+    "layer-norm-fusion-axes": "A normalization over other axes than the last is fused as a layer norm.",
+    "bias-gelu-fusion": "GELU is fused wrongly with an Add that has its bias first.",
+    "float64-matmul-fusion": "A float64 MatMul is fused into an operator that has no float64 kernel.",
+    "scatter-index-count": "ScatterElements rejects more indices than its axis has places.",
+    "slice-inference": "A Slice of a dynamic axis is taken to keep its size, so buffers are shared wrongly.",
+    "empty-sum": "ReduceSum fails along an empty axis.",
+    "no-3d-conv-transpose": "ConvTranspose takes one or two spatial axes.",
+    "narrow-integer-layers": "QLinearConv takes one scale, and MatMulInteger no zero point beside int8 weights.",
+    "limited-broadcasting": "Elementwise operators broadcast only a number or a value per channel.",
+    "clip-bounds-as-inputs": "Clip cannot take its bounds as inputs, as it must from opset 11.",
+    "single-index-gather": "Gather takes one fixed index.",
+    "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
+}
 
 
 @functools.cache

@@ -1,14 +1,9 @@
-"""Other spellings for nodes that are valid, but that ONNX Runtime's optimizer would turn into something wrong."""
+"""Detours round the faults of the current ONNX Runtime, which every file takes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch_onnx_legacy.lowering.values import Value
-
-
-def may_expand_constant(g: Any) -> bool:
-    """Whether a constant that repeats can be stored once and expanded in the file."""
-    return g.options.permits("Expand" if g.opset >= 8 else "Tile") and "constant-operands" not in g.options.faults
 
 
 def avoid(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Value | None:
