@@ -40,7 +40,7 @@ OPENCV_CASES = {
     "clamps": lambda x: (F.relu6(x * 9), F.hardtanh(x), x.clamp(min=0.5), x.clamp(max=0.5)),
     "gates": lambda x: F.hardswish(x) * F.hardsigmoid(F.adaptive_avg_pool2d(x, 1)),
     "channels": lambda x: (x - GAIN[:4, None, None]) / GAIN[:4, None, None] + GAIN[:4, None, None] / x.exp(),
-    "numbers": lambda x: 2 / x.exp() + (2 - x) + x / 2 + (x - 2),
+    "numbers": lambda x: 2 / x.exp() + x**2 * 3 + (2 - x) + x / 2 + (x - 2),
     "padded mean": lambda x: F.avg_pool2d(x, 3, 1, 1),
     "pieces": lambda x: torch.cat([*x.split([1, 3], 1)[::-1], x[:, [2, 0]]], 1),
 }

@@ -85,10 +85,11 @@ def test_the_target_picks_the_opset_and_the_ir_version():
         versions("onnxruntime-1.2", opset_version=12)
 
 
-def test_a_refusal_names_no_opset_that_the_target_lacks():
-    model = lambda x: nn.functional.dropout(x, training=True)  # noqa: E731
-    assert_refused(model, torch.ones(2), match="Supported from opset 12")
-    assert "opset 12" not in str(assert_refused(model, torch.ones(2), match="Dropout", target="onnxruntime-1.2"))
+def test_a_refusal_names_no_opset_that_the_target_lacks(write):
+    model = lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255)  # noqa: E731
+    assert_refused(model, torch.ones(2), opset=9, match="Supported from opset 10")
+    error = assert_refused(model, torch.ones(2), opset=9, match="quantized", target=write(PROFILE.replace("12", "9")))
+    assert "opset 10" not in str(error)
 
 
 def test_an_export_keeps_to_the_users_profile(write):

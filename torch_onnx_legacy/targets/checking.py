@@ -99,6 +99,8 @@ def _node_problems(
         yield "operator", f"{node.op_type} is not an operator of opset {opset}"
     elif not profile.has_operator(node.op_type):
         yield "operator", f"{profile.name} has no {node.op_type} operator"
+    elif node.op_type == "Constant":
+        return  # Its dtype is for its users to answer for, as an initializer's is.
     elif (first := min(version.since_version for version in versions)) > profile.max_opset:
         yield "operator", f"{profile.name} has no {node.op_type} operator, which came with opset {first}"
     else:

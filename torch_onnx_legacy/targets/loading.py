@@ -29,7 +29,7 @@ _KEYS = vocabulary.spellings(
 def shipped_targets() -> list[str]:
     """The names of the shipped profiles, each runtime's oldest first."""
     names = (path.stem for path in SHIPPED.glob("*.toml"))
-    return sorted(names, key=lambda name: [part.zfill(8) for part in re.split(r"(\d+)", name)])
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name))
 
 
 def load_profile(target: "str | os.PathLike[str] | Profile") -> Profile:

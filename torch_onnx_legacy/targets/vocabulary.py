@@ -34,6 +34,7 @@ FAULTS = {
     "narrow-integer-layers": "QLinearConv takes one scale, and MatMulInteger no zero point beside int8 weights.",
     "limited-broadcasting": "Elementwise operators broadcast only a number or a value per channel.",
     "clip-bounds-as-inputs": "Clip cannot take its bounds as inputs, as it must from opset 11.",
+    "power-fusion": "A product or a sum with a number after Pow is moved before it.",
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
 }

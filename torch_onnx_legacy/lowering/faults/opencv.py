@@ -67,6 +67,11 @@ def _clip(g: "GraphContext", op_type: str, x: Value, *bounds: Value | None, **at
     refuse("The target reads Clip's bounds only in their older form. Pass opset_version=10.")
 
 
+@detour("power-fusion", "Pow")
+def _power(g: "GraphContext", op_type: str, x: Value, y: Value) -> Value | None:
+    return None if _is_fixed(x) else g.op("Reshape", g.plain(op_type, x, y), list(x.shape))
+
+
 @detour("single-index-gather", "Gather")
 def _gather(g: "GraphContext", op_type: str, x: Value, indices: Value, **attributes: Any) -> Value | None:
     if _is_fixed(indices) and (_is_fixed(x) or (indices.const is not None and not indices.rank)):
