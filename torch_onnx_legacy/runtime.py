@@ -92,6 +92,7 @@ class Session:
         self._runtime = runtime = installed_runtime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # Its errors are raised.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch needs the cores in between.
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         source = self._loadable(model)

@@ -43,6 +43,10 @@ def test_a_difference_that_reaches_no_output_is_a_warning():
         export(lambda x: operator(x).sign(), torch.randn(4), op_level_debug=True)
 
 
+def test_kernels_that_reshape_their_own_result_raise_no_alarm():
+    assert export(lambda v, m: v @ m, (torch.randn(4), torch.randn(4, 3)), op_level_debug=True).verification.passed
+
+
 def test_a_frozen_branch_is_blamed_on_no_operator():
     def model(x):
         return x.sin() if x.shape[0] == 2 else x

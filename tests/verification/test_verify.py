@@ -88,6 +88,21 @@ def test_axes_that_only_the_model_ties_are_verified():
     assert report.verification.passed and report.verification.not_verified
 
 
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.FrozenValueWarning")
+def test_a_mask_that_spans_a_cache_and_new_tokens_follows_both():
+    def decoder(past, new, mask):
+        keys = torch.cat([past, new])
+        if mask.shape[0] != keys.shape[0]:
+            mask = torch.ones_like(keys)
+        return torch.stack([keys, mask])
+
+    args, axes = (torch.randn(5), torch.randn(3), torch.ones(8)), {x: {0: x} for x in ("past", "new", "mask")}
+    report = export(decoder, args, dynamic_axes=axes, verify=True).verification
+    assert {"mask=9, past=6", "mask=9, new=4"} <= tried(report) and "new=4" in tried(report, "not verified")
+    with pytest.raises(VerificationError):
+        export(lambda past, new, mask: past.reshape(len(past), 1), args, dynamic_axes=axes, verify=True)
+
+
 def test_larger_inputs_have_no_ties():
     assert export(lambda x: x.sort(0)[1], torch.randn(3, 40), verify=True, **BATCH).verification.passed
 

@@ -92,9 +92,11 @@ def _replay(node: Node, values: Mapping[Var, Any], is_nudged: bool) -> list[Any]
             result = args[1:] if operator in FROZEN_KINDS else _call(node, args)
             if not torch.equal(before, torch.get_rng_state()):
                 return None
+            # Copies, since a kernel may reshape its own result in place, which is about to be undone.
+            results = result if isinstance(result, (list, tuple)) else [result]
+            results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
     except Exception:
         return None
-    results = list(result) if isinstance(result, (list, tuple)) else [result]
     return results if len(results) == len(node.outputs) else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ class Trial:
     """The arguments' leaves, which are made only when their turn comes."""
     moved: frozenset[str] = frozenset()
     """The dynamic axes and number inputs that differ from the example's."""
+    breaks: str | None = None
+    """A tie between the sizes of different inputs, which the example has and this trial has not."""
 
 
 def size_trials(leaves: Sequence[Any], axes: Sequence[Axes]) -> Iterator[Trial]:
@@ -39,14 +42,37 @@ def size_trials(leaves: Sequence[Any], axes: Sequence[Axes]) -> Iterator[Trial]:
         for far, budget in _FAR_SIZES.items():
             if 2 * size < far and elements * far <= budget * max(size, 1):
                 plans.append((group, functools.partial(max, far)))
+    ties = list(_ties(sizes, axes))
+    targets = [{label: move(sizes[label]) for label in group} for group, move in plans]
+    for total, parts, _ in ties:
+        targets += [{total: sizes[total] + 1, part: sizes[part] + 1} for part in parts if sizes[total] != sizes[part]]
     seen = {frozenset[tuple[str, int]]()}
-    for group, move in plans:
+    for target in targets:
         # Never 0: ONNX Runtime's LSTM aborts the process on an empty batch.
-        moved = {label: size for label in group if (size := move(sizes[label])) > 0 and size != sizes[label]}
+        moved = {label: size for label, size in target.items() if size > 0 and size != sizes[label]}
         if (key := frozenset(moved.items())) not in seen:
             seen.add(key)
             name = ", ".join(f"{label}={size}" for label, size in moved.items())
-            yield Trial(name, functools.partial(_resized_leaves, leaves, axes, moved), frozenset(moved))
+            now = sizes | moved
+            broken = (
+                f"{total} = {' + '.join(parts)}{' + 1' * extra}"
+                for total, parts, extra in ties
+                if now[total] != sum(now[part] for part in parts) + extra
+            )
+            make = functools.partial(_resized_leaves, leaves, axes, moved)
+            yield Trial(name, make, frozenset(moved), next(broken, None))
+
+
+def _ties(sizes: Mapping[str, int], axes: Sequence[Axes]) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """`total = sum(parts) + extra` across inputs, as a decoder's mask spans its cache and its new tokens."""
+    for total, size in sizes.items():
+        beside = {label for labels in axes if total in labels.values() for label in labels.values()}
+        others = [label for label in sizes if label not in beside]
+        yield from ((total, (part,), size - sizes[part]) for part in others if size - sizes[part] in (0, 1))
+        firsts = {sizes[label]: label for label in reversed(others)}  # One of each size stands for its like.
+        for parts in itertools.combinations(firsts.values(), 2):
+            if sum(sizes[part] for part in parts) == size:
+                yield total, parts, 0
 
 
 def number_trials(leaves: Sequence[Any], names: Mapping[int, str]) -> Iterator[Trial]:

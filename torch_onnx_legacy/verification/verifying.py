@@ -25,6 +25,7 @@ from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 
 _LONGEST_REASON = 400
+_CANNOT_RUN = "ONNX Runtime could not run"
 
 
 def verify(
@@ -110,7 +111,9 @@ class Verifier:
                 advance(1)
             gaps = [f"{_sentence(check)} is not verified." for check in checks if check.status == "not verified"]
             for trial in generated:
-                checks += (found := self._check(trial.name, dataclasses.replace(example, leaves=trial.make())))
+                checks += (
+                    found := self._check(trial.name, dataclasses.replace(example, leaves=trial.make()), trial.breaks)
+                )
                 covered.update(trial.moved if _any_passed(found) else ())
                 advance(1)
         if _any_passed(checks):
@@ -128,7 +131,7 @@ class Verifier:
             if position in numbers and leaves[name] != leaf:
                 yield numbers[position]
 
-    def _check(self, name: str, arguments: Arguments) -> list[Check]:
+    def _check(self, name: str, arguments: Arguments, broken_tie: str | None = None) -> list[Check]:
         feeds = self.subject.feeds(arguments)
         try:
             expected = self._eager(arguments, arguments.leaves, seed=0)
@@ -138,6 +141,10 @@ class Verifier:
             why = f"eager PyTorch rejects these inputs ({type(error).__name__}: {_brief(error)})"
             return [Check(name, None, "not verified", why)]
         checks = self._run(name, arguments, feeds, expected, optimize=True)
+        if broken_tie and checks[0].status == "failed" and checks[0].message.startswith(_CANNOT_RUN):
+            # Eager code often pads or broadcasts its way through inputs that do not belong together.
+            why = f"the file rejects these sizes, which break the example's {broken_tie}"
+            return [Check(name, None, "not verified", why)]
         if self.first_failing is None and any(check.status == "failed" for check in checks):
             self.first_failing = arguments
             if all(check.status != "failed" for check in self._run(name, arguments, feeds, expected, optimize=False)):
