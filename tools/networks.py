@@ -79,8 +79,6 @@ def _quantized():
 NETWORKS = {
     "ResNet-18": lambda: _torchvision("resnet18"),
     "MobileNetV3": lambda: _torchvision("mobilenet_v3_small"),
-    "EfficientNet-B0": lambda: _torchvision("efficientnet_b0"),
-    "ConvNeXt-T": lambda: _torchvision("convnext_tiny"),
     "U-Net": lambda: _with_statistics(UNet(), torch.randn(1, 3, 64, 64)),
     "ViT": lambda: _transformer("ViT", torch.randn(1, 3, 32, 32), image_size=32, patch_size=8),
     "BERT": lambda: _transformer("Bert", torch.randint(99, (2, 12)), vocab_size=99),
