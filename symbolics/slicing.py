@@ -54,8 +54,7 @@ def chunk(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
     if g.output_count < chunks:
         g.decide(x.shape[dim], dims.example(x.shape[dim]) or 0, _COUNT)
     each = dims.ceil_divide(x.shape[dim], chunks)
-    # Slices, and these names, are what tools that cut a YOLO head at `/model.22/Mul_2` expect.
-    g.skip_names("Shape", "Gather", "Add", "Div", *["Mul"] * g.output_count)
+    # Slices, and not a Split, are what tools that cut a YOLO head by name expect.
     return _cut(g, x, dim, [each * index for index in range(1, g.output_count)])
 
 

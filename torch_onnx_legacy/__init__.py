@@ -6,6 +6,7 @@ The public interface is `__all__` here and in `symbolic_helper`; every other nam
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.errors import (
     CaptureError,
     ExportError,
@@ -66,7 +67,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with without_full_collections():
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ from torch_onnx_legacy.assembly import assemble
 from torch_onnx_legacy.capture.decomposition import decompose
 from torch_onnx_legacy.capture.number_inputs import capture
 from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
 from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
@@ -34,6 +35,7 @@ def require_model(model: Any) -> None:
 class Conversion:
     """One model's export. Making it does the work, or raises."""
 
+    @without_full_collections()
     def __init__(
         self, model: Any, signature: Signature, example: Arguments, interface: Interface, options: Options
     ) -> None:

@@ -71,6 +71,7 @@ def checks_its_input(x):
         lambda x: x * x.shape[1] ** -1 + divmod(x.shape[1], 4)[1] + divmod(100, x.shape[1])[0],
         lambda x: (x.new(x.shape[1], 7).fill_(1), x.new().resize_as_(x).zero_(), x.clone().resize_(x.shape[1] - 1)),
         lambda x: (copy.deepcopy(x).add_(1), copy.copy(x)),
+        lambda x: x.as_strided((2, 2), (x.stride(0), x.stride()[-1])),
         counts_up,
         checks_its_input,
     ],

@@ -2,6 +2,7 @@
 
 import _thread
 import copy
+import gc
 import importlib
 import inspect
 import threading
@@ -51,6 +52,7 @@ def torch_state():
         [(function.__code__, function.__defaults__, dict(vars(function))) for function in functions],
         torch.get_rng_state().tolist(),
         torch.is_grad_enabled(),
+        gc.get_threshold(),
         "data" in vars(torch.Tensor),
     )
 
@@ -181,6 +183,7 @@ def test_training_modes():
     [
         (lambda: nn.LazyLinear(2), "Call the model once"),
         (lambda: nn.Linear(2, 2, device="meta"), "meta device"),
+        (lambda: lambda x: torch._foreach_mul_([x], 2) and x, "out-of-place form"),
         (lambda: lambda x: None, "returned no tensor"),
         (lambda: lambda x, hidden=[nn.Parameter(torch.ones(2))]: x * hidden[0], "Register it as a parameter"),  # noqa: B008
         (lambda: lambda x: export(torch.relu, x), "itself being exported"),

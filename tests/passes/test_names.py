@@ -49,3 +49,16 @@ def test_names_follow_modules_calls_and_counters():
         *("/model.1/Reshape", "/model.1/Reshape_1", "/model.1/Concat_1", "/Sigmoid"),
     ]
     assert all(list(node.output) == [f"{node.name}_output_0"] for node in nodes[:-1])
+
+
+def test_counters_allow_for_the_helper_nodes_of_pytorchs_exporter():
+    class Decoder(nn.Module):
+        def forward(self, x):
+            rows, columns = torch.meshgrid(torch.arange(x.shape[2]), torch.arange(x.shape[3]), indexing="ij")
+            anchors = torch.stack((columns, rows), -1).view(-1, 2).transpose(0, 1)
+            padded = F.pad(F.interpolate(x, size=(2, 2)), (1, 1, 1, 1))
+            return torch.cat([padded.flatten(2) + anchors, x.view(1, 2, -1)], 1).transpose(1, 2)
+
+    graph = assert_matches_eager(Decoder(), torch.randn(1, 2, 4, 4)).graph
+    names = [node.name for node in graph.node if node.op_type != "Constant"]
+    assert names == ["/Resize", "/Pad", "/Reshape_3", "/Add", "/Reshape_4", "/Concat_4", "/Transpose_2"]

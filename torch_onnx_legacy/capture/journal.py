@@ -57,6 +57,8 @@ class WriteJournal(TorchDispatchMode):
         if func is _READ_ELEMENT and self.on_read and torch._C._get_tracing_state() is not None:
             self.on_read(args[0], sys._getframe(1))
         written, allocates = _effects(func)
+        if written and not func._schema.returns and torch._C._get_tracing_state() is not None:
+            raise TypeError(f"{func._schema.name} writes in place unseen by the tracer: use its out-of-place form")
         for index, name in written:
             target = args[index] if index < len(args) else kwargs.get(name)
             for tensor in target if isinstance(target, (list, tuple)) else (target,):

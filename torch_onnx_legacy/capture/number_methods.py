@@ -25,8 +25,7 @@ def _lacking(x: torch.Tensor, *args: Any) -> Any:
 _ABSENT: dict[str, Method] = {
     "__floor__": lambda x: math.floor(float(x)),
     "__ceil__": lambda x: math.ceil(float(x)),
-    **dict.fromkeys(("__trunc__", "__round__", "bit_length", "is_integer"), _lacking),
-    **dict.fromkeys(("__divmod__", "__rdivmod__"), lambda x, other: NotImplemented),
+    **dict.fromkeys(("__trunc__", "__round__", "__divmod__", "__rdivmod__", "bit_length", "is_integer"), _lacking),
 }
 
 

@@ -1,6 +1,7 @@
 """Records each value that leaves the graph for Python, and gives Python the value that eager code would see."""
 
 import functools
+import math
 import operator
 from contextlib import ExitStack
 from types import FrameType
@@ -16,7 +17,12 @@ from torch_onnx_legacy.source.graph import Frozen
 
 
 def record_reads(undo: ExitStack) -> None:
-    conversions = {"__int__": int, "__index__": operator.index, "__float__": float, "__complex__": complex}
+    conversions: dict[str, Method] = {
+        "__int__": int,
+        "__index__": operator.index,
+        "__float__": float,
+        "__complex__": complex,
+    }
     comparisons = dict.fromkeys(("equal", "allclose", "is_nonzero"), _compare)
     methods: dict[str, Method] = {
         **{name: functools.partial(_convert, convert) for name, convert in conversions.items()},
@@ -98,6 +104,8 @@ def _length(recorder: Recorder, frame: FrameType, original: Method, x: torch.Ten
 
 def _stride(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = untraced(recorder, original, x, *args, **kwargs)
-    largest = max(result, default=0) if isinstance(result, tuple) else result
-    recorder.freeze_sizes(x, [axis for axis, stride in enumerate(original(x)) if stride < largest], frame)
-    return result
+    if not x.is_contiguous():
+        recorder.freeze_sizes(x, range(x.dim()), frame)
+        return result
+    strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(x.dim()))
+    return strides if isinstance(result, tuple) else strides[(*args, *kwargs.values())[0]]

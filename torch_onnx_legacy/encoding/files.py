@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.encoding import writer
 from torch_onnx_legacy.errors import InvalidArgumentError, WriteError
 from torch_onnx_legacy.progress import progress_bar
@@ -49,6 +50,7 @@ def too_large_for_a_buffer(size: int) -> InvalidArgumentError:
     )
 
 
+@without_full_collections()
 def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
     destination = checked_destination(f, external_data)
     encoding = None if external_data else writer.Encoding(model)
@@ -69,13 +71,13 @@ def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
             data = (
                 {destination.with_name(f"{destination.name}.data"): encoding.data_parts} if encoding.data_parts else {}
             )
-            _replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
+            replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
     except (OSError, ValueError) as error:
         name = repr(str(destination)) if isinstance(destination, Path) else "the file"
         raise WriteError(f"Could not write {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[[int], Any]) -> None:
+def replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[[int], Any]) -> None:
     """Write every file under a temporary name, then rename all, or none."""
     with contextlib.ExitStack() as clean_up:
         ready = {}

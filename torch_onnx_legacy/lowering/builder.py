@@ -44,7 +44,8 @@ class Builder:
         """The nodes for which another form is being built, outermost first."""
         self.near_quotients: set[Value] = set()
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
-        self._reserved: list[str] = []
+        self.taken_names: list[tuple[Scope, str]] = []
+        """Operator types that count as named although they have no node: see `name_counters.py`."""
         self._reusable: dict[Hashable, Any] = {}
         self._serials = itertools.count()
 
@@ -165,10 +166,6 @@ class Builder:
         finally:
             self.opset, self._reusable = saved
 
-    def skip_names(self, *op_types: str) -> None:
-        """Count names in this scope as taken, by nodes that PyTorch's TorchScript exporter adds here and we do not."""
-        self._reserved += op_types
-
     def handle(self, value: Value) -> ir.Value:
         """The place of `value` in the graph, which a constant gets on first use."""
         if value.handle is None:
@@ -277,8 +274,7 @@ class Builder:
             "", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, num_outputs=count
         )
         node.meta["scope"] = self.scope
-        if self._reserved:
-            node.meta["skipped_names"], self._reserved = self._reserved, []
+        node.meta["taken_names"] = len(self.taken_names)
         self.nodes.append(node)
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin

@@ -17,6 +17,7 @@ from torch_onnx_legacy.lowering.dispatch import lower_call
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
+from torch_onnx_legacy.lowering.name_counters import NameCounters
 from torch_onnx_legacy.lowering.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.options import Options, supported_opsets
@@ -61,6 +62,7 @@ class _Lowering:
         self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
         self._opsets = supported_opsets(options.target)
+        self._counters = NameCounters()
         self._values: dict[Var, Any] = {}
         # Their dtype is not the trace's, where sizes were tensors and promoted as such.
         self._retyped: set[Var] = set()
@@ -147,6 +149,8 @@ class _Lowering:
                 frozen.note_read(self.findings, node, kind, args[0])
                 results: Sequence[Any] = args[1:]
             else:
+                if is_essential:
+                    self.g.taken_names += [(node.scope, name) for name in self._counters.taken_before(node, args)]
                 results = lower_call(self.g, node, args, self._fall_back)
                 if not is_doubtful:
                     self._check(node, results)

@@ -4,7 +4,7 @@ A node is `/module/submodule/OpType`, and its outputs are that plus `_output_0` 
 and a second node of one type in one call, add `_1`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -26,18 +26,26 @@ class Namer:
         return name
 
 
-def name_nodes(graph: ir.Graph, values: Namer) -> None:
-    """Name every node, and every output of one but the graph's own outputs."""
+def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]]) -> None:
+    """Name every node, and every output of one but the graph's own outputs.
+
+    `taken` lists operator types that count as named, and each node notes how many of them come before it.
+    """
     scopes, nodes = Namer(), Namer()
     prefixes: dict[Scope | None, str] = {}
-    for node in graph:
-        scope = node.meta["scope"]
-        key = scope if _path(scope) else None
+
+    def name(scope: Scope, op_type: str) -> str:
+        key = scope if scope.path or _path(scope) else None
         if key not in prefixes:
             prefixes[key] = scopes.unique(_path(scope))
-        for op_type in node.meta.get("skipped_names", ()):
-            nodes.unique(f"{prefixes[key]}/{op_type}")
-        node.name = nodes.unique(f"{prefixes[key]}/{node.op_type}")
+        return nodes.unique(f"{prefixes[key]}/{op_type}")
+
+    counted = 0
+    for node in graph:
+        while counted < node.meta.get("taken_names", 0):
+            name(*taken[counted])
+            counted += 1
+        node.name = name(node.meta["scope"], node.op_type)
         for index, output in enumerate(node.outputs):
             if not output.is_graph_output():
                 output.name = values.unique(f"{node.name}_output_{index}")

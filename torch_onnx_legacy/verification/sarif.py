@@ -98,7 +98,7 @@ def _write(path: Path, findings: list[Finding], succeeded: bool) -> None:
     }
     text = json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
     try:
-        files._replace_together({path: [f"{text}\n".encode()]}, lambda _: None)
+        files.replace_together({path: [f"{text}\n".encode()]}, lambda _: None)
     except OSError as error:
         raise WriteError(f"Could not write {str(path)!r}: {error.strerror or error}.") from error
 
