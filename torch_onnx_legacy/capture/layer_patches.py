@@ -35,6 +35,7 @@ def patch_layers(undo: ExitStack) -> None:
     # The argument parser reads the length as a number, and then traces it after all.
     replace_body(undo, nn.utils.rnn.pad_packed_sequence, functools.partial(_forgiving, Frozen.NUMBER))
     replace_body(undo, F.multi_head_attention_forward, _multi_head_attention)
+    set_attribute(undo, torch, "gradient", functools.partial(_gradient, torch.gradient))
     for pattern, parameters in _CONVOLUTIONS.items():
         for name in map(pattern.format, (1, 2, 3)):
             for owner in (F, torch):
@@ -136,6 +137,16 @@ def _einsum(original: Callable[..., Any], *args: Any) -> torch.Tensor:
         operands = args[1] if len(args) == 2 and isinstance(args[1], (list, tuple)) else args[1:]
         return torch._VF.einsum(args[0], operands)  # type: ignore[attr-defined]
     return original(*args)
+
+
+def _gradient(original: Callable[..., Any], input: torch.Tensor, **options: Any) -> tuple[torch.Tensor, ...]:
+    """The tracer cannot record a list of spacings that are numbers, so each axis gets a call of its own."""
+    spacing, dim = options.get("spacing"), options.get("dim")
+    if not active() or not isinstance(spacing, (list, tuple)) or all(isinstance(s, torch.Tensor) for s in spacing):
+        return original(input, **options)
+    _only_checks(original, input, **options)
+    axes = range(input.dim()) if dim is None else dim if isinstance(dim, (list, tuple)) else [dim]
+    return tuple(original(input, **{**options, "spacing": step, "dim": axis})[0] for axis, step in zip(axes, spacing))
 
 
 def _pack_sequence(original: Callable[..., Any], sequences: list[torch.Tensor], enforce_sorted: bool = True) -> Any:
