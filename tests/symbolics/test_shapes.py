@@ -90,3 +90,13 @@ def test_a_short_axis_makes_empty_chunks():
 def test_a_count_of_pieces_that_follows_a_size_warns():
     with pytest.warns(FrozenValueWarning, match="as many tensors"):
         check(lambda x: x.split(x.shape[0] // 2), normal, [(4,), (6,)], 11)
+
+
+@pytest.mark.parametrize("opset", [11, 14])
+def test_reshape_to_several_counts_that_may_be_zero(opset):
+    def model(x):
+        high, low = x[x > 0], x[x < 0]
+        return high.diag(), torch.outer(high, low).flatten().view(high.shape[0], 1, low.shape[0])
+
+    x = torch.tensor([1.0, -2, 3, -4, 5])
+    assert_matches_eager(model, x, x.abs(), -x.abs(), x * 0, opset=opset)

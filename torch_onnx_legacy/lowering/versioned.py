@@ -90,9 +90,22 @@ class VersionedBuilder(ScalarBuilder):
             return self.full(target, 0, x.dtype)
         if dims.is_static(target):
             return self.assume_shape(self.op("Reshape", x, list(target)), target)
+        if self.opset < 14 and not signed and -1 not in shape and _has_several_counts(x.shape, target):
+            return self._reshape_maybe_empty(x, target)
         spelled, allow_zero = self._spell_shape(x.shape, target, shape)
         result = self.op("Reshape", x, spelled, allowzero_i=1 if allow_zero else None)
         return self.assume_shape(result, [None if size in signed else size for size in target])
+
+    def _reshape_maybe_empty(self, x: Value, target: dims.Shape) -> Value:
+        """Reshape can make one new empty axis, from a -1. Any further one is made with size 1, and expanded to 0."""
+        spelled: list[Size] = []
+        is_first: Size = 1
+        for size in target:
+            is_filled = 1 if dims.at_least(size, 1) else dims.minimum(size, 1)
+            spelled.append(size + (1 - is_filled) * (1 - 2 * is_first))
+            is_first = is_first * is_filled
+        result = self.assume_shape(self.op("Reshape", x, spelled), [None] * len(target))
+        return self.assume_shape(self.op("Expand", result, list(target)), target)
 
     def _spell_shape(self, have: dims.Shape, target: dims.Shape, given: Sequence[Size]) -> tuple[Any, bool]:
         """Reshape's shape input, and whether it needs `allowzero`.
@@ -340,6 +353,16 @@ def _fits_float32(element: Value) -> bool:
     return element.const is not None and (
         element.dtype != torch.float64 or bool(element.const.float() == element.const)
     )
+
+
+def _has_several_counts(have: dims.Shape, target: dims.Shape) -> bool:
+    """Whether several sizes count something in the data, which may be nothing, and one cannot be copied from `have`."""
+    counts = [
+        axis
+        for axis, size in enumerate(target)
+        if not dims.at_least(size, 1) and any(not symbol.axes for symbol in dims.symbols_of(size))
+    ]
+    return len(counts) > 1 and not all(_empty_together(target[i], have[i:][:1]) for i in counts)
 
 
 def _empty_together(size: Size, copied: Sequence[Size]) -> bool:
