@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.lowering.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import limits
 
 from .quantized_dynamic import value_range
+from .quantized_weights import is_risky_weight, unsigned_zero_point
 
 _BYTES = (torch.uint8, torch.int8)
 
@@ -40,6 +42,9 @@ def fake_quantize(
     dtype = next((dtype for dtype in _BYTES if limits(dtype)[0] <= low and high <= limits(dtype)[1]), None)
     if dtype is None:
         refuse(f"ONNX quantizes to 8 bits at most, and the range {low} to {high} needs more. Narrow the range.")
+    g.has_full_range_activations |= high > 127 and x.origin is Origin.DATA
+    if is_risky_weight(g, x, dtype):
+        zero_point, low, high, dtype = unsigned_zero_point(g, zero_point), low + 128, high + 128, torch.uint8
     return g.cast(g.dequantize(_quantize(g, x, scale, zero_point, axis, low, high, dtype)), x.dtype)
 
 

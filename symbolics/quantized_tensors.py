@@ -8,10 +8,12 @@ import torch
 
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Quantized
 from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.lowering.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, quantized_args, refuse, symbolic
 from torch_onnx_legacy.tensors.quantization import Grid
 
 from .quantized_layers import wants_integer_operators
+from .quantized_weights import unsigned_if_needed
 
 
 def _integer_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,6 +24,7 @@ def _integer_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @symbolic("aten::quantize_per_tensor.default", "aten::quantize_per_tensor.tensor_qparams")
 def quantize_per_tensor(g: GraphContext, x: Value, scale: Any, zero_point: Any, dtype: torch.dtype) -> Quantized:
+    g.has_full_range_activations |= dtype == torch.quint8 and x.origin is Origin.DATA
     return g.quantize(x, scale, zero_point, dtype=_integer_dtype(dtype))
 
 
@@ -39,7 +42,9 @@ def from_integers(g: GraphContext, integers: Value, scale: Any, zero_point: Any,
 
 @symbolic("aten::dequantize", "quantized_tensor::dequantize")
 def dequantize(g: GraphContext, x: Any) -> Any:
-    return [dequantize(g, item) for item in x] if isinstance(x, list) else g.cast(g.dequantize(x), torch.float32)
+    if isinstance(x, list):
+        return [dequantize(g, item) for item in x]
+    return g.cast(g.dequantize(unsigned_if_needed(g, x) if isinstance(x, Quantized) else x), torch.float32)
 
 
 @symbolic("quantized_tensor::int_repr")
@@ -93,14 +98,15 @@ _MOVES = (
     "view.default reshape _unsafe_view view_as reshape_as flatten ravel unflatten squeeze unsqueeze permute transpose "
     "t numpy_T mT movedim expand expand_as repeat tile slice select narrow split split_with_sizes chunk unbind flip "
     "roll index index_select gather unfold pixel_shuffle pixel_unshuffle channel_shuffle "
-    "max_pool1d max_pool2d max_pool3d"
+    "diagonal tensor_split hsplit vsplit dsplit broadcast_to take_along_dim max_pool1d max_pool2d max_pool3d"
 )
 _SAME_GRID = (
     "relu relu6 hardtanh clamp clamp_min clamp_max leaky_relu threshold gelu pad constant_pad_nd masked_fill cat stack "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d "
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d "
-    "upsample_bilinear2d max.default min.default max.dim min.dim topk sort.default slice_scatter select_scatter"
+    "upsample_bilinear2d max.default min.default max.dim min.dim topk sort.default sort.stable hstack vstack dstack "
+    "fill index_put _upsample_nearest_exact1d eq ne lt le gt ge"
 )
 for _names, _form in ((_MOVES, _move), (_SAME_GRID, _same_grid)):
     for _name in _names.split():
@@ -112,6 +118,39 @@ for _count in (1, 2, 3):
     symbolic(*_names.split())(partial(_move, f"max_pool{_count}d"))
 symbolic("quantized::relu6")(lambda g, x, inplace=False: _same_grid("relu6", g, x))
 symbolic("quantized_tensor::mean")(lambda g, x, *args, dtype=None: _same_grid("mean", g, x, *args))
+
+
+@symbolic("quantized_tensor::std.dim", "quantized_tensor::std.correction")
+def std(g: GraphContext, x: Quantized, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Quantized:
+    return _same_grid("std.correction", g, x, dim, correction, keepdim)
+
+
+def _write_integers(name: str, g: GraphContext, x: Quantized, *args: Any) -> Quantized:
+    # A write through a view changes the base's integers and never its grid.
+    plain = (arg.integers if isinstance(arg, Quantized) else arg for arg in args)
+    return dataclasses.replace(x, integers=g.call(name, x.integers, *plain))
+
+
+for _name in "aten::slice_scatter aten::select_scatter aten::diagonal_scatter alias::narrow_scatter alias::put".split():
+    symbolic(f"quantized_tensor::{_name.partition('::')[2]}")(partial(_write_integers, _name))
+symbolic("quantized_tensor::positions")(lambda g, x: g.call("alias::positions", x.integers))
+
+
+@symbolic("quantized_tensor::copy")
+def copy(g: GraphContext, x: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(x, Quantized):
+        return g.call("aten::copy", x, g.dequantize(source))
+    if not isinstance(source, Quantized):
+        source = g.quantize(source, x.scale, x.zero_point, x.axis, x.integers.dtype)
+    return dataclasses.replace(source, integers=g.call("aten::copy", x.integers, source.integers))
+
+
+@symbolic("quantized_tensor::to")
+def to(g: GraphContext, x: Any, *options: Any, dtype: torch.dtype | None = None, **_: Any) -> Quantized:
+    dtypes = {getattr(option, "dtype", option) for option in (*options, dtype) if not isinstance(option, list)}
+    if any(isinstance(other, torch.dtype) and other != x.dtype for other in dtypes):
+        refuse("It changes the dtype of a quantized tensor. Call .dequantize() first.")
+    return x
 
 
 def _onto(g: GraphContext, y: Value, scale: Any, zero_point: Any, like: Quantized, relu: bool = False) -> Quantized:

@@ -207,3 +207,22 @@ import torch_onnx_legacy
 assert torch_onnx_legacy.export(torch.nn.ReLU(), torch.ones(1))(-torch.ones(1)) == 0
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize("opset", [10, 13])
+@pytest.mark.parametrize("is_reference", [False, True])
+def test_signed_weights_do_not_saturate_beside_activations_of_eight_bits(is_reference, opset):
+    def pair(x, scale, dtype):
+        if is_reference:
+            return torch.quantize_per_tensor(x, scale, 0, dtype).dequantize()
+        return torch.fake_quantize_per_tensor_affine(x, scale, 0, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+    class Layer(nn.Conv2d):
+        def forward(self, x):
+            y = nn.functional.conv2d(pair(x, 1 / 255, torch.quint8), pair(self.weight, 1 / 127, torch.qint8))
+            return pair(y, 0.04, torch.quint8)
+
+    model = Layer(8, 4, 1, bias=False)
+    nn.init.uniform_(model.weight, 0.8, 1)
+    proto = assert_matches_eager(model, 1 - torch.rand(2, 8, 3, 3) / 5, opset=opset, rtol=0, atol=0.041)
+    assert pairs(proto) == [3, 3]

@@ -22,6 +22,8 @@ class GraphContext(QuantizingBuilder):
         self.output_count = 1
         """How many results the operator that is being lowered had on the example, for those that return a list."""
         self.assumptions: list[tuple[Size, str]] = []
+        self.has_full_range_activations = False
+        """Whether an activation has been quantized to all of uint8, whose products with int8 can saturate."""
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Build another PyTorch operator, through its symbolic for this opset. `name` may end in an overload."""

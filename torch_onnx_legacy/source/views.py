@@ -16,6 +16,7 @@ def _names(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
+_QUANTIZED = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 # Their schemas promise a new tensor, but they may return an argument or a view of it.
 _UNDECLARED = _DROPOUTS | _names(
@@ -95,9 +96,11 @@ def sharing(node: Node, index: int, base: Var) -> Sharing:
         return Sharing.YES
     hint, result = base.hint, node.outputs[index].hint
     assert hint is not None and result is not None
+    if hint.dtype != result.dtype:
+        return Sharing.NO
     if name == "aten::to":
         same_layout = node.argument("memory_format") is None or hint.strides == result.strides
-        return Sharing.YES if hint.dtype == result.dtype and same_layout and not node.argument("copy") else Sharing.NO
+        return Sharing.YES if same_layout and not node.argument("copy") else Sharing.NO
     shared = _shares_when_run(node, index, base)
     if name in _COPY_BY_LAYOUT and deciding_axes(base, shared):
         return Sharing.YES_AT_THIS_SIZE if shared else Sharing.NO_AT_THIS_SIZE
@@ -109,7 +112,8 @@ def _dense_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _blank(hint: TensorHint) -> torch.Tensor:
-    return torch.empty_strided(hint.sizes, hint.strides, dtype=hint.dtype)
+    dtype = torch.uint8 if hint.dtype in _QUANTIZED else hint.dtype  # Those have no tensor without a scale.
+    return torch.empty_strided(hint.sizes, hint.strides, dtype=dtype)
 
 
 def _shares_when_run(node: Node, index: int, base: Var) -> bool:
