@@ -87,7 +87,7 @@ def _regroup(g: GraphContext, x: Value, parts: list[Size], order: list[int], mer
 def pixel_shuffle(g: GraphContext, x: Value, factor: int) -> Value:
     channels, height, width = x.shape[-3] // factor**2, *x.shape[-2:]
     merged = [channels, height * factor, width * factor]
-    if g.has("DepthToSpace") and x.rank == 4 and x.is_floating:
+    if g.opset >= 11 and g.has("DepthToSpace") and x.rank == 4 and x.is_floating:
         return g.assume_shape(g.op("DepthToSpace", x, blocksize_i=factor, mode_s="CRD"), [x.shape[0], *merged])
     return _regroup(g, x, [channels, factor, factor, height, width], [0, 3, 1, 4, 2], merged)
 
