@@ -28,6 +28,10 @@ def _narrows(reduce_range: bool) -> bool:
 
 
 @symbolic("aten::quantize_per_tensor_dynamic")
+def quantize_per_tensor_dynamic(g: GraphContext, x: Value, dtype: torch.dtype, reduce_range: bool) -> Value | Quantized:
+    return g.cast(x, dtype) if dtype == torch.float16 else quantize_dynamically(g, x, dtype, reduce_range)
+
+
 def quantize_dynamically(g: GraphContext, x: Value, dtype: torch.dtype, reduce_range: bool) -> Quantized:
     g.require_quantization()
     if dtype not in (torch.quint8, torch.qint8):

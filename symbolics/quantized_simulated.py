@@ -85,7 +85,17 @@ def fused_with_observer(g: GraphContext, x: Value, *args: Any) -> Value:
         refuse("Its observer is not calibrated. Run the model on representative inputs first.")
     # The operator works out the scale anew at each call, so PyTorch is asked for it.
     probe = torch.zeros(least.numel() if per_channel else 1)
-    arguments = torch.zeros_like(observes), is_enabled, least, most, scale, zero_point, *options[:3], 0, *options[4:]
+    arguments: Any = (
+        torch.zeros_like(observes),
+        is_enabled,
+        least,
+        most,
+        scale,
+        zero_point,
+        *options[:3],
+        0,
+        *options[4:],
+    )
     torch.fused_moving_avg_obs_fake_quant(probe[:, None], *arguments)
     return fake_quantize(g, x, g.constant(scale), g.constant(zero_point), axis if per_channel else None, low, high)
 
@@ -114,7 +124,8 @@ def quantize(
 ) -> Value:
     if dtype in _BYTES:
         return _quantize(g, x, scale, zero_point, axis, low, high, dtype).integers
-    return _to_steps(g, x, *(_broadcastable(g, v, axis, x) for v in (scale, zero_point)), low, high, dtype)  # type: ignore[call-arg]
+    scale, zero_point = (_broadcastable(g, v, axis, x) for v in (scale, zero_point))
+    return _to_steps(g, x, scale, zero_point, low, high, dtype)
 
 
 @symbolic("quantized_decomposed::quantize_per_tensor")

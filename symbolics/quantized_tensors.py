@@ -32,7 +32,12 @@ def quantize_per_tensor(g: GraphContext, x: Value, scale: Any, zero_point: Any, 
 def quantize_per_channel(
     g: GraphContext, x: Value, scale: Value, zero_point: Value, axis: int, dtype: torch.dtype
 ) -> Quantized:
-    return g.quantize(x, scale, zero_point, axis, _integer_dtype(dtype))
+    if not zero_point.is_floating:
+        return g.quantize(x, scale, zero_point, axis, _integer_dtype(dtype))
+    # Embeddings have zero points between the integers, which QuantizeLinear cannot take.
+    axis, (scale, zero_point) = axis % x.rank, (g.cast(g.settled(v), torch.float32) for v in (scale, zero_point))
+    steps = x * g.along(1 / scale, axis, x.rank) + g.along(zero_point, axis, x.rank)
+    return Quantized(g.quantize(steps, 1.0, 0, dtype=_integer_dtype(dtype)).integers, scale, zero_point, axis)
 
 
 @symbolic("aten::_make_per_tensor_quantized_tensor", "aten::_make_per_channel_quantized_tensor")

@@ -11,6 +11,7 @@ import torch.ao.quantization.fx._decomposed
 from onnxruntime import quantization as runtime_quantization
 from torch import nn
 from torch.ao import quantization as tq
+from torch.ao.quantization import quantize_fx
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 
 from tests.custom_operators import define
@@ -226,3 +227,18 @@ def test_signed_weights_do_not_saturate_beside_activations_of_eight_bits(is_refe
     nn.init.uniform_(model.weight, 0.8, 1)
     proto = assert_matches_eager(model, 1 - torch.rand(2, 8, 3, 3) / 5, opset=opset, rtol=0, atol=0.041)
     assert pairs(proto) == [3, 3]
+
+
+@pytest.mark.parametrize("opset", [10, 13])
+@pytest.mark.parametrize(
+    ("layer", "qconfig", "examples"),
+    [
+        (nn.Linear(4, 3), tq.float16_dynamic_qconfig, EXAMPLES),
+        (nn.Embedding(8, 5), tq.float_qparams_weight_only_qconfig, [torch.tensor([1]), torch.arange(8)]),
+    ],
+)
+def test_reference_models_with_small_weights_and_float_activations(layer, qconfig, examples, opset):
+    prepared = quantize_fx.prepare_fx(
+        nn.Sequential(layer).eval(), tq.QConfigMapping().set_global(qconfig), examples[:1]
+    )
+    assert_matches_eager(quantize_fx.convert_to_reference_fx(prepared), *examples, opset=opset)

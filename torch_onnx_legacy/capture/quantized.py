@@ -24,7 +24,7 @@ class PackedParameters:
     """The tracer accepts a packed object only as an attribute of the script module that it is given for `self`."""
 
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
-        self._objects = {}
+        self._objects: dict[str, tuple[str, Any]] = {}
         for path, module in modules:
             for attribute, value in vars(module).items():
                 if isinstance(value, torch.ScriptObject):
@@ -61,7 +61,8 @@ def _unpack(name: str, packed: Any) -> Any:
         return Packed(name, packed.unpack())
     if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
         geometry: Any = {key: tuple(getattr(packed, key)()) for key in _GEOMETRY}
-        return Packed(name, *packed.unpack(), **geometry, groups=packed.groups(), transpose=packed.transpose())
+        weight, bias = packed.unpack()
+        return Packed(name, weight, bias, **geometry, groups=packed.groups(), transpose=packed.transpose())
     if kind == "CellParamsBase":
         _, _, _, flags, layers = packed.__getstate__()[0]
         unpacked = (_unpack(f"{name}{role}.", layer) for role, layer in zip(("ih", "hh"), layers))

@@ -53,7 +53,7 @@ class QuantizingBuilder(VersionedBuilder):
             return x
         self.require_quantization()
         is_wide = x.integers.dtype == torch.int32 and not is_zero(x.zero_point)
-        if not is_wide and (x.axis is None or self.opset >= _PER_AXIS_SINCE):
+        if not is_wide and not x.zero_point.is_floating and (x.axis is None or self.opset >= _PER_AXIS_SINCE):
             return self.op("DequantizeLinear", x.integers, x.scale, x.zero_point, axis_i=x.axis)
         return self.rescale(x)
 
