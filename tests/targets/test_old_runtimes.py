@@ -32,6 +32,7 @@ HARD_CASES = {
     "many indices": (lambda x: x[0].index_add(0, (x[:, :, 0] > 0).long().flatten(), x.flatten(0, 1)), *ROWS),
     "slices": (lambda x: (-x)[:, :, 1:].exp().sum(2) + (x + 1).sin()[:, :, :2].sum(2), *ROWS),
     "empty sum": (lambda x: x[x > 99].sum(), *ROWS),
+    "empty mask": (lambda x: x.index_put((x[:, 0, 0] > 99,), x[0], accumulate=True), ROWS[0]),
     "sorting": (lambda x: (x.sort()[0], x.topk(5)[0]), EDGES),
     "lines": (lambda x: F.interpolate(x, scale_factor=2, mode="linear"), *ROWS),
     "3d": (nn.ConvTranspose3d(2, 3, 2, stride=2), torch.randn(1, 2, 2, 3, 2)),

@@ -103,7 +103,10 @@ def _scatter(g: "GraphContext", op_type: str, x: Value, indices: Value, updates:
 def _may_be_emptied(size: dims.Size) -> bool:
     if isinstance(size, int):
         return size == 0
-    return any(symbol.kind == "leaf" and not symbol.axes for symbol in dims.symbols_of(size))
+    return any(
+        not symbol.axes if symbol.kind == "leaf" else any(map(_may_be_emptied, symbol.operands))
+        for symbol in dims.symbols_of(size)
+    )
 
 
 @detour("empty-sum", "ReduceSum")
