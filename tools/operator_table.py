@@ -24,6 +24,7 @@ _SECTIONS = {
     "quantized_tensor": "On quantized tensors",
     "quantized": "`quantized::`",
     "quantized_decomposed": "`quantized_decomposed::`",
+    "torchvision": "torchvision",
 }
 _OUR_OWN = ("assign", "put", "positions", "narrow_scatter")  # Made when writes through views are resolved.
 
@@ -61,7 +62,7 @@ def render() -> str:
         rows: dict[tuple[int, str], list[str]] = {}
         for name in catalog.operators():
             if name.startswith(f"{namespace}::") and name.partition("::")[2] not in _OUR_OWN:
-                key = catalog.lowest_opset(name), catalog.limits(name).replace("|", "\|")
+                key = catalog.lowest_opset(name), catalog.limits(name).replace("|", r"\|")
                 rows.setdefault(key, []).append(f"`{name.partition('::')[2]}`")
         lines += ["", f"## {title}", "", "| Operators | From opset | Limits |", "|---|---|---|"]
         ordered = sorted(rows.items(), key=lambda row: (bool(row[0][1]), row[0][0], row[1]))
