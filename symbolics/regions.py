@@ -14,7 +14,7 @@ def _images_and_boxes(g: GraphContext, rois: Value, scale: float) -> tuple[Value
 
 
 def _align(
-    g: GraphContext, x: Value, images: Value, boxes: Value, size: Sequence[int], ratio: int, **more: str
+    g: GraphContext, x: Value, images: Value, boxes: Value, size: Sequence[int], ratio: int, **more: Any
 ) -> Value:
     sizes = {"output_height_i": size[0], "output_width_i": size[1]}
     pooled = g.op("RoiAlign", x, boxes, images, sampling_ratio_i=max(ratio, 0), **sizes, **more)
