@@ -78,6 +78,15 @@ def test_functions_are_inlined(model):
     assert_matches_eager(model, *INPUTS)
 
 
+def halves(x, scale: float = 2.0):
+    return x[: x.size(0) // 2] * scale
+
+
+def test_scripted_functions_are_traced_through_their_python():
+    scripted, lazy = torch.jit._script.script(halves), torch.jit._trace._script_if_tracing(halves)
+    assert_matches_eager(lambda x: scripted(x, scale=3.0) + lazy(x), *INPUTS)
+
+
 def test_a_compiled_module_exports_as_the_original():
     layer = nn.Linear(3, 2)
     program = export(torch.compile(layer), INPUTS[0])

@@ -15,6 +15,7 @@ from torch_onnx_legacy.capture.number_methods import add_number_methods, shadow_
 from torch_onnx_legacy.capture.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.scripted_functions import unscript_functions
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.torch_patches import patch_torch
@@ -90,6 +91,7 @@ def trace(
         add_number_methods(undo)
         shadow_builtins(undo, model)
         patch_operator_calls(undo)
+        unscript_functions(undo)
         try:
             run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
         except ExportError:
