@@ -55,9 +55,8 @@ def main() -> int:
             ]
             print(case.name, verdict, " ".join(lines)[:300], sep="\t", flush=True)
     total = counts.total()
-    print(
-        f"{100 * counts['right'] / max(total, 1):.1f}% of {total} right, {counts['refused']} refused, {counts['bad']} bad"
-    )
+    share = counts["right"] / max(total, 1)
+    print(f"{share:.1%} of {total} right, {counts['refused']} refused, {counts['bad']} bad")
     return int(counts["bad"] > 0)
 
 
