@@ -95,6 +95,7 @@ def probe(target: str) -> str:
         # NumPy cannot hold bfloat16, so it counts as missing.
         table[schema] = {variable: names for variable, names in gaps.items() if names}
     if target.startswith("opencv"):  # It has few operators, so those that were not tried are taken to be absent.
+        working.discard("CumSum")  # The same file runs in one probe and fails in the next.
         key, names = "allowed_ops", sorted({"Constant", *working})
     else:
         key, names = "avoid_ops", sorted({schema.name for schema in table} - working)
