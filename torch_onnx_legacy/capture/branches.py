@@ -45,8 +45,7 @@ def feeds_only_a_check(frame: FrameType) -> bool:
 
 def only_shows(frame: FrameType) -> bool:
     """True where a value is read only to become text, as a `torch.Size` is in an f-string or in `print`."""
-    instructions, positions = _instructions(frame.f_code)
-    current = instructions[positions[max(start for start in positions if start <= frame.f_lasti)]]
+    current = _instructions(frame.f_code)[0][_index_at(frame.f_code, frame.f_lasti)]
     return (
         current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(_WARNS.match(_line(frame)))
     )
@@ -66,6 +65,12 @@ def _instructions(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]
     return instructions, {instruction.offset: index for index, instruction in enumerate(instructions)}
 
 
+def _index_at(code: CodeType, offset: int) -> int:
+    """The instruction that is running. A frame's offset may point into the caches behind it."""
+    positions = _instructions(code)[1]
+    return positions[max(start for start in positions if start <= offset)]
+
+
 def _is_branch(instruction: dis.Instruction) -> bool:
     return "JUMP" in instruction.opname and "_IF_" in instruction.opname
 
@@ -73,7 +78,7 @@ def _is_branch(instruction: dis.Instruction) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _only_checks(code: CodeType, offset: int, before_branch: tuple[str, ...]) -> bool:
     instructions, positions = _instructions(code)
-    index = positions[max(start for start in positions if start <= offset)]
+    index = _index_at(code, offset)
     if not _is_branch(instructions[index]):
         index += 2 if instructions[index].opname == "PRECALL" else 1
         while index < len(instructions) - 1 and instructions[index].opname.startswith(before_branch):

@@ -113,9 +113,8 @@ class Recorder:
         return self.represent(tensor, result)
 
     def derive(self, operator: Operator, args: list[Any], number: Any, frame: FrameType) -> Var:
-        return self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame)).outputs[
-            0
-        ]
+        node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame))
+        return node.outputs[0]
 
     def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, by_parser: bool = False) -> None:
         if isinstance(arg, (Var, list)):
@@ -135,12 +134,7 @@ class Recorder:
     def has_just_read_a_number(self) -> bool:
         """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
         with self.paused():
-            nodes = self.reader.graph.nodes[-16:]
-        lines = [node.stack.partition("\n")[0] for node in nodes]
-        return any(
-            node in self._parsed and line == lines[-1] and arithmetic.example(node.args[0]) is not None
-            for node, line in zip(nodes, lines)
-        )
+            return parsed_reads.ends_in_a_number(self.reader.graph, self._parsed)
 
     def finish(self) -> None:
         with self.paused():
