@@ -13,7 +13,7 @@ from torch_onnx_legacy.capture.trace import Trace, trace
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
-from torch_onnx_legacy.source.graph import Var, variables
+from torch_onnx_legacy.source.graph import Var, all_nodes, reads, variables
 from torch_onnx_legacy.source.mutation import resolve_mutation
 from torch_onnx_legacy.structure import Structure
 
@@ -59,9 +59,9 @@ def _computed_with(result: Trace) -> set[int]:
     """The positions of the inputs that the outputs are computed from."""
     graph = result.graph
     live = needed_for(graph, graph.outputs)
-    used = {*variables(graph.outputs), *(var for node in live for var in variables(node.args))}
+    used = {*variables(graph.outputs), *(var for node in live for var in reads(node))}
     structural: set[Var] = set()
-    for node in reversed(graph.nodes):
+    for node in reversed(list(all_nodes(graph.nodes))):
         if node.operator.name.startswith("number::") and not structural.isdisjoint(node.outputs):
             structural.update(variables(node.args))
         elif node in live:

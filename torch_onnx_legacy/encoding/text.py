@@ -1,6 +1,7 @@
 """A model as text for people to read: a line for each input, weight, node and output."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -19,11 +20,25 @@ def to_text(model: ir.Model) -> str:
     lines += [
         f"weight {_name(graph.initializers[n])}: {_type(w.dtype, w.shape)}" for n, w in initializers(model).items()
     ]
-    for node in graph:
-        arguments = [*map(_name, node.inputs), *(f"{k}={_attribute(a.value)}" for k, a in node.attributes.items())]
-        lines.append(f"  {', '.join(map(_name, node.outputs))} = {node.op_type}({', '.join(arguments)})")
-    lines += [f"output {_name(value)}: {_type(value.dtype, value.shape)}" for value in graph.outputs]
+    lines += _nodes(graph, "  ")
+    lines += [f"output {_name(value)}: {_value_type(value)}" for value in graph.outputs]
     return "\n".join(lines)
+
+
+def _nodes(graph: ir.Graph, indent: str) -> Iterator[str]:
+    for node in graph:
+        inner = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, ir.Graph)}
+        attributes = [f"{name}={_attribute(a.value)}" for name, a in node.attributes.items() if name not in inner]
+        arguments = ", ".join([*map(_name, node.inputs), *attributes])
+        yield f"{indent}{', '.join(map(_name, node.outputs))} = {node.op_type}({arguments})"
+        for name, block in inner.items():
+            yield f"{indent}  {name}({', '.join(f'{_name(value)}: {_value_type(value)}' for value in block.inputs)}):"
+            yield from _nodes(block, indent + "    ")
+            yield f"{indent}    return {', '.join(map(_name, block.outputs))}"
+
+
+def _value_type(value: ir.Value) -> str:
+    return "sequence of " * isinstance(value.type, ir.SequenceType) + _type(value.dtype, value.shape)
 
 
 def _quoted(text: str) -> str:

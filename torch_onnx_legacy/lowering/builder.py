@@ -20,7 +20,7 @@ from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS
-from torch_onnx_legacy.tensors.weights import Weight
+from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 FOLD_LIMIT = 1 << 18
 """A folded result has at most this many elements, or as many as its inputs."""
@@ -145,7 +145,10 @@ class Builder:
                 dims.assume_at_least(size, 0)
                 self.holders[size] = value, axis
             sizes.append(size)
-        value._shape = tuple(sizes)
+        if value.has_rank:
+            dims.set_for_now(value, "_shape", tuple(sizes))
+        else:
+            value._shape = tuple(sizes)
         return value
 
     def unfolded(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
@@ -166,11 +169,35 @@ class Builder:
         finally:
             self.opset, self._reusable = saved
 
+    @contextlib.contextmanager
+    def subgraph(self, nodes: list[ir.Node]) -> Iterator[None]:
+        """Build into `nodes`. They may use what has been built so far, and nothing built afterwards uses them."""
+        outer, self.nodes = self.nodes, nodes
+        counts = [(table, len(table)) for table in self._scoped_tables()]
+        token = dims.TRAIL.set(trail := [])
+        try:
+            yield
+        finally:
+            dims.TRAIL.reset(token)
+            for change in reversed(trail):
+                setattr(*change)
+            self.nodes = outer
+            for table, count in counts:
+                added = [table.popitem() for _ in range(len(table) - count)]
+                table.update((key, entry) for key, entry in reversed(added) if _is_stored(entry))
+
+    def _scoped_tables(self) -> list[dict[Any, Any]]:
+        return [self._reusable, self.holders]
+
     def handle(self, value: Value) -> ir.Value:
         """The place of `value` in the graph, which a constant gets on first use."""
         if value.handle is None:
             assert value.const is not None
-            value.handle = self._place(value.const)
+            if (handle := self._place(value.const)).producer() is None:
+                value.handle = handle
+            else:
+                dims.set_for_now(value, "handle", handle)
+            return handle
         return value.handle
 
     def check_dtype(self, dtype: torch.dtype) -> None:
@@ -290,6 +317,13 @@ class Builder:
             self.near_quotients.add(results[0])
         results[0].contents = _contents(op_type, inputs, attributes, results[0])
         return results
+
+
+def _is_stored(entry: Any) -> bool:
+    """Whether it is a constant or a weight, which every subgraph sees."""
+    if isinstance(entry, Value):
+        return entry.const is not None or weight_of(entry.handle) is not None
+    return isinstance(entry, ir.Value)
 
 
 def _rounds_to_whole(op_type: str, attributes: dict[str, Any]) -> bool:

@@ -8,12 +8,23 @@ the answer that holds for all inputs, or refuse the operator if there is none.
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 
 from torch_onnx_legacy.lowering.refusal import refuse
 
 _INF = math.inf
 _LONGEST_LABEL = 80
+
+TRAIL: ContextVar[list[tuple[Any, str, Any]] | None] = ContextVar("trail", default=None)
+"""Within a subgraph, the attributes to set back at its end: what it assumes holds only if it runs."""
+
+
+def set_for_now(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute until the end of the subgraph that is being built, or for good outside one."""
+    if (trail := TRAIL.get()) is not None:
+        trail.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, value)
 
 
 class Symbol:
@@ -203,7 +214,8 @@ def assume_at_least(size: Size, least: int) -> None:
     (symbols, factor), offset = varying[0], sum(factor for symbols, factor in size.terms if not symbols)
     if len(varying) == 1 and len(symbols) == 1 and factor > 0:
         symbol = symbols[0]
-        symbol.low = max(symbol.low, -((offset - least) // factor))
+        if (low := -((offset - least) // factor)) > symbol.low:
+            set_for_now(symbol, "low", low)
         if symbol.kind == "floordiv" and isinstance(divisor := symbol.operands[1], int):
             assume_at_least(symbol.operands[0], int(symbol.low) * divisor)
 

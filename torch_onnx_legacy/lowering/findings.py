@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from torch_onnx_legacy.errors import Finding, FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.source.graph import Node
@@ -28,6 +29,15 @@ class Findings:
         self.frozen_sizes: dict[str, str] = {}
         self.frozen_data: dict[str, str] = {}
         self._places: dict[str, tuple[Location | None, str]] = {}  # For each line's text, its location and module.
+
+    def snapshot(self) -> tuple[dict[Any, Any], ...]:
+        unsupported = {key: dataclasses.replace(found) for key, found in self.unsupported.items()}
+        return unsupported, dict(self.frozen_sizes), dict(self.frozen_data)
+
+    def rewind(self, snapshot: tuple[dict[Any, Any], ...]) -> None:
+        """Forget what has been found since the snapshot."""
+        self.unsupported, self.frozen_sizes, self.frozen_data = snapshot
+        self.unsupported, self.frozen_sizes, self.frozen_data = self.snapshot()
 
     def line(self, node: Node | None) -> str:
         location = user_location(node.stack if node else "") or user_location(self._caller)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.errors import Finding
-from torch_onnx_legacy.lowering import dims, edges, frozen
+from torch_onnx_legacy.lowering import control_flow, dims, edges, frozen
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
@@ -24,7 +25,18 @@ from torch_onnx_legacy.options import Options, supported_opsets
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.decomposition import Decompose
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Scope, Var, substitute, variables
+from torch_onnx_legacy.source.graph import (
+    FROZEN_KINDS,
+    IF,
+    Block,
+    Graph,
+    Node,
+    Scope,
+    Var,
+    reads,
+    substitute,
+    variables,
+)
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 
 
@@ -67,16 +79,16 @@ class _Lowering:
         # Their dtype is not the trace's, where sizes were tensors and promoted as such.
         self._retyped: set[Var] = set()
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
+        self._essential = needed_for(graph, graph.outputs)
+        self._depth = 0  # Of blocks.
 
     def run(self, specs: Sequence[InputSpec], probes: Sequence[Var]) -> Lowered:
         g, graph, findings = self.g, self.graph, self.findings
-        essential = needed_for(graph, graph.outputs)
         try:
             inputs = self._inputs(specs)
             with progress_bar("Converting", len(graph.nodes), " operators") as advance:
                 for node in graph.nodes:
-                    g.scope = node.scope
-                    self._lower(node, node in essential)
+                    self._lower(node)
                     advance(1)
             g.scope = Scope()
             outputs = self._outputs(inputs)
@@ -139,8 +151,9 @@ class _Lowering:
             outputs.append(edge)
         return outputs
 
-    def _lower(self, node: Node, is_essential: bool) -> None:
+    def _lower(self, node: Node) -> None:
         args: list[Any] = []
+        is_essential, self.g.scope = node in self._essential, node.scope
         self.g.assumptions.clear()
         is_doubtful = bool(self._stand_ins) and not self._stand_ins.isdisjoint(variables(node.args))
         try:
@@ -148,6 +161,13 @@ class _Lowering:
             if (kind := FROZEN_KINDS.get(node.operator)) is not None:
                 frozen.note_read(self.findings, node, kind, args[0])
                 results: Sequence[Any] = args[1:]
+            elif node.blocks:
+                try:
+                    results = self._control(node, args)
+                finally:
+                    is_doubtful = not self._stand_ins.isdisjoint(reads(node))
+                if not is_doubtful:
+                    self._check(node, results)
             else:
                 if is_essential:
                     self.g.taken_names += [(node.scope, name) for name in self._counters.taken_before(node, args)]
@@ -160,12 +180,39 @@ class _Lowering:
         except Warning:
             raise  # The user has asked for warnings as errors.
         except Exception as error:
-            if is_essential and (isinstance(error, Refusal) or not is_doubtful):
+            if is_essential and (not is_doubtful or (isinstance(error, Refusal) and not node.blocks)):
                 self._report(node, args, error)
             results, is_doubtful = [self._stand_in(output, origin_of(args)) for output in node.outputs], True
         if is_doubtful:
             self._stand_ins.update(node.outputs)
         self._values.update(zip(node.outputs, results))
+
+    def _control(self, node: Node, args: list[Any]) -> list[Any]:
+        # Stored tensors are loaded out here, where every block sees them.
+        outer = [self._value(var) for var in reads(node) if var in self._values or var in self.graph.stored]
+        origin = max(origin_of(outer), Origin.SIZE)
+        blocks = [functools.partial(self._block, node, block) for block in node.blocks]
+        if node.operator is IF:
+            return control_flow.conditional(self.g, args[0], blocks[0], blocks[1], origin)
+        start = self.findings.snapshot()
+
+        def body(*inputs: Any) -> list[Any]:
+            self.findings.rewind(start)  # An earlier attempt assumed sizes that turned out to change.
+            return blocks[0](*inputs)
+
+        return control_flow.loop(self.g, args[0], args[1], args[2:], body, origin)
+
+    def _block(self, owner: Node, block: Block, *inputs: Any) -> list[Any]:
+        self._values.update(zip(block.inputs, inputs))
+        self._stand_ins.difference_update(var for node in block.nodes for var in node.outputs)
+        self._depth += 1
+        try:
+            for node in block.nodes:
+                self._lower(node)
+        finally:
+            self._depth -= 1
+            self.g.scope = owner.scope
+        return substitute(block.outputs, self._value)
 
     def _check(self, node: Node, results: Sequence[Any]) -> None:
         """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""
@@ -182,7 +229,9 @@ class _Lowering:
             if result.shape == hint.sizes:
                 continue
             examples = [dims.example(size) for size in result.shape]
-            if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in zip(examples, hint.sizes)):
+            # The example need not have run a block, whose sizes are then only made up.
+            compared = () if self._depth or node.blocks else zip(examples, hint.sizes)
+            if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in compared):
                 raise TypeError(f"the symbolic's result has the shape {examples}, and PyTorch's {list(hint.sizes)}")
             for size, seen in zip(result.shape, hint.sizes):
                 if isinstance(size, Dim) and size.symbol and size.symbol.example is None:
@@ -207,7 +256,8 @@ class _Lowering:
         if (found := self.findings.unsupported.get((name, reason))) is not None:
             found.uses += 1
         else:
-            since = since if since in self._opsets else self._first_working_opset(node, args)
+            if since not in self._opsets:
+                since = None if node.blocks else self._first_working_opset(node, args)
             self.findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
 
     def _first_working_opset(self, node: Node, args: list[Any]) -> int | None:

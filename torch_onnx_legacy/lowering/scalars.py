@@ -22,6 +22,9 @@ class ScalarBuilder(Builder):
         super().__init__(options)
         self._computed: dict[tuple[Dim, int], Value] = {}  # By the size, and the rank of its tensor: 0 or 1.
 
+    def _scoped_tables(self) -> list[dict[Any, Any]]:
+        return [*super()._scoped_tables(), self._computed]
+
     def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value:
         """Any argument as a tensor: a number as a 0-d one, a list as a vector. Floats default to float32."""
         if isinstance(value, Number):
@@ -52,8 +55,9 @@ class ScalarBuilder(Builder):
         if value.contents is None:
             symbol = self.symbol()
             symbol.low, symbol.from_data = -float("inf"), value.origin is Origin.DATA
-            value.contents = (symbol.dim(),)
+            dims.set_for_now(value, "contents", (symbol.dim(),))
             self._computed[symbol.dim(), 0] = value
+            return symbol.dim()
         return value.contents[0]
 
     def as_scalar(self, value: Value) -> Scalar:
@@ -123,7 +127,7 @@ class ScalarBuilder(Builder):
         values = [self.tensor(piece, dtype) for piece in pieces]
         vector = values[0] if len(values) == 1 else self.op("Concat", *values, axis_i=0)
         if all_sizes:
-            vector.contents = tuple(items)
+            dims.set_for_now(vector, "contents", tuple(items))
         return vector
 
     def _compute(self, size: Size, rank: int) -> Value:
@@ -140,7 +144,7 @@ class ScalarBuilder(Builder):
                 value = self._compute_symbol(size.symbol, rank)
             else:
                 value = self._compute_polynomial(size, rank)
-            value.contents = (size,)
+            dims.set_for_now(value, "contents", (size,))
             self._computed[size, rank] = value
         return self._computed[size, rank]
 

@@ -5,6 +5,7 @@ import torch
 
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.names import Namer
+from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
@@ -18,6 +19,8 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
         return
     made: dict[ir.Value, ir.Value] = {}
     for node in list(graph):
+        for inner in subgraphs(node):
+            place_constants(inner, options)
         for index, value in enumerate(node.inputs):
             weight = weight_of(value)
             if value is None or weight is None or not weight.is_constant:
@@ -35,7 +38,9 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
 
 def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, ir.Value]:
     """Name the weights that are in use, and return them: the model's own in its order, then the folded ones."""
-    used = dict.fromkeys(value for node in graph for value in node.inputs if value is not None and weight_of(value))
+    used = dict.fromkeys(
+        value for node in walk(graph) for value in node.inputs if value is not None and weight_of(value)
+    )
     placed = {}
     for value in sorted(used, key=lambda value: value.meta.get("order", float("inf"))):
         weight = weight_of(value)

@@ -6,12 +6,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy.passes.nesting import walk
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 
 def fold_batch_norm(graph: ir.Graph) -> None:
     by_weight: dict[ir.Value | None, list[tuple[ir.Node, ir.Node]]] = {}
-    for norm in graph:
+    for norm in walk(graph):
         if (convolution := _convolution_before(norm)) is not None:
             by_weight.setdefault(convolution.inputs[1], []).append((convolution, norm))
     for weight, pairs in by_weight.items():
@@ -19,7 +20,7 @@ def fold_batch_norm(graph: ir.Graph) -> None:
         if weight is not None and len(weight.uses()) == len(pairs) and len({_ingredients(*p) for p in pairs}) == 1:
             folded = _folded(*pairs[0])
             for convolution, norm in pairs:
-                _replace(graph, convolution, norm, *folded)
+                _replace(convolution, norm, *folded)
 
 
 def _convolution_before(norm: ir.Node) -> ir.Node | None:
@@ -81,9 +82,10 @@ def _bias(epsilon: float, dtype: torch.dtype, *tensors: torch.Tensor) -> torch.T
     return ((sum(b.double() for b in bias) - mean.double()) * _gain(epsilon, scale, variance) + shift).to(dtype)
 
 
-def _replace(graph: ir.Graph, convolution: ir.Node, norm: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
+def _replace(convolution: ir.Node, norm: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
     convolution.resize_inputs(3)
     convolution.replace_input_with(1, weight)
     convolution.replace_input_with(2, bias)
     norm.outputs[0].replace_all_uses_with(convolution.outputs[0], replace_graph_outputs=True)
-    graph.remove(norm, safe=True)
+    assert norm.graph is not None
+    norm.graph.remove(norm, safe=True)

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy.passes.nesting import walk
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
@@ -17,7 +18,7 @@ def fold_weights(graph: ir.Graph) -> None:
     recipes: dict[ir.Value, Weight] = {}
     steps: dict[ir.Value, int] = {}
     groups = _Groups()
-    for node in graph:
+    for node in walk(graph):
         operands = [recipes.get(value) or weight_of(value) for value in node.inputs if value is not None]
         count = 1 + sum(steps.get(value, 0) for value in node.inputs if value is not None)
         if not _is_foldable(node, operands) or count > _MOST_STEPS:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.source.graph import Scope
 
 
@@ -41,14 +42,18 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
         return nodes.unique(f"{prefixes[key]}/{op_type}")
 
     counted = 0
-    for node in graph:
+    for node in walk(graph):
         while counted < node.meta.get("taken_names", 0):
             name(*taken[counted])
             counted += 1
         node.name = name(node.meta["scope"], node.op_type)
         for index, output in enumerate(node.outputs):
-            if not output.is_graph_output():
+            if not output.is_graph_output() or node.graph is not graph:
                 output.name = values.unique(f"{node.name}_output_{index}")
+        for inner in subgraphs(node):
+            inner.name = f"{node.name}/{inner.name}"
+            for index, value in enumerate(inner.inputs):
+                value.name = values.unique(f"{node.name}_input_{index}")
 
 
 def _path(scope: Scope | None) -> str:

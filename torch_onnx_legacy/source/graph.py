@@ -5,12 +5,13 @@ Besides ATen's and other libraries' operators, a graph holds a few of our own:
 
 - `number::*`, arithmetic on Python numbers such as sizes, with Python's semantics (see `numbers.py`);
 - `alias::*`, which write a view back into its base (see `views.py`);
-- `frozen::*`, which have no effect but record that Python code read a value (see `Frozen`).
+- `frozen::*`, which have no effect but record that Python code read a value (see `Frozen`);
+- `control::if` and `control::loop`, which have blocks (see `IF` and `LOOP`).
 """
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,12 +84,42 @@ class Scope:
     parent: "Scope | None" = None
 
 
+@dataclasses.dataclass(eq=False)
+class Block:
+    """A branch or a loop's body. Its nodes may read any variable of the blocks and the graph around it.
+
+    An output is a tensor or a Python number, or None for a value that nothing reads when this block has run.
+    """
+
+    inputs: list[Var] = dataclasses.field(default_factory=list)
+    nodes: list["Node"] = dataclasses.field(default_factory=list)
+    outputs: list[Any] = dataclasses.field(default_factory=list)
+
+
+IF = Operator("control::if")
+"""(condition), a number or a tensor of one element. It gives the outputs of its first block, or else of its second."""
+LOOP = Operator("control::loop")
+"""(most trips or None, condition, *carried) -> (*carried, *scanned), where each scanned result is stacked on axis 0.
+
+Its block takes (iteration, *carried), the first a Python int, and gives (condition, *carried, *scanned).
+"""
+
+
 class Node:
     """One call. An operator that returns a list has one output for each item."""
 
-    __slots__ = ("args", "operator", "outputs", "scope", "stack")
+    __slots__ = ("args", "blocks", "operator", "outputs", "scope", "stack")
 
-    def __init__(self, operator: Operator, args: list[Any], outputs: list[Var], scope: Scope, stack: str) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        args: list[Any],
+        outputs: list[Var],
+        scope: Scope,
+        stack: str,
+        blocks: Sequence[Block] = (),
+    ) -> None:
+        self.blocks = blocks
         self.operator = operator
         self.args = args
         self.outputs = outputs
@@ -142,6 +173,23 @@ def variables(args: Iterable[Any]) -> Iterator[Var]:
             yield arg
         elif isinstance(arg, list):
             yield from variables(arg)
+
+
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, after those of its blocks."""
+    for node in nodes:
+        for block in node.blocks:
+            yield from all_nodes(block.nodes)
+        yield node
+
+
+def reads(node: Node) -> Iterator[Var]:
+    """The variables that a node's arguments and blocks mention, those made in the blocks included."""
+    yield from variables(node.args)
+    for block in node.blocks:
+        yield from variables(block.outputs)
+        for inner in block.nodes:
+            yield from reads(inner)
 
 
 def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:

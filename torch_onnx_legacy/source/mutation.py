@@ -99,7 +99,7 @@ class _Resolver:
 
     @staticmethod
     def _with_args(node: Node, args: list[Any]) -> Node:
-        return Node(node.operator, args, node.outputs, node.scope, node.stack)
+        return Node(node.operator, args, node.outputs, node.scope, node.stack, node.blocks)
 
     def _emit(self, operator: Operator, *args: Any) -> Var:
         self._nodes.append(Node(operator, list(args), [result := Var()], self._current.scope, self._current.stack))
