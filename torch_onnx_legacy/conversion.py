@@ -12,11 +12,19 @@ from torch_onnx_legacy.assembly import assemble
 from torch_onnx_legacy.capture.decomposition import decompose
 from torch_onnx_legacy.capture.number_inputs import capture
 from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.capture.trace import Trace
 from torch_onnx_legacy.collection import without_full_collections
-from torch_onnx_legacy.errors import CaptureError, ExportWarning, FrozenValueWarning, InvalidArgumentError
+from torch_onnx_legacy.errors import (
+    CaptureError,
+    ExportWarning,
+    FrozenValueWarning,
+    InvalidArgumentError,
+    UnsupportedOperatorError,
+)
 from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
-from torch_onnx_legacy.lowering.lower import lower
+from torch_onnx_legacy.lowering.lower import Lowered, lower
+from torch_onnx_legacy.models import program_of
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.program import ONNXProgram
@@ -32,6 +40,18 @@ def require_model(model: Any) -> None:
         raise InvalidArgumentError(f"model must be a module or a function, not {what}.")
 
 
+def _captured(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
+    if options.capture == "trace":
+        return capture(model, example.leaves, example.structure, options.training)
+    if (program := program_of(model)) is not None:
+        from torch_onnx_legacy.capture.export_given import capture_program
+
+        return capture_program(program, example, interface)
+    from torch_onnx_legacy.capture.export_capture import capture_model
+
+    return capture_model(model, example, interface, options)
+
+
 class Conversion:
     """One model's export. Making it does the work, or raises."""
 
@@ -41,7 +61,7 @@ class Conversion:
     ) -> None:
         self.model, self.example = model, example
         self._signature, self._interface, self._options = signature, interface, options
-        self.trace = traced = capture(model, example.leaves, example.structure, options.training)
+        self.trace = traced = _captured(model, example, interface, options)
         if not traced.results:
             raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
         interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
@@ -49,8 +69,20 @@ class Conversion:
         self._inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
         self.caller = format_stack(sys._getframe(1))
         with plain_torch():
-            self.lowered = lower(traced.graph, self._inputs, options, decompose, self.caller)
+            self.lowered = self._lower()
             self._file = assemble(self.lowered, self._inputs, interface.output_names, interface.output_axes, options)
+
+    def _lower(self) -> Lowered:
+        """An axis that is dynamic only if it can be, and that lowering objects to, becomes static."""
+        while True:
+            try:
+                lowered = lower(self.trace.graph, self._inputs, self._options, decompose, self.caller)
+            except UnsupportedOperatorError as error:
+                if not self._interface.give_up_axes(error._findings):
+                    raise
+            else:
+                if not self._interface.give_up_axes(lowered.findings):
+                    return lowered
 
     def warnings(self) -> Iterator[ExportWarning]:
         if message := self._interface.label_warning():

@@ -12,6 +12,7 @@ from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.interface import Interface
+from torch_onnx_legacy.models import checked_capture, opened
 from torch_onnx_legacy.options import (
     Options,
     TrainingMode,
@@ -28,7 +29,7 @@ from torch_onnx_legacy.verification.during_export import checked_settings, verif
 
 
 def export(
-    model: torch.nn.Module | Callable[..., Any],
+    model: "torch.nn.Module | Callable[..., Any] | torch.export.ExportedProgram | str | os.PathLike[str]",
     args: Any = (),
     f: Destination | None = None,
     *,
@@ -39,6 +40,8 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    dynamic_shapes: Any = None,
+    capture: str | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = None,
     do_constant_folding: bool = True,
@@ -56,7 +59,8 @@ def export(
     """Export a model to ONNX at exactly `opset_version`, or raise an `ExportError` that says what would work.
 
     Args:
-        model: A module or a plain function. It is called on the example, and left as it was.
+        model: A module or a plain function. It is called on the example, and left as it was. Or an
+            `ExportedProgram` or the path of a `.pt2` file, which bring their own example and dynamic axes.
         args: The example: a tensor, or a tuple of arguments. A dict in its last position holds keyword arguments.
         f: A path or a binary file to write to. With None, nothing is written.
         kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.
@@ -66,6 +70,9 @@ def export(
         input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
         output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
         dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
+        dynamic_shapes: The same by argument, with `torch.export.Dim`, as `torch.export.export` takes it.
+        capture: "trace" runs the model under PyTorch's tracer, and "export" under `torch.export`. The default is
+            "trace", but for what `torch.export` has made.
         export_params: With False, the `state_dict`'s tensors are inputs, and the file does not hold them.
         keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
         do_constant_folding: With False, what is computed from weights alone stays in the graph as nodes.
@@ -84,6 +91,7 @@ def export(
         report: A path to write the unsupported operators, warnings and mismatches to, as SARIF, even on failure.
     """
     with sarif.reporting(report, f):
+        model, args, kwargs = opened(model, args, kwargs)
         require_model(model)
         profile = checked_target(target)
         options = Options(
@@ -96,6 +104,7 @@ def export(
             training=checked_training(training),
             quantization=checked_quantization(quantization),
             allow_frozen_values=bool(allow_frozen_values),
+            capture=checked_capture(capture, model),
             metadata=checked_metadata(metadata),
         )
         if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
@@ -103,6 +112,10 @@ def export(
         signature = Signature.of(model)
         example = example_arguments(signature, args, kwargs)
         interface = Interface(example.names, example.leaves, input_names, output_names, dynamic_axes)
+        if dynamic_shapes is not None and dynamic_shapes is not False:
+            from torch_onnx_legacy.dynamic_shapes import declare_shapes
+
+            declare_shapes(interface, dynamic_shapes, model, signature, example)
         settings = checked_settings(verify, op_level_debug)
 
         conversion = Conversion(model, signature, example, interface, options)

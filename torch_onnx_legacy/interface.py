@@ -1,16 +1,35 @@
 """The names and dynamic axes of the file's inputs and outputs."""
 
+import dataclasses
 import difflib
+import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.errors import Finding, InvalidArgumentError
+from torch_onnx_legacy.lowering.findings import describe_axis
 from torch_onnx_legacy.options import is_text
 from torch_onnx_legacy.passes.names import Namer
 
 Axes = dict[int, str]
+Place = tuple[int, int | None]
+"""A leaf's position among the arguments, and its axis. None for a number."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """What the user has said of a size that may vary."""
+
+    label: str | None = None
+    low: int = 0
+    high: float = math.inf
+    is_optional: bool = False
+    """Whether it becomes static, without an error, if the model allows only one size."""
+    root: "Axis | None" = None
+    derive: Callable[[Any], Any] | None = None
+    """Gives this size for that of `root`."""
 
 
 class Interface:
@@ -32,9 +51,47 @@ class Interface:
         self._require_known((name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)), known)
         self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
         self._input_shapes = [_shape(leaf) for leaf in leaves]
+        self._declared: dict[Place, Axis] = {}
+        self.number_inputs: frozenset[int] | None = None
+        """The positions of the Python numbers that are to be inputs, if the user has said."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
         self._output_shapes: list[Sequence[int]] = []
+
+    def declared(self) -> dict[Place, Axis]:
+        """The inputs' dynamic axes."""
+        return {
+            (position, axis): self._declared.get((position, axis), Axis(label))
+            for position, axes in enumerate(self.input_axes)
+            for axis, label in axes.items()
+        }
+
+    def make_dynamic(self, position: int, axis: int, label: str | None, declared: Axis | None = None) -> str:
+        """Returns the axis's label. One that `dynamic_axes` has given stays."""
+        if axis not in (axes := self.input_axes[position]):
+            axes[axis] = label or f"{self.input_names[position]}_dim_{axis}"
+        elif declared is not None:
+            declared = dataclasses.replace(declared, is_optional=False)
+        if declared is not None:
+            self._declared[position, axis] = declared
+        return axes[axis]
+
+    def make_static(self, places: Iterable[Place]) -> None:
+        for position, axis in places:
+            if axis is not None:
+                self.input_axes[position].pop(axis, None)
+
+    def give_up_axes(self, findings: Sequence[Finding]) -> bool:
+        """Make the optional axes static that `findings` name. Returns whether there were any."""
+        optional = [place for place, axis in self.declared().items() if axis.is_optional] if findings else []
+        named = [place for place in optional if any(self.describe(place) in found.message for found in findings)]
+        self.make_static(named)
+        return bool(named)
+
+    def describe(self, place: Place) -> str:
+        position, axis = place
+        name = self.input_names[position]
+        return f"the argument {name!r}" if axis is None else describe_axis(name, axis, self.input_axes[position][axis])
 
     def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
         _require_enough("output", self._given_outputs, len(shapes))

@@ -33,6 +33,7 @@ class Options:
     training: TrainingMode = TrainingMode.EVAL
     quantization: str = "qdq"
     allow_frozen_values: bool = False
+    capture: str = "trace"
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property

@@ -1,62 +1,154 @@
 """Reads an FX graph of ATen operators into a source graph."""
 
+import functools
 import math
 import operator
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy.capture import vocabulary
+from torch_onnx_legacy.capture.fx_examples import Examples
 from torch_onnx_legacy.capture.operators import decode_enums, operator_of
 from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, TensorHint, Var, hint_of
+from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, Var, hint_of, substitute
 
+_NUMBERS = numbers.NUMBER_OPERATORS
 _NUMBER_FUNCTIONS: dict[Any, Operator] = {
-    **{found.function: found for found in numbers.NUMBER_OPERATORS.values()},
-    **{
-        getattr(torch, f"sym_{name}"): numbers.NUMBER_OPERATORS[name] for name in ("float", "min", "max", "not", "sqrt")
-    },
-    torch.sym_int: numbers.NUMBER_OPERATORS["trunc"],
-    math.pow: numbers.NUMBER_OPERATORS["pow"],
+    **{found.function: found for found in _NUMBERS.values()},
+    **{getattr(torch, f"sym_{name}"): _NUMBERS[name] for name in ("float", "min", "max", "not", "sqrt")},
+    torch.sym_int: _NUMBERS["trunc"],
+    math.pow: _NUMBERS["pow"],
 }
 _SIZE_QUERIES = {
     "aten::sym_size": numbers.SIZE,
     "aten::sym_numel": numbers.NUMEL,
     "aten::_local_scalar_dense": numbers.ITEM,
+    "aten::item": numbers.ITEM,
 }
-_ASSERTIONS = ("aten::_assert", "aten::sym_constrain_range", "aten::_linalg_check_errors")
+_WITHOUT_EFFECT = (
+    "aten::_assert",
+    "aten::_functional_assert",
+    "aten::sym_constrain_range",
+    "aten::_linalg_check_errors",
+    "aten::_print",
+    "profiler::",
+    "python::_set_grad_enabled",
+)
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def read_fx(module: torch.fx.GraphModule) -> Graph:
-    graph, scope = Graph(), Scope()
-    values: dict[torch.fx.Node, Any] = {}
-
-    def arg(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [arg(item) for item in value]
-        return values[value] if isinstance(value, torch.fx.Node) else value
-
-    for node in module.graph.nodes:
-        if node.op == "placeholder":
-            graph.inputs.append(values.setdefault(node, _var(node.meta.get("val"))))
-        elif node.op == "get_attr":
-            tensor = operator.attrgetter(node.target)(module)
-            graph.stored[values.setdefault(node, Var(hint_of(tensor)))] = Stored(tensor)
-        elif node.op == "output":
-            result = arg(node.args[0])
-            graph.outputs = result if isinstance(result, list) else [result]
-        elif node.target is operator.getitem:
-            values[node] = arg(node.args[0])[node.args[1]]
-        else:
-            called, args = _bind(node.target, arg(node.args), {k: arg(value) for k, value in node.kwargs.items()})
-            if called.name.startswith(_ASSERTIONS):
-                continue
-            example = node.meta.get("val")
-            is_sequence = isinstance(example, (list, tuple))
-            outputs = [_var(item) for item in (example if is_sequence else [example])]
-            graph.nodes.append(Node(called, args, outputs, scope, ""))
-            values[node] = outputs if is_sequence else outputs[0]
+    reader = FxReader(Examples())
+    graph = reader.graph
+    graph.inputs = [reader.examples.var(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
+    graph.outputs = reader.read(module, graph.inputs)
     return graph
+
+
+class FxReader:
+    def __init__(self, examples: Examples, path_of: Callable[[str], str | None] = str) -> None:
+        """`path_of` gives a module's path in the model for its path in the graph, and None if it is not the model's."""
+        self.graph = Graph()
+        self.examples = examples
+        self.autocasts = False
+        self.scope, self.stack = Scope(), ""
+        """Those of the node that is being read."""
+        self._path_of = path_of
+        self._scopes: dict[tuple[Scope, str], Scope] = {}
+        self._root = self.scope
+
+    def read(self, module: torch.fx.GraphModule, args: Sequence[Any]) -> list[Any]:
+        """Append the module's nodes, as if it were called on `args`. Returns its results."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
+
+        def arg(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [arg(item) for item in value]
+            return values[value] if isinstance(value, torch.fx.Node) else value
+
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                values[node] = self.store(Stored(found)) if isinstance(found, torch.Tensor) else found
+            elif node.target is operator.getitem:
+                values[node] = arg(node.args[0])[node.args[1]]
+            elif node.op == "call_function":
+                self._locate(node)
+                kwargs = {name: arg(value) for name, value in node.kwargs.items()}
+                values[node] = self._call(node.target, arg(node.args), kwargs, node.meta.get("val"))
+        result = arg(module.graph.output_node().args[0])
+        return result if isinstance(result, list) else [result]
+
+    def store(self, stored: Stored) -> Var:
+        self.graph.stored[var := Var(hint_of(stored.tensor))] = stored._replace(tensor=stored.tensor.detach())
+        return var
+
+    def append(self, called: Operator, args: list[Any], outputs: list[Var]) -> list[Var]:
+        self.graph.nodes.append(Node(called, args, outputs, self.scope, self.stack))
+        return outputs
+
+    def cast(self, var: Var, dtype: torch.dtype) -> Var:
+        result = Var(var.hint and var.hint._replace(dtype=dtype))
+        return self.append(operator_of(torch.ops.aten.to.dtype), [var, dtype, False, False, None], [result])[0]
+
+    def _locate(self, node: torch.fx.Node) -> None:
+        if text := node.meta.get("stack_trace"):
+            self.stack = _as_stack(text)
+        if calls := node.meta.get("nn_module_stack"):
+            self.scope = self._root
+            for key, (name, _) in calls.items():  # A module's second call has another key.
+                if (path := self._path_of(name)) and path != self.scope.path:
+                    self.scope = self._scopes.setdefault((self.scope, key), Scope(path, self.scope))
+
+    def _call(self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            from torch_onnx_legacy.capture.fx_regions import READERS
+
+            if (read := READERS.get(target.name())) is not None:
+                return read(self, example, *args, **kwargs)
+        if target is torch.sym_sum:
+            add = _NUMBERS["add"]
+            return functools.reduce(lambda a, b: self.append(add, [a, b], [self.examples.var(example)])[0], *args)
+        called, args = _bind(target, args, kwargs)
+        if called.name.startswith(_WITHOUT_EFFECT):
+            return None
+        if self.autocasts and isinstance(example, torch.Tensor):
+            args = self._autocast(called, args, example.dtype)
+        is_sequence = isinstance(example, (list, tuple))
+        items = example if is_sequence else [] if example is None and _returns_nothing(target) else [example]
+        outputs = self.append(called, args, [self.examples.var(item) for item in items])
+        return outputs if is_sequence else outputs[0] if outputs else None
+
+    def _autocast(self, called: Operator, args: list[Any], dtype: torch.dtype) -> list[Any]:
+        """The graph lacks the casts that autocast makes, but the result's dtype shows them."""
+        if dtype not in _NARROW_FLOATS or not _is_autocast(called):
+            return args
+
+        def cast(var: Var) -> Var:
+            is_other = var.hint is not None and var.hint.dtype in _NARROW_FLOATS and var.hint.dtype != dtype
+            return self.cast(var, dtype) if is_other else var
+
+        return substitute(args, cast)
+
+
+def _is_autocast(called: Operator) -> bool:
+    if called.name in ("aten::einsum", "aten::tensordot", "aten::bilinear"):  # They are made of such operators.
+        return True
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return isinstance(called.function, torch._ops.OpOverload) and has_kernel(called.full_name, "AutocastCPU")
+
+
+def _returns_nothing(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and not target._schema.returns
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_stack(traceback: str) -> str:
+    return "".join(f"{file}({line}): {name}\n" for file, line, name in reversed(_FRAME.findall(traceback)))
 
 
 def _bind(target: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Operator, list[Any]]:
@@ -70,15 +162,3 @@ def _bind(target: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Operato
     if called.name in _SIZE_QUERIES:
         return _SIZE_QUERIES[called.name], args
     return vocabulary.rename(called, decode_enums(called, args))
-
-
-def _example(number: Any) -> Any:
-    if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return number
-    return number.node.pytype(1) if number.node.hint is None else number.node.hint
-
-
-def _var(example: Any) -> Var:
-    if not isinstance(example, torch.Tensor):
-        return Var(number=_example(example))
-    return Var(TensorHint(example.dtype, tuple(map(_example, example.shape)), tuple(map(_example, example.stride()))))

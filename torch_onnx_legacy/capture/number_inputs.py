@@ -4,7 +4,7 @@ A number can only be traced in the guise of a tensor, which `flag is True` and `
 So a trace with the plain numbers comes first, and a trace with disguised ones counts only if its results agree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,12 @@ def capture(model: Any, leaves: Sequence[Any], structure: Structure, training: T
         remove_dead_code(result.graph)
         return result
 
+    return choose(run, [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)], _agree)
+
+
+def choose(run: Callable[[frozenset[int]], Trace], numbers: list[int], agree: Callable[[Trace, Trace], bool]) -> Trace:
+    """The result of `run` in which the most of the numbers at these positions are inputs."""
+
     def attempt(numbers: frozenset[int]) -> Trace | None:
         """A faithful trace in which those of `numbers` that reach the outputs, and no others, are inputs."""
         if not numbers:
@@ -40,13 +46,12 @@ def capture(model: Any, leaves: Sequence[Any], structure: Structure, training: T
             result = run(numbers)
         except CaptureError:
             return None
-        if not _agree(result, plain):
+        if not agree(result, plain):
             return None
         used = numbers & _computed_with(result)
         return result if used == numbers else attempt(used)
 
     plain = run(frozenset())
-    numbers = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
     if (best := attempt(frozenset(numbers))) is not None:
         return best
     best = plain

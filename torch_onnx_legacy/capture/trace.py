@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import threading
-import traceback
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from torch_onnx_legacy.capture.value_reads import record_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Graph, Var, hint_of
-from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.source.location import failing_line
 from torch_onnx_legacy.structure import Structure, flatten
 
 ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
@@ -115,9 +114,7 @@ def _add_input(recorder: Recorder, leaf: Any) -> torch.Tensor:
 
 
 def _describe(error: Exception) -> str:
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    location = user_location("".join(f"{frame.filename}({frame.lineno}): {frame.name}\n" for frame in frames))
-    where = f"\n  {location}" if location else ""
+    where = failing_line(error)
     if "Cannot insert a Tensor that requires grad as a constant" in str(error):
         return (
             f"The model uses a tensor that requires grad and belongs to none of its modules.{where}\n"

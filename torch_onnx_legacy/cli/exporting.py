@@ -21,15 +21,17 @@ def export(flags: Namespace) -> int:
 
     from torch_onnx_legacy import exporter
     from torch_onnx_legacy.cli.checkpoints import load_weights
+    from torch_onnx_legacy.models import opened
     from torch_onnx_legacy.verification import sarif
 
     torch.manual_seed(0)  # The same command gives the same file, with random weights too.
     with warnings.catch_warnings(), sarif.reporting(flags.report, flags.output):
         warnings.showwarning = lambda message, *_, **__: tell("warning", message)
-        model = load_model(*reference)
+        model, args, kwargs = opened(load_model(*reference), (), None)
         if flags.weights is not None and (unused := load_weights(model, flags.weights)):
             warnings.warn(unused, ExportWarning, stacklevel=1)
-        program = exporter.export(model, f=flags.output, **_example(model, specs), **options)
+        example = {"args": args, "kwargs": kwargs} if (args or kwargs) and not specs else _example(model, specs)
+        program = exporter.export(model, f=flags.output, **example, **options)
     for line in str(program).split("\n") if flags.verbose else ():
         print(plain(line))
     if program.verification is not None and program.verification.passed:  # Otherwise a warning has said it.
@@ -46,6 +48,7 @@ def _options(flags: Namespace) -> dict[str, Any]:
         "target": (target := checked_target(flags.target)),
         "opset_version": checked_opset(flags.opset, target),
         "avoid_ops": sorted(checked_avoid_ops(",".join(flags.avoid))) if flags.avoid else None,
+        "capture": flags.capture,
         "output_names": flags.output_name,
         "export_params": not flags.no_export_params,
         "keep_initializers_as_inputs": flags.keep_initializers_as_inputs,

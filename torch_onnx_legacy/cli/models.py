@@ -19,7 +19,11 @@ _FORM = "Write package.module:name or file.py:name."
 
 def split_reference(reference: str) -> tuple[str, str]:
     source, _, name = reference.rpartition(":")
-    if reference.endswith((".pt", ".pth", ".pt2", ".ckpt", ".safetensors")):
+    if reference.endswith(".pt2"):
+        if not os.path.isfile(reference):
+            raise InvalidArgumentError(f"There is no file {reference!r}.")
+        return reference, ""
+    if reference.endswith((".pt", ".pth", ".ckpt", ".safetensors")):
         raise InvalidArgumentError(f"{reference!r} is not a model's code. {_FORM} A checkpoint goes in --weights.")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise InvalidArgumentError(f"{reference!r} names no model. {_FORM}")
@@ -32,6 +36,8 @@ def load_model(source: str, name: str) -> Any:
     """A module is the model. So is a function that needs arguments; any other callable makes it."""
     import torch
 
+    if not name:
+        return source  # A saved model, which `export` opens.
     with _users_code(f"Importing {source!r}", source):
         found: Any = _import(source)
     for part in name.split("."):
@@ -39,13 +45,13 @@ def load_model(source: str, name: str) -> Any:
             guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(part, dir(found), n=1))
             raise InvalidArgumentError(f"{source!r} has no {name!r}.{guess}")
         found = getattr(found, part)
-    if callable(found) and not isinstance(found, torch.nn.Module):
+    if callable(found) and not isinstance(found, (torch.nn.Module, torch.export.ExportedProgram)):
         if not _needs_arguments(found):
             with _users_code(f"Calling {name}()", source):
                 found = found()
         elif isinstance(found, type):
             raise InvalidArgumentError(f"The class {name} needs arguments. Name a function that makes the model.")
-    if not callable(found):
+    if not callable(found) and not isinstance(found, torch.export.ExportedProgram):
         raise InvalidArgumentError(f"{name} gives a {type(found).__name__}, not a module or a function.")
     return found
 

@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="package.module:name or file.py:name: a module, or a class or function that makes one")
+    add("model", help="package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2")
     add("-o", "--output", required=True, metavar="FILE", help="the file to write")
     add("--weights", metavar="FILE", help="a checkpoint, from safetensors or torch.save; its code is never run")
     add(
@@ -57,6 +57,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         help='once for each argument, such as "x:float32[batch=2,3,224,224]", "ids:int64[1,length=8]=0..999" or '
         '"scale:float=0.5"; a named axis is dynamic',
     )
+    add("--capture", choices=("trace", "export"), help="PyTorch's tracer (the default) or torch.export")
     add("--output-name", action="append", metavar="NAME", help="once for each result")
 
     add = parser.add_argument_group("the file").add_argument

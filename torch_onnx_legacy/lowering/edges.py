@@ -11,6 +11,7 @@ import torch
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size
+from torch_onnx_legacy.lowering.findings import describe_axis
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import Number, Origin, Value
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
@@ -42,7 +43,7 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
     for axis, label in spec.dynamic_axes.items():
         symbol = g.symbol()
         symbol.label, symbol.example = label, var.hint.sizes[axis]
-        symbol.axes = frozenset([f"axis {axis} ({label!r}) of {spec.name!r}"])
+        symbol.axes = frozenset([describe_axis(spec.name, axis, label)])
         shape[axis] = symbol.dim()
     return leaf(g, var.hint, shape, Origin.DATA)
 

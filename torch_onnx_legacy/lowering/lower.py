@@ -230,7 +230,7 @@ class _Lowering:
                 continue
             examples = [dims.example(size) for size in result.shape]
             # The example need not have run a block, whose sizes are then only made up.
-            compared = () if self._depth or node.blocks else zip(examples, hint.sizes)
+            compared = () if self._depth or node.blocks or hint.is_guess else zip(examples, hint.sizes)
             if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in compared):
                 raise TypeError(f"the symbolic's result has the shape {examples}, and PyTorch's {list(hint.sizes)}")
             for size, seen in zip(result.shape, hint.sizes):

@@ -27,6 +27,8 @@ class TensorHint(NamedTuple):
     strides: tuple[int, ...]
     grid: Grid | None = None
     """Known for a quantized input only."""
+    is_guess: bool = False
+    """Whether the sizes are made up, since they depend on data that capture did not have."""
 
 
 class Var:

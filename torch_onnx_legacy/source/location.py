@@ -6,6 +6,7 @@ import linecache
 import os
 import re
 import threading
+import traceback
 import warnings
 from types import FrameType
 from typing import NamedTuple
@@ -38,6 +39,17 @@ def format_stack(frame: FrameType | None) -> str:
 def user_location(stack: str) -> Location | None:
     """The innermost frame that belongs neither to PyTorch nor to this package."""
     for file, line in _FRAME.findall(stack):
-        if not file.startswith((_TORCH, _OURS)) and file not in _PLUMBING:
+        if is_users(file):
             return Location(file, int(line))
     return None
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith((_TORCH, _OURS, "<eval_with_key>")) and file not in _PLUMBING
+
+
+def failing_line(error: BaseException) -> str:
+    """The user's line in the error's traceback, as a line to append to a message. Empty if there is none."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    location = user_location("".join(f"{frame.filename}({frame.lineno}): {frame.name}\n" for frame in frames))
+    return f"\n  {location}" if location else ""

@@ -13,6 +13,7 @@ import torch
 from torch_onnx_legacy.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.conversion import require_model
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
+from torch_onnx_legacy.models import opened
 from torch_onnx_legacy.options import checked_training
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.progress import progress_bar
@@ -30,7 +31,7 @@ _CANNOT_RUN = "ONNX Runtime could not run"
 
 def verify(
     program_or_file: ONNXProgram | str | os.PathLike[str],
-    model: torch.nn.Module | Callable[..., Any],
+    model: "torch.nn.Module | Callable[..., Any] | torch.export.ExportedProgram | str | os.PathLike[str]",
     args: Any = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -46,7 +47,7 @@ def verify(
 
     Args:
         program_or_file: What `export` returned, or the path of any exporter's file.
-        model: The module or function that it was exported from.
+        model: What it was exported from, as for `export`.
         args: The example, as for `export`.
         kwargs: Keyword arguments of the example.
         inputs: A list of further examples, each in the form of `args`.
@@ -55,6 +56,7 @@ def verify(
         runtime: Another Python executable, whose own ONNX Runtime then runs the file.
         training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
     """
+    model, args, kwargs = opened(model, args, kwargs)
     require_model(model)
     settings = Settings.checked(inputs, rtol, atol, runtime)
     signature = Signature.of(model)

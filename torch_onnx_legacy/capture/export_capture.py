@@ -1,0 +1,107 @@
+"""Captures a model with `torch.export`, and holds the result to the axes that the user has declared."""
+
+from collections import Counter
+from typing import Any
+
+from torch_onnx_legacy.arguments import Arguments
+from torch_onnx_legacy.capture import number_inputs
+from torch_onnx_legacy.capture.export_guards import Branch, Guards
+from torch_onnx_legacy.capture.export_run import run_export
+from torch_onnx_legacy.capture.trace import Trace
+from torch_onnx_legacy.errors import CaptureError, Finding, FrozenValueError
+from torch_onnx_legacy.interface import Interface, Place
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.source.dead_code import remove_dead_code
+from torch_onnx_legacy.source.graph import Frozen, Node, Scope, Var
+from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.source.mutation import resolve_mutation
+
+
+def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
+    """The model's pure source graph. Axes that were only wished for, and cannot vary, leave `interface`."""
+
+    def run(inputs: frozenset[int]) -> Trace:
+        while True:
+            guards = Guards(interface.declared())
+            result = run_export(model, example.leaves, example.structure, inputs, options.training, guards)
+            stuck = {*guards.fixed, *(place for branch in guards.branches if branch.narrows for place in branch.places)}
+            if names := [example.names[position] for position, axis in stuck if axis is None]:
+                raise CaptureError(f"The model needs the argument {names[0]!r} to be fixed, so it cannot be an input.")
+            optional = {place for place in stuck if guards.declared[place].is_optional}
+            if inputs and optional:
+                raise CaptureError("With these numbers as inputs, the model fixes more axes.")
+            interface.make_static(optional)
+            if optional <= guards.fixed.keys():
+                break
+        _require_dynamic(guards, interface)
+        for branch in guards.branches:
+            if branch.narrows and not options.allow_frozen_values and optional.isdisjoint(branch.places):
+                raise _narrowed(branch, interface)
+            _note_branch(result, branch)
+        resolve_mutation(result.graph)
+        remove_dead_code(result.graph)
+        return result
+
+    if interface.number_inputs is not None:
+        return run(interface.number_inputs)
+    candidates = [position for position, leaf in enumerate(example.leaves) if type(leaf) in (int, float)]
+    return number_inputs.choose(run, candidates, _agree)
+
+
+def _agree(disguised: Trace, plain: Trace) -> bool:
+    """No values are at hand, so the two must call the same operators for results of the same shapes."""
+
+    def summary(trace: Trace) -> tuple[Any, ...]:
+        names = Counter(node.operator.name for node in trace.graph.nodes)
+        calls = {name: count for name, count in names.items() if not name.startswith("number::")}
+        results = [(x.dtype, x.shape) if hasattr(x, "shape") else None for x in trace.results]
+        return calls, results, trace.result_structure.paths()
+
+    return summary(disguised) == summary(plain)
+
+
+def _require_dynamic(guards: Guards, interface: Interface) -> None:
+    declared = interface.declared()
+    findings = [
+        Finding("frozen-size", "error", f"{interface.describe(place)} is fixed at {guards.examples[place]}", location)
+        for place, stack in guards.fixed.items()
+        if place in declared
+        for location in [user_location(stack)]
+    ]
+    if findings:
+        lines = [f"  {f.message}" + (f", by\n    {f.location}" if f.location else "") for f in findings]
+        error = CaptureError(
+            "\n".join(["torch.export has specialized what should be dynamic.", *lines, ""])
+            + "Keep sizes as `x.shape[i]`, without int(), len(), range() or a branch, or make that axis static."
+        )
+        error._findings = tuple(findings)
+        raise error
+
+
+def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
+    sizes = " and ".join(f"{interface.describe(place)} is {size}" for place, size in branch.counter_example.items())
+    what, location = f"This line branches on a size, and decides otherwise when {sizes}.", user_location(branch.stack)
+    error = FrozenValueError(
+        f"The file would hold only for some sizes of a dynamic axis.\n  {location or '(no Python line is known)'}\n"
+        f"    {what}\nUse torch.cond, or give the range that you need as dynamic_shapes with Dim(name, min=, max=), "
+        "or make that axis static. With allow_frozen_values=True this is only a warning."
+    )
+    error._findings = (Finding("frozen-size", "error", what, location),)
+    return error
+
+
+def _note_branch(result: Trace, branch: Branch) -> None:
+    """Lowering warns of it, as of a branch in a trace."""
+    graph, scope = result.graph, Scope()
+
+    def size(place: Place) -> Var:
+        position, axis = place
+        var = graph.inputs[result.positions.index(position)]
+        if var.hint is None or axis is None:
+            return var
+        graph.nodes.append(Node(numbers.SIZE, [var, axis], [read := Var(number=var.hint.sizes[axis])], scope, ""))
+        return read
+
+    sizes = [size(place) for place in branch.counter_example]
+    graph.nodes.append(Node(Frozen.BRANCH.operator, [sizes], [], scope, branch.stack))

@@ -1,0 +1,73 @@
+"""Reads what `torch.export` has made into a source graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.fx_examples import Examples
+from torch_onnx_legacy.capture.fx_reader import FxReader
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.source.graph import Graph, Stored, Var, hint_of
+
+
+def user_inputs(program: Any) -> list[Any]:
+    """The fake tensors and the numbers that stood for the flattened arguments."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [
+        spec.arg.value if hasattr(spec.arg, "value") else node.meta.get("val")
+        for node, spec in zip(placeholders, program.graph_signature.input_specs)
+        if spec.kind.name == "USER_INPUT"
+    ]
+
+
+def input_for(leaf: Any) -> Var:
+    # The layout of a copy, which is dense, as the trace has it.
+    return Var(hint_of(torch.empty_like(leaf, device="meta"))) if torch.is_tensor(leaf) else Var(number=leaf)
+
+
+def read_program(
+    program: Any,
+    args: Sequence[Any],
+    known: dict[int, Stored],
+    examples: Examples,
+    path_of: Callable[[str], str | None] = str,
+    autocasts: bool = False,
+) -> Graph:
+    """The graph, with `args` for the program's flattened arguments, and with its inputs yet to be named.
+
+    `known` has the model's tensors, by the id of the tensor that the program holds for each.
+    """
+    reader = FxReader(examples, path_of)
+    reader.autocasts = autocasts
+    for fake, arg in zip(user_inputs(program), args):
+        if isinstance(arg, Var):
+            for symbolic, value in zip(fake.shape, arg.hint.sizes) if arg.hint else [(fake, arg.number)]:
+                examples.note(symbolic, value)
+    variables = {id(found): reader.store(found) for found in {id(found): found for found in known.values()}.values()}
+    stored = {key: variables[id(found)] for key, found in known.items()}
+    given, operands = iter(args), []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind.name in ("USER_INPUT", "TOKEN"):
+            operands.append(next(given) if spec.kind.name == "USER_INPUT" else None)
+            continue
+        tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
+        if not torch.is_tensor(tensor):
+            raise CaptureError(
+                f"The model holds {spec.target!r}, a TorchScript object, as an eagerly quantized module does. "
+                'Export it with capture="trace".'
+            )
+        if id(tensor) not in stored:
+            stored[id(tensor)] = reader.store(Stored(tensor))
+        operands.append(stored[id(tensor)])
+    results = zip(reader.read(program.graph_module, operands), program.graph_signature.output_specs)
+    reader.graph.outputs = [result for result, spec in results if spec.kind.name == "USER_OUTPUT"]
+    return reader.graph
+
+
+def blank_results(graph: Graph) -> list[Any]:
+    """For each output, something of its shape."""
+    return [
+        torch.empty(x.hint.sizes, dtype=x.hint.dtype, device="meta") if isinstance(x, Var) and x.hint else 0
+        for x in graph.outputs
+    ]
