@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.program import ONNXProgram
     from torch_onnx_legacy.verification.report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
+    from torch_onnx_legacy.weightless.attaching import save_model_with_external_data
+    from torch_onnx_legacy.weightless.fake_mode import ONNXFakeContext, enable_fake_mode
 
 __all__ = [
     "CaptureError",
@@ -37,6 +39,7 @@ __all__ = [
     "FrozenValueError",
     "FrozenValueWarning",
     "InvalidArgumentError",
+    "ONNXFakeContext",
     "ONNXProgram",
     "RunError",
     "TrainingMode",
@@ -45,7 +48,9 @@ __all__ = [
     "VerificationReport",
     "WriteError",
     "__version__",
+    "enable_fake_mode",
     "export",
+    "save_model_with_external_data",
     "symbolic",
     "symbolic_helper",
     "verify",
@@ -57,6 +62,9 @@ _HOMES = {
     "symbolic": "lowering.registry",
     "TrainingMode": "options",
     "ONNXProgram": "program",
+    "ONNXFakeContext": "weightless.fake_mode",
+    "enable_fake_mode": "weightless.fake_mode",
+    "save_model_with_external_data": "weightless.attaching",
     "verify": "verification.verifying",
     "VerificationReport": "verification.report",
 }

@@ -95,7 +95,7 @@ def _holds_keywords(value: Any) -> bool:
 def _check_example(name: str, value: Any) -> None:
     if isinstance(value, np.ndarray):
         raise InvalidArgumentError(f"The argument {name!r} is a NumPy array. Convert it with torch.from_numpy().")
-    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested or value.is_meta):
-        raise InvalidArgumentError(f"The argument {name!r} is a sparse, nested or meta tensor. Pass a dense one.")
+    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
+        raise InvalidArgumentError(f"The argument {name!r} is a sparse or nested tensor. Pass a dense one.")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise InvalidArgumentError(f"The argument {name!r} does not fit into int64.")

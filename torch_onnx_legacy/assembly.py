@@ -45,7 +45,7 @@ def assemble(
         if edge.grid is not None:
             record_grid(graph, handle, edge.grid, edge.value.dtype, names)
     weights = place_weights(graph, options, names)
-    name_nodes(graph, names, lowered.outputs[0].value.builder.taken_names if lowered.outputs else ())
+    name_nodes(graph, names, lowered.g.taken_names)
 
     model = ir.Model(
         graph,

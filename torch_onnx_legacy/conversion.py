@@ -9,8 +9,10 @@ import onnx_ir as ir
 
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.assembly import assemble
+from torch_onnx_legacy.blueprint import Blueprint, File
 from torch_onnx_legacy.capture.decomposition import decompose
 from torch_onnx_legacy.capture.number_inputs import capture
+from torch_onnx_legacy.capture.stand_ins import StandIns
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.capture.trace import Trace
 from torch_onnx_legacy.collection import without_full_collections
@@ -40,9 +42,10 @@ def require_model(model: Any) -> None:
         raise InvalidArgumentError(f"model must be a module or a function, not {what}.")
 
 
-def _captured(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
+def _captured(model: Any, example: Arguments, interface: Interface, options: Options, stand_ins: StandIns) -> Trace:
+    example = dataclasses.replace(example, leaves=stand_ins.leaves)
     if options.capture == "trace":
-        return capture(model, example.leaves, example.structure, options.training)
+        return capture(model, example.leaves, example.structure, options.training, stand_ins.tensors)
     if (program := program_of(model)) is not None:
         from torch_onnx_legacy.capture.export_given import capture_program
 
@@ -61,28 +64,31 @@ class Conversion:
     ) -> None:
         self.model, self.example = model, example
         self._signature, self._interface, self._options = signature, interface, options
-        self.trace = traced = _captured(model, example, interface, options)
+        stand_ins = StandIns(model, example.leaves)
+        with stand_ins.in_place():
+            self.trace = traced = _captured(model, example, interface, options, stand_ins)
+            stand_ins.withdraw_from(traced.graph)
         if not traced.results:
             raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
         interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
         traced.results.clear()
         self._inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
         self.caller = format_stack(sys._getframe(1))
-        with plain_torch():
-            self.lowered = self._lower()
-            self._file = assemble(self.lowered, self._inputs, interface.output_names, interface.output_axes, options)
+        outputs = interface.output_names, interface.output_axes
+        self._blueprint = Blueprint(traced.graph, self._inputs, *outputs, options, self.caller, stand_ins.state_names)
+        self.lowered, self._file = self._build()
 
-    def _lower(self) -> Lowered:
+    def _build(self) -> tuple[Lowered, File]:
         """An axis that is dynamic only if it can be, and that lowering objects to, becomes static."""
         while True:
             try:
-                lowered = lower(self.trace.graph, self._inputs, self._options, decompose, self.caller)
+                lowered, file = self._blueprint.build(self._options)
             except UnsupportedOperatorError as error:
                 if not self._interface.give_up_axes(error._findings):
                     raise
             else:
                 if not self._interface.give_up_axes(lowered.findings):
-                    return lowered
+                    return lowered, file
 
     def warnings(self) -> Iterator[ExportWarning]:
         if message := self._interface.label_warning():
@@ -104,7 +110,7 @@ class Conversion:
             {name for name, edge in edges.items() if edge.is_complex},
             self._options.training,
         )
-        return ONNXProgram(*self._file, calling, defers_weights)
+        return ONNXProgram(self._file, self._blueprint, calling, defers_weights)
 
     def probed(self, variables: Sequence[Var]) -> tuple[ir.Model, dict[str, Weight], dict[Var, Edge]]:
         """The same model with other outputs: those of `variables` that can be one, in the order of the last result."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
+from torch_onnx_legacy.capture.stand_ins import require_values_of
 from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.interface import Interface
@@ -116,7 +117,8 @@ def export(
             from torch_onnx_legacy.dynamic_shapes import declare_shapes
 
             declare_shapes(interface, dynamic_shapes, model, signature, example)
-        settings = checked_settings(verify, op_level_debug)
+        if (settings := checked_settings(verify, op_level_debug)) is not None:
+            require_values_of(model, example.leaves)
 
         conversion = Conversion(model, signature, example, interface, options)
         program = conversion.program(bool(defer_weight_export))

@@ -1,18 +1,25 @@
 """The result of an export."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import torch
 
+from torch_onnx_legacy.blueprint import Blueprint, File
+from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
 from torch_onnx_legacy.runtime import Calling, Runner
-from torch_onnx_legacy.tensors.weights import Weight
+from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
 from torch_onnx_legacy.verification.report import VerificationReport
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.weightless.checkpoints import Source
 
 Destination = str | os.PathLike[str] | IO[bytes]
 
@@ -43,9 +50,10 @@ class ONNXProgram:
     It refers to the PyTorch model's weights and does not copy them, so save it before you change those in place.
     """
 
-    def __init__(self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling, defers_weights: bool) -> None:
-        self._model = model
-        self._weights = weights
+    def __init__(self, file: File, blueprint: Blueprint, calling: Calling, defers_weights: bool) -> None:
+        self._file, self._blueprint = file, blueprint
+        self._model, self._weights = file.model, file.weights
+        self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
         self._calling = calling
         self._defers_weights = defers_weights
         self.verification: VerificationReport | None = None
@@ -55,11 +63,12 @@ class ONNXProgram:
     def model_proto(self) -> onnx.ModelProto:
         """The model, built on first access. After `defer_weight_export=True` its initializers hold no bytes.
 
-        Changes to it reach neither `save` nor a call: write it with `onnx.save`.
+        While weights are absent it is the graph alone, which takes them as inputs. Changes to it reach neither
+        `save` nor a call: write it with `onnx.save`.
         """
         if self._defers_weights:
             return writer.without_weights(self._model)
-        parts = writer.Encoding(self._model).parts
+        parts = writer.Encoding(self._form(False, True) if absent_names(self._weights.values()) else self._model).parts
         if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
             raise files.too_large_for_a_buffer(size)
         return onnx.ModelProto.FromString(b"".join(writer.blocks(parts)))
@@ -72,12 +81,51 @@ class ONNXProgram:
         """
         return _Arrays(self._weights)
 
-    def save(self, f: Destination, *, external_data: bool | None = None) -> None:
-        """Write the model, weights included, to a path or a binary file.
+    def apply_weights(self, *sources: "Source") -> None:
+        """Take the weights from checkpoints, which are read one tensor at a time when the file is written.
 
-        With `external_data=True`, and for a model over 2 GB, the weights go into `<f>.data`.
+        A source is a state dict, a file from `torch.save` or safetensors, or a sharded checkpoint's index. Names match
+        exactly, or after one prefix is removed. If anything does not fit, one error lists it all and nothing changes.
         """
-        files.save(self._model, f, external_data)
+        from torch_onnx_legacy.weightless.applying import loads_for
+
+        with plain_torch():
+            self._loads = loads_for(self._blueprint, self._file, sources, self._loads)
+        self._supply(self._file)
+        self.verification = None
+        for cached in ("model_proto", "_runner"):
+            vars(self).pop(cached, None)
+
+    def save(
+        self,
+        f: Destination,
+        *,
+        external_data: bool | None = None,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+    ) -> None:
+        """Write the model to a path or a binary file.
+
+        Args:
+            f: Where to write.
+            external_data: With True, and for a model over 2 GB, the weights go into `<f>.data`.
+            include_initializers: With False, write the graph alone. It takes the `state_dict`'s tensors as inputs.
+            keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
+        """
+        files.checked_destination(f, external_data)
+        files.save(self._form(bool(include_initializers), bool(keep_initializers_as_inputs)), f, external_data)
+
+    def _form(self, has_weights: bool, as_inputs: bool) -> ir.Model:
+        own = self._blueprint.options
+        if not own.export_params or (has_weights and as_inputs <= own.keep_initializers_as_inputs):
+            return self._model
+        options = dataclasses.replace(own, export_params=has_weights, keep_initializers_as_inputs=True)
+        self._supply(file := self._blueprint.build(options)[1])
+        return file.model
+
+    def _supply(self, file: File) -> None:
+        for weight in model_weights(file.weights.values()):
+            weight.supplied = self._loads.get(weight.state_name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model in ONNX Runtime on the CPU. Arguments and results nest as the PyTorch model's do."""

@@ -182,7 +182,6 @@ def test_training_modes():
     ("build", "message"),
     [
         (lambda: nn.LazyLinear(2), "Call the model once"),
-        (lambda: nn.Linear(2, 2, device="meta"), "meta device"),
         (lambda: lambda x: torch._foreach_mul_([x], 2) and x, "out-of-place form"),
         (lambda: lambda x: None, "returned no tensor"),
         (lambda: lambda x, hidden=[nn.Parameter(torch.ones(2))]: x * hidden[0], "Register it as a parameter"),  # noqa: B008

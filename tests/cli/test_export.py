@@ -147,3 +147,16 @@ def test_a_bad_input(cli, spec, words):
 def test_a_bad_command(cli, command, words):
     cli(f"export {command}").assert_one_line(words)
     assert not os.path.exists("m.onnx")
+
+
+def test_meta_streams_the_checkpoint_into_the_same_file(cli):
+    save_model(build("Net"), "w.safetensors")
+    assert cli(f"export nets.py:Net {X} --weights w.safetensors").status == 0
+    whole = Path("m.onnx").read_bytes()
+    assert cli(f"export nets.py:Net {X} --weights w.safetensors --meta").status == 0
+    assert Path("m.onnx").read_bytes() == whole
+    result = cli(f"export nets.py:Net {X} --meta")
+    assert result.status == 0 and "takes the weights as inputs" in result.err
+    assert "fc.weight" in [value.name for value in onnx.load("m.onnx").graph.input]
+    cli(f"export nets.py:Net {X} --meta --verify").assert_one_line("--meta")
+    cli(f"export nets.py:instance.fc {X} --meta --weights nets.py").assert_one_line("is no state_dict")

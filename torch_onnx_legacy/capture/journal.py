@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_onnx_legacy.capture.skipping import Blanks
+
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 _address = torch._C._storage_address  # type: ignore[attr-defined]
 _READ_ELEMENT = torch.ops.aten._local_scalar_dense.default
+_CONVOLUTION = torch.ops.aten.convolution.default
 _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 
 
@@ -39,8 +42,9 @@ def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
 class WriteJournal(TorchDispatchMode):
     """Copies a storage just before the first write to it, so that weights which are only read cost nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, blanks: Blanks | None = None) -> None:
         super().__init__()
+        self._blanks = blanks
         self.interrupted = False
         self.on_read: Callable[[torch.Tensor, FrameType], None] | None = None
         """Told when C++ code, outside any traced operator, reads a tensor's one element."""
@@ -66,14 +70,16 @@ class WriteJournal(TorchDispatchMode):
         if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
             self._save(args[3])
             self._save(args[4])
+        compute = _compute
         if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
-            # The tracer skips some operators, such as `convolution`, and records those that they call.
-            with tracer_allowed():
-                result = func._op(*args, **(kwargs or {}))
-        else:
-            result = func._op(*args, **kwargs) if kwargs else func._op(*args)
-        if allocates and type(result) is torch.Tensor and result.layout == torch.strided:
-            self._settled.add(_address(result))
+            if func is _CONVOLUTION:  # Spelled out, so that the recorded operator comes by here and can be skipped.
+                with self, tracer_allowed():
+                    return torch.ops.aten._convolution.default(*args, False, False, True, True)
+            compute = _compute_traced
+        result = compute(func, args, kwargs) if self._blanks is None else self._blanks.run(func, args, kwargs, compute)
+        for tensor in (result if type(result) is tuple else (result,)) if allocates else ():
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+                self._settled.add(_address(tensor))
         return result
 
     def _save(self, tensor: Any, may_reshape: bool = False) -> None:
@@ -81,7 +87,8 @@ class WriteJournal(TorchDispatchMode):
             return
         if may_reshape:
             self.save_data(tensor)
-        if (address := _address(tensor)) not in self._settled:
+        blanks = self._blanks
+        if (address := _address(tensor)) not in self._settled and not (blanks and blanks.is_writable(tensor)):
             self._settled.add(address)
             storage = tensor.untyped_storage()
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
@@ -98,6 +105,16 @@ class WriteJournal(TorchDispatchMode):
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def _compute(func: Any, args: Any, kwargs: Any) -> Any:
+    return func._op(*args, **kwargs) if kwargs else func._op(*args)
+
+
+def _compute_traced(func: Any, args: Any, kwargs: Any) -> Any:
+    """The tracer passes over some operators, and records those that they call."""
+    with tracer_allowed():
+        return _compute(func, args, kwargs)
 
 
 def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:

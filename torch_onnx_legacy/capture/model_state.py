@@ -138,12 +138,12 @@ def _is_weight(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set and not quantized.is_fake_quantizer(module)
 
 
-def reachable_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def reachable_modules(model: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
     """The modules that can be found without running the model, with their paths."""
     owner = getattr(model, "__self__", model)
     for name, root in [("", owner)] if isinstance(owner, nn.Module) else _references(model):
         if isinstance(root, nn.Module):
-            yield from root.named_modules(prefix=name)
+            yield from root.named_modules(prefix=name, remove_duplicate=remove_duplicate)
 
 
 def _uncompile(module: nn.Module) -> None:
@@ -161,7 +161,7 @@ def _require_traceable(module: nn.Module, path: str) -> None:
         if tensor is not None and nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{where} has not initialized its {name!r} yet. Call the model once before the export.")
         if tensor is not None and tensor.is_meta:
-            raise CaptureError(f"{where} has its {name!r} on the meta device. Load the weights before the export.")
+            raise CaptureError(f"{where} has its {name!r} on the meta device. Make it a submodule of the model.")
 
 
 def _references(function: Any) -> Iterator[tuple[str, Any]]:

@@ -4,12 +4,13 @@ A number can only be traced in the guise of a tensor, which `flag is True` and `
 So a trace with the plain numbers comes first, and a trace with disguised ones counts only if its results agree.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.trace import Trace, trace
+from torch_onnx_legacy.capture.trace import Trace, trace, with_least_arithmetic
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
@@ -23,16 +24,23 @@ _STRUCTURAL = frozenset(
 ) | {"kernel_size", "stride", "padding", "dilation", "upscale_factor", "downscale_factor"}
 
 
-def capture(model: Any, leaves: Sequence[Any], structure: Structure, training: TrainingMode) -> Trace:
-    """The model's pure source graph."""
+def capture(
+    model: Any, leaves: Sequence[Any], structure: Structure, training: TrainingMode, stand_ins: Sequence[torch.Tensor]
+) -> Trace:
+    """The model's pure source graph. `stand_ins` are those of its tensors whose values mean nothing."""
+    candidates = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
 
     def run(numbers: frozenset[int]) -> Trace:
-        result = trace(model, leaves, structure, numbers, training)
+        traced = functools.partial(trace, model, leaves, structure, numbers, training)
+        result = traced(None) if candidates and not stand_ins else with_least_arithmetic(traced, stand_ins)
         resolve_mutation(result.graph)
         remove_dead_code(result.graph)
         return result
 
-    return choose(run, [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)], _agree)
+    def agree(first: Trace, second: Trace) -> bool:
+        return _agree(first, second) and (not stand_ins or _operators(first) == _operators(second))
+
+    return choose(run, candidates, agree)
 
 
 def choose(run: Callable[[frozenset[int]], Trace], numbers: list[int], agree: Callable[[Trace, Trace], bool]) -> Trace:
@@ -73,6 +81,11 @@ def _computed_with(result: Trace) -> set[int]:
             bound = zip(node.operator.parameters, node.args)
             structural.update(variables(arg for parameter, arg in bound if parameter.name in _STRUCTURAL))
     return {position for position, var in zip(result.positions, graph.inputs) if var in used and var not in structural}
+
+
+def _operators(result: Trace) -> list[str]:
+    """What tells two traces apart where their results are all zeros."""
+    return [node.operator.name for node in result.graph.nodes if node.operator.name.startswith("aten::")]
 
 
 def _agree(first: Trace, second: Trace) -> bool:

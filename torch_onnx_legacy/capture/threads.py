@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def _thread_settings() -> list[Callable[[], Any]]:
         return lambda: torch.autocast(device, dtype, cache_enabled=False)  # A cached cast would be a constant.
 
     settings += [autocast(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
-    if (default := torch.get_default_device()).type != "cpu":
+    if (default := torch.get_default_device()).type not in ("cpu", "meta"):
         settings.append(lambda: default)
     if torch.cuda.is_initialized():
         stream = torch.cuda.current_stream()
@@ -62,6 +63,6 @@ def _thread_settings() -> list[Callable[[], Any]]:
 
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """Torch without the caller's autograd, autocast or default device, for computing constants."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    """Torch without the caller's autograd, autocast, default device or fake mode, for computing constants."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), unset_fake_temporarily():
         yield

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch_onnx_legacy.capture.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.scripted_functions import unscript_functions
+from torch_onnx_legacy.capture.skipping import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.torch_patches import patch_torch
@@ -24,6 +25,7 @@ from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Graph, Var, hint_of
 from torch_onnx_legacy.source.location import failing_line
 from torch_onnx_legacy.structure import Structure, flatten
+from torch_onnx_legacy.tensors.absence import on_meta
 
 ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
 
@@ -42,15 +44,21 @@ class _Finished(Exception):
 
 
 def trace(
-    model: Any, leaves: Sequence[Any], structure: Structure, traced_numbers: Collection[int], training: TrainingMode
+    model: Any,
+    leaves: Sequence[Any],
+    structure: Structure,
+    traced_numbers: Collection[int],
+    training: TrainingMode,
+    blanks: Blanks | None,
 ) -> Trace:
     """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
 
-    Python numbers at the positions `traced_numbers` become inputs; the model gets the others as they are.
+    Python numbers at the positions `traced_numbers` become inputs; the model gets the others as they are. With
+    `blanks`, heavy arithmetic is skipped.
     """
     if in_tracing_thread():
         raise CaptureError("export() was called by a model that is itself being exported.")
-    state, journal = ModelState(training), WriteJournal()
+    state, journal = ModelState(training), WriteJournal(blanks)
     packed = PackedParameters(reachable_modules(model))
     traces: list[Trace] = []
 
@@ -87,6 +95,8 @@ def trace(
         patch_torch(undo)
         patch_tensors(undo)
         record_reads(undo)
+        if blanks is not None:
+            blanks.watch_reads(undo)
         add_number_methods(undo)
         shadow_builtins(undo, model)
         patch_operator_calls(undo)
@@ -98,6 +108,27 @@ def trace(
         except Exception as error:
             raise CaptureError(_describe(error)) from error
     return traces.pop()
+
+
+def with_least_arithmetic(traced: Callable[[Blanks | None], Trace], stand_ins: Sequence[torch.Tensor]) -> Trace:
+    """A trace whose graph is that of a full one. Its results may have no values."""
+    blanks = Blanks(stand_ins)
+    try:
+        result = traced(blanks)
+    except (ValuesNeeded, ExportError):
+        if blanks.is_final or not blanks.is_in_use:
+            raise
+    else:
+        if blanks.is_final:
+            if any(blanks.is_derived(stored) for stored in result.graph.stored.values()):
+                raise CaptureError("The model makes a new tensor from absent weights, unseen by the tracer. Load them.")
+            return result
+        if not blanks.is_in_use:
+            return result
+        result.results = [on_meta(leaf) if leaf in blanks else leaf for leaf in result.results]
+        if not blanks.was_read and not blanks.have_escaped():
+            return result
+    return traced(None)
 
 
 def _add_input(recorder: Recorder, leaf: Any) -> torch.Tensor:

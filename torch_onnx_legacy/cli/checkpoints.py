@@ -1,15 +1,13 @@
 """Loads a checkpoint into a model, without running any code of the checkpoint's."""
 
-import argparse
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.weightless import checkpoints
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "module", "net")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
@@ -21,7 +19,7 @@ def load_weights(model: Any, path: str) -> str | None:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError("--weights needs a model that is a module, and this one is a function.")
     state = model.state_dict(keep_vars=True)
-    candidates = list(_state_dicts(_read(path)))
+    candidates = list(_state_dicts(checkpoints.load(path)))
     if not candidates:
         raise InvalidArgumentError(f"{path!r} holds no state_dict, neither bare nor under 'state_dict' or 'model'.")
     saved, keys = max(((saved, _keys_for(state, saved)) for saved in candidates), key=lambda pair: len(pair[1]))
@@ -41,52 +39,6 @@ def load_weights(model: Any, path: str) -> str | None:
     state.update({name: saved[key] for name, key in keys.items()})
     model.load_state_dict(state, assign=is_meta)
     return unused and f"{path!r} has weights that the model has not. {unused}"
-
-
-def _read(path: str) -> Any:
-    try:
-        with open(path, "rb") as file:
-            head = file.read(9)
-    except OSError as error:
-        raise InvalidArgumentError(f"Could not read {path!r}: {error.strerror}.") from None
-    if not head:
-        raise InvalidArgumentError(f"{path!r} is empty.")
-    try:
-        if head[4:] == b"\0\0\0\0{":  # The length of a header in JSON, and its start.
-            return _read_safetensors(path)
-        with open(path, "rb") as file, warnings.catch_warnings(), torch.serialization.safe_globals(_plain_data()):
-            warnings.simplefilter("ignore")
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except InvalidArgumentError:
-        raise
-    except Exception as error:
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise InvalidArgumentError(
-                f"{path!r} holds {found[1]}, and loading that would run code. Save model.state_dict() alone."
-            ) from None
-        raise InvalidArgumentError(
-            f"{path!r} is no state_dict from torch.save or safetensors, or is truncated."
-        ) from None
-
-
-def _read_safetensors(path: str) -> dict[str, torch.Tensor]:
-    try:
-        from safetensors.torch import load_file
-    except ImportError:
-        raise InvalidArgumentError(f"Reading {path!r} needs safetensors: pip install safetensors.") from None
-    return load_file(path)
-
-
-def _plain_data() -> list[Any]:
-    """What training scripts save beside the weights: their flags, and scores as NumPy numbers."""
-    scalar = np.float64().__reduce__()[0]
-    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")]
-    return [
-        argparse.Namespace,
-        np.dtype,
-        *dtypes,
-        *((scalar, f"numpy.{x}.multiarray.scalar") for x in ("core", "_core")),
-    ]
 
 
 def _state_dicts(saved: Any, depth: int = 3) -> Iterator[Mapping[Any, Any]]:

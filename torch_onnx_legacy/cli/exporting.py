@@ -19,19 +19,12 @@ def export(flags: Namespace) -> int:
     _require_apart(flags, reference[0])
     import torch
 
-    from torch_onnx_legacy import exporter
-    from torch_onnx_legacy.cli.checkpoints import load_weights
-    from torch_onnx_legacy.models import opened
     from torch_onnx_legacy.verification import sarif
 
     torch.manual_seed(0)  # The same command gives the same file, with random weights too.
     with warnings.catch_warnings(), sarif.reporting(flags.report, flags.output):
         warnings.showwarning = lambda message, *_, **__: tell("warning", message)
-        model, args, kwargs = opened(load_model(*reference), (), None)
-        if flags.weights is not None and (unused := load_weights(model, flags.weights)):
-            warnings.warn(unused, ExportWarning, stacklevel=1)
-        example = {"args": args, "kwargs": kwargs} if (args or kwargs) and not specs else _example(model, specs)
-        program = exporter.export(model, f=flags.output, **example, **options)
+        program = (_export_meta if flags.meta else _export_whole)(flags, reference, specs, options)
     for line in str(program).split("\n") if flags.verbose else ():
         print(plain(line))
     if program.verification is not None and program.verification.passed:  # Otherwise a warning has said it.
@@ -40,10 +33,42 @@ def export(flags: Namespace) -> int:
     return 0
 
 
+def _export_whole(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
+    from torch_onnx_legacy import exporter
+    from torch_onnx_legacy.cli.checkpoints import load_weights
+    from torch_onnx_legacy.models import opened
+
+    model, *own_example = opened(load_model(*reference), (), None)
+    if flags.weights is not None and (unused := load_weights(model, flags.weights)):
+        warnings.warn(unused, ExportWarning, stacklevel=1)
+    return exporter.export(model, f=flags.output, **_example(model, specs, *own_example), **options)
+
+
+def _export_meta(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
+    from torch_onnx_legacy import exporter
+    from torch_onnx_legacy.encoding.files import checked_destination
+    from torch_onnx_legacy.models import opened
+    from torch_onnx_legacy.weightless.fake_mode import enable_fake_mode
+
+    checked_destination(flags.output, None)
+    with enable_fake_mode() as context:
+        model, *own_example = opened(load_model(*reference), (), None)
+    sources = context.state_dict_paths if flags.weights is None else [flags.weights]
+    program = exporter.export(model, **_example(model, specs, *own_example), **options)
+    if sources:
+        program.apply_weights(*sources)
+    elif options["export_params"]:
+        tell("warning", "There is no checkpoint, so the file takes the weights as inputs. Name one with --weights.")
+    program.save(flags.output, external_data=options["external_data"], include_initializers=bool(sources))
+    return program
+
+
 def _options(flags: Namespace) -> dict[str, Any]:
     if malformed := [item for item in flags.metadata if item.find("=") < 1]:
         raise InvalidArgumentError(f"--metadata {malformed[0]!r}: the form is KEY=VALUE.")
     given = {name: value for name in ("runtime", "rtol", "atol") if (value := getattr(flags, name)) is not None}
+    if flags.meta and (given or flags.verify or flags.op_level_debug):
+        raise InvalidArgumentError("Verification runs the PyTorch model, which has no weights under --meta.")
     return {
         "target": (target := checked_target(flags.target)),
         "opset_version": checked_opset(flags.opset, target),
@@ -70,10 +95,12 @@ def _require_apart(flags: Namespace, source: str) -> None:
             raise InvalidArgumentError(f"Writing {path!r} would overwrite the model's own code or weights.")
 
 
-def _example(model: Any, specs: Sequence[InputSpec]) -> dict[str, Any]:
+def _example(model: Any, specs: Sequence[InputSpec], args: Any, kwargs: Any) -> dict[str, Any]:
     """Inputs go by keyword if all have the names of parameters, and otherwise in order."""
     from torch_onnx_legacy.arguments import Signature
 
+    if (args or kwargs) and not specs:  # An exported program's own example.
+        return {"args": args, "kwargs": kwargs}
     signature, values = Signature.of(model), [_value(spec) for spec in specs]
     names = [spec.name or signature.name((False, position)) for position, spec in enumerate(specs)]
     axes = {name: spec.labels for name, spec in zip(names, specs) if spec.labels}

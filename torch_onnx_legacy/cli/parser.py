@@ -48,7 +48,12 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2")
     add("-o", "--output", required=True, metavar="FILE", help="the file to write")
-    add("--weights", metavar="FILE", help="a checkpoint, from safetensors or torch.save; its code is never run")
+    add(
+        "--weights",
+        metavar="FILE",
+        help="safetensors, torch.save or an index of shards; its code is never run",
+    )
+    add("--meta", action="store_true", help="build the model without weights, and stream those of --weights")
     add(
         "--input",
         action="append",

@@ -5,7 +5,7 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,17 +63,20 @@ def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
         raise WriteError(
             "The graph alone takes over 2 GB, which no ONNX file can hold. Let its weights be initializers."
         )
+    name = repr(str(destination)) if isinstance(destination, Path) else "the file"
+    with as_write_error(name), progress_bar("Writing", size + writer.byte_count(encoding.data_parts), "B") as advance:
+        if not isinstance(destination, Path):
+            writer.write(encoding.parts, destination, advance)
+            return
+        data = {destination.with_name(f"{destination.name}.data"): encoding.data_parts} if encoding.data_parts else {}
+        replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
+
+
+@contextlib.contextmanager
+def as_write_error(name: str) -> Iterator[None]:
     try:
-        with progress_bar("Writing", size + writer.byte_count(encoding.data_parts), "B") as advance:
-            if not isinstance(destination, Path):
-                writer.write(encoding.parts, destination, advance)
-                return
-            data = (
-                {destination.with_name(f"{destination.name}.data"): encoding.data_parts} if encoding.data_parts else {}
-            )
-            replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
+        yield
     except (OSError, ValueError) as error:
-        name = repr(str(destination)) if isinstance(destination, Path) else "the file"
         raise WriteError(f"Could not write {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 

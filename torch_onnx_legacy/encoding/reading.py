@@ -21,6 +21,10 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"Could not read {name}: {getattr(error, 'strerror', None) or error}.") from None
+    return parse_model(contents, name)
+
+
+def parse_model(contents: bytes, name: str) -> onnx.ModelProto:
     if not contents:
         raise InvalidArgumentError(f"{name} is empty.")
     if contents.startswith(b"version https://git-lfs"):

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from torch_onnx_legacy.tensors.weights import Weight, weight_of
+from torch_onnx_legacy.tensors.weights import Weight, require_values, weight_of
 
 LARGEST_MESSAGE = 2**31 - 1
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
@@ -24,6 +24,7 @@ class Encoding:
     """The pieces of a model's file, and of its data file if `data_name` names one."""
 
     def __init__(self, model: ir.Model, data_name: str | None = None) -> None:
+        require_values(initializers(model).values())
         self.data_parts: list[Part] = []
         self._data_size = 0
         head, nodes, edges, tail = _sections(model)
@@ -37,13 +38,10 @@ class Encoding:
 
     def _external(self, name: str, weight: Weight, data_name: str) -> list[Part]:
         gap = -self._data_size % _ALIGNMENT
-        header = _header(name, weight)
-        for key, value in (("location", data_name), ("offset", self._data_size + gap), ("length", weight.byte_count)):
-            header.external_data.add(key=key, value=str(value))
-        header.data_location = onnx.TensorProto.EXTERNAL
+        tensor = external_header(name, weight, data_name, self._data_size + gap)
         self.data_parts += [bytes(gap), weight]
         self._data_size += gap + weight.byte_count
-        return [header.SerializeToString()]
+        return [tensor.SerializeToString()]
 
 
 def _is_read_on_loading(weight: Weight) -> bool:
@@ -79,7 +77,7 @@ def without_weights(model: ir.Model) -> onnx.ModelProto:
     """The model, with initializers that have a name, a type and a shape but no bytes."""
     proto, nodes, edges, tail = _sections(model)
     proto.graph.MergeFrom(nodes)
-    proto.graph.initializer.extend(_header(name, weight) for name, weight in initializers(model).items())
+    proto.graph.initializer.extend(header(name, weight) for name, weight in initializers(model).items())
     proto.graph.MergeFrom(edges)
     proto.MergeFrom(tail)
     return proto
@@ -108,12 +106,20 @@ def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.G
     return head, nodes, edges, tail
 
 
-def _header(name: str, weight: Weight) -> onnx.TensorProto:
+def header(name: str, weight: Weight) -> onnx.TensorProto:
     return onnx.TensorProto(dims=weight.sizes, data_type=int(weight.dtype), name=name)
 
 
+def external_header(name: str, weight: Weight, location: str, offset: int) -> onnx.TensorProto:
+    tensor = header(name, weight)
+    for key, value in (("location", location), ("offset", offset), ("length", weight.byte_count)):
+        tensor.external_data.add(key=key, value=str(value))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    return tensor
+
+
 def _inline(name: str, weight: Weight) -> list[Part]:
-    return [_header(name, weight).SerializeToString(), *_field(_RAW_DATA, [weight])]
+    return [header(name, weight).SerializeToString(), *_field(_RAW_DATA, [weight])]
 
 
 def _field(number: int, parts: list[Part]) -> list[Part]:

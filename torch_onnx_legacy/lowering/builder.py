@@ -20,7 +20,7 @@ from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS
-from torch_onnx_legacy.tensors.weights import Weight, weight_of
+from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of
 
 FOLD_LIMIT = 1 << 18
 """A folded result has at most this many elements, or as many as its inputs."""
@@ -46,6 +46,8 @@ class Builder:
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
         self.taken_names: list[tuple[Scope, str]] = []
         """Operator types that count as named although they have no node: see `name_counters.py`."""
+        self.built_in: set[str] = set()
+        """The names of the model's weights whose values have become constants."""
         self._reusable: dict[Hashable, Any] = {}
         self._serials = itertools.count()
 
@@ -113,10 +115,13 @@ class Builder:
             self.check_dtype(tensor.dtype)
         key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
         if key not in self._reusable:
-            self._reusable[key] = self.leaf(tensor.dtype, tensor.shape, origin)
-            handle = self.handle(self._reusable[key])
-            handle.const_value, handle.meta["name"] = Weight.of(tensor), name
+            self._reusable[key] = self.initializer(ModelWeight(tensor, name), name, origin)
         return self._reusable[key]
+
+    def initializer(self, weight: Weight, name: str, origin: Origin) -> Value:
+        handle = self.handle(value := self.leaf(weight.torch_dtype, weight.sizes, origin))
+        handle.const_value, handle.meta["name"] = weight, name
+        return value
 
     def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """What `build` gave when this key was first used, such as a weight in the form that a layer needs."""

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_onnx_legacy.lowering.values import Origin, Value
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS
-from torch_onnx_legacy.tensors.weights import weight_of
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS, recipe
+from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 
 def is_foldable(value: Value | None) -> bool:
@@ -28,27 +28,40 @@ def fold(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]
     origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
     if origin is Origin.CONSTANT:
         return None
-    names: list[str] = []
-    evaluate = functools.cache(lambda value: _evaluate(value, evaluate, names))
-    tensors = [evaluate(x) for x in inputs]
+    recipes = functools.cache(lambda value: _recipe(value, recipes))
+    operands = [recipes(x) for x in inputs]
     try:
-        results = _listed(EVALUATORS[op_type](*tensors, **attributes))
+        results = _applied(op_type, operands, attributes)
     except (RuntimeError, IndexError, TypeError):
         return None
-    if sum(result.numel() for result in results) > sum(tensor.numel() for tensor in tensors if tensor is not None):
+    if sum(r.weight.numel for r in results) > sum(x.weight.numel for x in operands if x is not None):
         return None
-    return [g.weight(result.clone(), f"{names[0]}.{op_type}", origin) for result in results]
+    return [g.initializer(result.weight, f"{result.name}.{op_type}", origin) for result in results]
 
 
-def _listed(result: Any) -> Sequence[torch.Tensor]:
-    return [result] if isinstance(result, torch.Tensor) else result
+class _Recipe(NamedTuple):
+    weight: Weight
+    example: torch.Tensor
+    """Of the right dtype and shape, which only evaluation tells. Its elements are right if it is a constant."""
+    name: str
 
 
-def _evaluate(value: Any, evaluate: Any, names: list[str]) -> torch.Tensor | None:
-    if value is None or value.const is not None:
-        return None if value is None else value.const
+def _recipe(value: Any, recipes: Any) -> _Recipe | None:
+    if value is None:
+        return None
+    if value.const is not None:
+        return _Recipe(Weight.of(value.const, is_constant=True), value.const, "")
     if (weight := weight_of(value.handle)) is not None:
-        names.append(value.handle.meta["name"])
-        return weight.evaluate()
+        return _Recipe(weight, torch.ones((), dtype=weight.torch_dtype).expand(weight.sizes), value.handle.meta["name"])
     op_type, inputs, attributes = value.producer
-    return _listed(EVALUATORS[op_type](*map(evaluate, inputs), **attributes))[value.handle.index()]
+    return _applied(op_type, [recipes(x) for x in inputs], attributes)[value.handle.index()]
+
+
+def _applied(op_type: str, operands: Sequence[_Recipe | None], attributes: dict[str, Any]) -> list[_Recipe]:
+    examples = EVALUATORS[op_type](*(x and x.example for x in operands), **attributes)
+    name = next((x.name for x in operands if x and x.name), "")
+    weights = [x and x.weight for x in operands]
+    return [
+        _Recipe(recipe(op_type, attributes, weights, index, example.dtype, example.shape), example, name)
+        for index, example in enumerate([examples] if isinstance(examples, torch.Tensor) else examples)
+    ]

@@ -49,6 +49,7 @@ class Lowered:
     findings: tuple[Finding, ...]
     probes: dict[Var, Edge]
     """Further outputs, for those of the variables asked for that can be one."""
+    g: GraphContext
 
 
 def lower(
@@ -102,7 +103,7 @@ class _Lowering:
         if findings.frozen_data and not g.options.allow_frozen_values:
             raise findings.frozen_data_error()
         self._name_stored()
-        return Lowered(inputs, outputs, g.nodes, findings.warning(), findings.itemized(), self._probes(probes))
+        return Lowered(inputs, outputs, g.nodes, findings.warning(), findings.itemized(), self._probes(probes), g)
 
     def _probes(self, wanted: Sequence[Var]) -> dict[Var, Edge]:
         probes = {}

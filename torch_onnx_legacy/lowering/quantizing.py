@@ -8,9 +8,10 @@ from torch_onnx_legacy.lowering.compound import Quantized
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.lowering.versioned import VersionedBuilder, axis_of
+from torch_onnx_legacy.tensors.absence import LOAD_FIRST
 from torch_onnx_legacy.tensors.dtypes import dtype_name, limits
 from torch_onnx_legacy.tensors.quantization import Grid
-from torch_onnx_legacy.tensors.weights import weight_of
+from torch_onnx_legacy.tensors.weights import model_weights, weight_of
 
 _SINCE = 10
 _PER_AXIS_SINCE = 13
@@ -78,7 +79,13 @@ class QuantizingBuilder(VersionedBuilder):
     def settled(self, value: Any) -> Any:
         """A buffer as a constant. A scale belongs to the graph's form, and is not a weight to be swapped."""
         weight = weight_of(value.handle) if isinstance(value, Value) and value.const is None else None
-        return value if weight is None else self.constant(weight.evaluate())
+        if weight is None:
+            return value
+        for own in model_weights([weight]):
+            if own.is_absent:
+                refuse(f"It needs the values of {own.state_name!r}, which are absent. {LOAD_FIRST}")
+            self.built_in.add(own.state_name)
+        return self.constant(weight.evaluate())
 
     def _grid(self, scale: Any, zero_point: Any, dtype: torch.dtype, axis: int | None) -> tuple[Value, Value]:
         scale, zero_point = self.cast(self.settled(scale), torch.float32), self.tensor(self.settled(zero_point))

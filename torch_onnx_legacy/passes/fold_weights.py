@@ -1,14 +1,12 @@
 """A node whose inputs are all weights -> a recipe, which is evaluated when the file is written."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.passes.nesting import walk
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 _MOST_STEPS = 128  # Evaluation recurses, and evaluates an operand once for each use.
@@ -44,17 +42,9 @@ def _is_foldable(node: ir.Node, operands: list[Weight | None]) -> bool:
 
 def _recipe(node: ir.Node, index: int, operands: list[Any]) -> Weight:
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    present = [value is not None for value in node.inputs]
-    compute = functools.partial(_evaluate, EVALUATORS[node.op_type], attributes, present, index)
-    return Weight(compute, operands, *node.outputs[index].meta["type"])
-
-
-def _evaluate(
-    function: Callable[..., Any], attributes: dict[str, Any], present: list[bool], index: int, *tensors: torch.Tensor
-) -> torch.Tensor:
-    given = iter(tensors)
-    result = function(*(next(given) if is_present else None for is_present in present), **attributes)
-    return result if isinstance(result, torch.Tensor) else result[index]
+    given = iter(operands)
+    weights = [None if value is None else next(given) for value in node.inputs]
+    return recipe(node.op_type, attributes, weights, index, *node.outputs[index].meta["type"])
 
 
 def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> None:

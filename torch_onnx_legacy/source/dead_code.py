@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Graph, Node, Var, all_nodes, variables
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Graph, Node, Var, all_nodes, reads, variables
+
+_SIZES_ONLY = ("number::size", "number::numel")
 
 
 def needed_for(graph: Graph, results: Iterable[Any]) -> set[Node]:
@@ -64,3 +66,19 @@ def _pruned(nodes: list[Node], live: set[Var], needed: set[Node]) -> list[Node]:
 def _live_part(items: list[Any], start: int, node: Node, live: set[Var]) -> list[Any]:
     """Without those of the items from `start` on that belong to a dead output of `node`."""
     return items[:start] + [item for item, output in zip(items[start:], node.outputs) if output in live]
+
+
+def read_by_python(graph: Graph) -> dict[Var, Node]:
+    """The stored tensors whose elements went into a value that Python code read, each with that read."""
+    readers: dict[Var, Node] = {}
+    pending = [(node, node) for node in all_nodes(graph.nodes) if node.operator in FROZEN_KINDS and not node.outputs]
+    seen: set[Var] = set()
+    while pending:
+        node, reader = pending.pop()
+        for var in reads(node) if node.operator.name not in _SIZES_ONLY else ():
+            if var in graph.stored:
+                readers.setdefault(var, reader)
+            elif var.producer is not None and var not in seen:
+                seen.add(var)
+                pending.append((var.producer, reader))
+    return readers

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.weights import Weight
 
 _Ints = torch.Tensor | Sequence[int] | None
 
@@ -101,3 +102,21 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "ReduceMin": functools.partial(_reduce, torch.amin),
     "ReduceL2": functools.partial(_reduce, torch.linalg.vector_norm),
 }
+
+
+def recipe(
+    op_type: str,
+    attributes: dict[str, Any],
+    operands: Sequence[Weight | None],
+    index: int,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+) -> Weight:
+    """Output `index` of an operator on weights, to be evaluated when it is needed."""
+
+    def compute(*tensors: torch.Tensor) -> torch.Tensor:
+        given = iter(tensors)
+        result = EVALUATORS[op_type](*(None if x is None else next(given) for x in operands), **attributes)
+        return result if isinstance(result, torch.Tensor) else result[index]
+
+    return Weight(compute, [x for x in operands if x is not None], dtype, sizes)

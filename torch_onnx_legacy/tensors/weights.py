@@ -1,12 +1,13 @@
 """Weights as recipes: a model's own tensor, or a computation over some, evaluated when it is needed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 _BLOCK_BYTES = 8 << 20
@@ -47,11 +48,14 @@ class Weight(ir.LazyTensor):
 
     def evaluate(self) -> torch.Tensor:
         """The tensor on the host. It may share memory with the model, so it must not be written."""
-        with torch.autocast("cpu", enabled=False):
-            result = self._compute(*(operand.evaluate() for operand in self.operands)).cpu()
+        with torch._C._DisableAutocast():
+            result = self._computed().cpu()
         if result.dtype != self.torch_dtype or result.shape != self.sizes:
             raise ValueError(f"the weight {self.name!r} is no longer {self.torch_dtype}{list(self.sizes)}")
         return result
+
+    def _computed(self) -> torch.Tensor:
+        return self._compute(*(operand.evaluate() for operand in self.operands))
 
     def blocks(self) -> Iterator[memoryview]:
         """The bytes in row-major order. A strided tensor is copied a few megabytes at a time, others not at all."""
@@ -69,6 +73,51 @@ class Weight(ir.LazyTensor):
 
     def numpy(self) -> np.ndarray:
         return np.frombuffer(bytearray().join(self.blocks()), self.dtype.numpy()).reshape(self.sizes)
+
+
+class ModelWeight(Weight):
+    """One of the model's own tensors, for which a checkpoint may give other values, or the only ones."""
+
+    def __init__(self, tensor: torch.Tensor, state_name: str) -> None:
+        super().__init__(tensor.detach, (), tensor.dtype, tensor.shape)
+        self.tensor, self.state_name = tensor.detach(), state_name
+        self.supplied: Callable[[], torch.Tensor] | None = None
+
+    @property
+    def is_absent(self) -> bool:
+        return self.supplied is None and self.tensor.is_meta
+
+    def _computed(self) -> torch.Tensor:
+        if self.supplied is None:
+            if self.is_absent:
+                require_values([self])
+            return self.tensor
+        tensor = self.supplied()
+        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def model_weights(weights: Iterable[Weight]) -> list[ModelWeight]:
+    """The model's own tensors that these weights are made from."""
+    seen: dict[int, Weight] = {}
+    pending = list(weights)[::-1]
+    while pending:
+        if id(weight := pending.pop()) not in seen:
+            seen[id(weight)] = weight
+            pending += weight.operands[::-1]
+    return [weight for weight in seen.values() if isinstance(weight, ModelWeight)]
+
+
+def absent_names(weights: Iterable[Weight]) -> list[str]:
+    return [weight.state_name for weight in model_weights(weights) if weight.is_absent]
+
+
+def require_values(weights: Iterable[Weight]) -> None:
+    if names := absent_names(weights):
+        raise InvalidArgumentError(
+            f"The model was exported without the values of its weights. Missing ({len(names)}): "
+            f"{', '.join(map(repr, names))}.\nGive them with program.apply_weights(checkpoint), after an export "
+            "without f, or write the graph alone with program.save(f, include_initializers=False)."
+        )
 
 
 def weight_of(value: ir.Value | None) -> Weight | None:

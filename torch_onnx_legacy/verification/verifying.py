@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.arguments import Arguments, Signature, example_arguments
+from torch_onnx_legacy.capture.stand_ins import require_values_of
 from torch_onnx_legacy.conversion import require_model
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
 from torch_onnx_legacy.models import opened
@@ -61,6 +62,7 @@ def verify(
     settings = Settings.checked(inputs, rtol, atol, runtime)
     signature = Signature.of(model)
     example = example_arguments(signature, args, kwargs)
+    require_values_of(model, example.leaves)
     subject = Subject.of(program_or_file, model, signature, example)
     if training is not None:
         calling = dataclasses.replace(subject.calling, training=checked_training(training))

@@ -1,0 +1,51 @@
+"""What an export keeps, so that its file can be built again in another form, or with other weights."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from torch_onnx_legacy.assembly import assemble
+from torch_onnx_legacy.capture.decomposition import decompose
+from torch_onnx_legacy.capture.threads import plain_torch
+from torch_onnx_legacy.collection import without_full_collections
+from torch_onnx_legacy.encoding import weight_inputs
+from torch_onnx_legacy.interface import Axes
+from torch_onnx_legacy.lowering.edges import InputSpec
+from torch_onnx_legacy.lowering.lower import Lowered, lower
+from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.source.graph import Graph
+from torch_onnx_legacy.tensors.weights import ModelWeight, Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    model: ir.Model
+    weights: Mapping[str, Weight]
+    built_in: Collection[str]
+    """The names of the model's weights whose values have become constants."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    graph: Graph
+    inputs: Sequence[InputSpec]
+    output_names: Sequence[str]
+    output_axes: Sequence[Axes]
+    options: Options
+    caller: str
+    state_names: Mapping[str, Sequence[str]]
+    """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
+
+    @without_full_collections()
+    def build(self, options: Options) -> tuple[Lowered, File]:
+        with plain_torch():
+            lowered = lower(self.graph, self.inputs, options, decompose, self.caller)
+            model, weights = assemble(lowered, self.inputs, self.output_names, self.output_axes, options)
+        for value in () if options.export_params else model.graph.inputs:
+            if isinstance(weight := weights.get(value.name or ""), ModelWeight):
+                value.doc_string = weight_inputs.describe(self.names_of(weight.state_name))
+        return lowered, File(model, weights, lowered.g.built_in)
+
+    def names_of(self, name: str) -> Sequence[str]:
+        return self.state_names.get(name) or [name]
