@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch_onnx_legacy import symbolic_helper
     from torch_onnx_legacy.exporter import export
     from torch_onnx_legacy.lowering.registry import symbolic
-    from torch_onnx_legacy.options import TrainingMode
+    from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
     from torch_onnx_legacy.program import ONNXProgram
     from torch_onnx_legacy.verification.report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
@@ -41,6 +41,7 @@ __all__ = [
     "InvalidArgumentError",
     "ONNXFakeContext",
     "ONNXProgram",
+    "OperatorExportTypes",
     "RunError",
     "TrainingMode",
     "UnsupportedOperatorError",
@@ -61,6 +62,7 @@ _HOMES = {
     "export": "exporter",
     "symbolic": "lowering.registry",
     "TrainingMode": "options",
+    "OperatorExportTypes": "options",
     "ONNXProgram": "program",
     "ONNXFakeContext": "weightless.fake_mode",
     "enable_fake_mode": "weightless.fake_mode",

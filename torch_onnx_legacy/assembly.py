@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from torch_onnx_legacy.interface import Axes
 from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering.builder import Builder
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.lower import Lowered
 from torch_onnx_legacy.lowering.values import Value
@@ -18,6 +19,8 @@ from torch_onnx_legacy.targets.profile import ir_version_for
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 from torch_onnx_legacy.version import __version__
+
+_FUNCTIONS_IR_VERSION = 8
 
 
 def assemble(
@@ -47,14 +50,34 @@ def assemble(
     weights = place_weights(graph, options, names)
     name_nodes(graph, names, lowered.g.taken_names)
 
+    functions = _declare_domains(graph, lowered.outputs[0].value.builder, labels) if lowered.outputs else []
     model = ir.Model(
         graph,
-        ir_version=ir_version_for(options.opset),
+        ir_version=max(ir_version_for(options.opset), _FUNCTIONS_IR_VERSION if functions else 0),
+        functions=functions,
         producer_name="torch_onnx_legacy",
         producer_version=__version__,
         metadata_props=dict(options.metadata),
     )
     return model, {name: weight for name, v in {**weights, **graph.initializers}.items() if (weight := weight_of(v))}
+
+
+def _declare_domains(graph: ir.Graph, g: Builder, labels: "_Labels") -> list[ir.Function]:
+    """Import the other domains, type their nodes' results, and return the functions that they call."""
+    if not g.unchecked:
+        return []
+    nodes = [node for node in graph.all_nodes() if node.domain]
+    results = {handle for node in nodes for handle in node.outputs}
+    for value in g.unchecked:
+        if (handle := g.handle(value)) in results and value.dtype is not None and not handle.is_graph_output():
+            labels.describe(handle, value, handle.name or "", {})
+    functions = {}
+    for node in nodes:  # It grows by the functions' own nodes.
+        graph.opset_imports.setdefault(node.domain, g.options.custom_opsets.get(node.domain, 1))
+        if (key := (node.domain, node.op_type)) in g.functions and key not in functions:
+            functions[key] = g.functions[key]
+            nodes += [inner for inner in functions[key].all_nodes() if inner.domain]
+    return list(functions.values())
 
 
 class _Labels:
@@ -69,6 +92,8 @@ class _Labels:
 
     def describe(self, handle: ir.Value, value: Value, name: str, axes: Mapping[int, str]) -> None:
         handle.name, handle.type = name, ir.TensorType(TO_ONNX[value.dtype])
+        if not value.has_rank:
+            return
         sizes = [axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)]
         handle.shape = ir.Shape(sizes)
 

@@ -45,7 +45,7 @@ def require_model(model: Any) -> None:
 def _captured(model: Any, example: Arguments, interface: Interface, options: Options, stand_ins: StandIns) -> Trace:
     example = dataclasses.replace(example, leaves=stand_ins.leaves)
     if options.capture == "trace":
-        return capture(model, example.leaves, example.structure, options.training, stand_ins.tensors)
+        return capture(model, example.leaves, example.structure, options, stand_ins.tensors)
     if (program := program_of(model)) is not None:
         from torch_onnx_legacy.capture.export_given import capture_program
 

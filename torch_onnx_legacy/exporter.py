@@ -10,14 +10,18 @@ import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.capture.stand_ins import require_values_of
+from torch_onnx_legacy.compat.registrations import Registered
 from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.models import checked_capture, opened
 from torch_onnx_legacy.options import (
+    OperatorExportTypes,
     Options,
     TrainingMode,
     checked_avoid_ops,
+    checked_custom_opsets,
+    checked_export_type,
     checked_metadata,
     checked_opset,
     checked_quantization,
@@ -47,6 +51,9 @@ def export(
     keep_initializers_as_inputs: bool | None = None,
     do_constant_folding: bool = True,
     training: Any = TrainingMode.EVAL,
+    operator_export_type: Any = OperatorExportTypes.ONNX,
+    custom_opsets: Mapping[str, int] | None = None,
+    autograd_inlining: bool = True,
     verbose: bool | None = False,
     external_data: bool | None = None,
     defer_weight_export: bool = False,
@@ -78,6 +85,9 @@ def export(
         keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
         do_constant_folding: With False, what is computed from weights alone stays in the graph as nodes.
         training: The mode in which the model is traced: `TrainingMode.EVAL`, `TRAINING` or `PRESERVE`.
+        operator_export_type: Which operators the file may hold besides ONNX's: see `OperatorExportTypes`.
+        custom_opsets: The version of each custom domain that symbolics use. The default is 1.
+        autograd_inlining: With False, the forward of an autograd Function without a `symbolic` is not exported.
         verbose: With True, print the graph.
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
@@ -107,6 +117,10 @@ def export(
             allow_frozen_values=bool(allow_frozen_values),
             capture=checked_capture(capture, model),
             metadata=checked_metadata(metadata),
+            operator_export_type=checked_export_type(operator_export_type),
+            custom_opsets=checked_custom_opsets(custom_opsets),
+            autograd_inlining=bool(autograd_inlining),
+            foreign=Registered(),
         )
         if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
             _require_small(model)

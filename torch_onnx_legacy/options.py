@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.targets import Profile, load_profile, vocabulary
@@ -22,6 +22,31 @@ class TrainingMode(enum.Enum):
     TRAINING = 2
 
 
+class OperatorExportTypes(enum.Enum):
+    """Which operators the file may hold besides ONNX's. `torch.onnx.OperatorExportTypes` is accepted in its place."""
+
+    ONNX = 0
+    """None."""
+    ONNX_ATEN = 1
+    """Every ATen operator is an `ATen` node."""
+    ONNX_ATEN_FALLBACK = 2
+    """An ATen operator that has no ONNX form is an `ATen` node."""
+    ONNX_FALLTHROUGH = 3
+    """An operator that has no ONNX form is a node of its own name, in its namespace's domain."""
+    RAW = 4
+    """Nothing is translated: the file shows the source graph."""
+
+
+class ForeignSymbolics(Protocol):
+    """Symbolics of another exporter's convention, which take precedence."""
+
+    def find(self, operator: Any, opset: int) -> Callable[..., Any] | None:
+        """What lowers a node of this operator, with the arguments of `lower_call`."""
+
+    def takes_functions(self, opset: int) -> bool:
+        """Whether one of them is for all autograd Functions."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     opset: int = DEFAULT_OPSET
@@ -35,6 +60,16 @@ class Options:
     allow_frozen_values: bool = False
     capture: str = "trace"
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    operator_export_type: OperatorExportTypes = OperatorExportTypes.ONNX
+    custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    autograd_inlining: bool = True
+    doc_strings: bool = False
+    foreign: ForeignSymbolics | None = None
+
+    @property
+    def keeps_functions(self) -> bool:
+        """Whether an autograd Function without a `symbolic` stays one node."""
+        return not self.autograd_inlining or (self.foreign is not None and self.foreign.takes_functions(self.opset))
 
     @property
     def weights_are_inputs(self) -> bool:
@@ -94,6 +129,31 @@ def checked_training(training: Any) -> TrainingMode:
     if not isinstance(name, str) or name not in TrainingMode.__members__:
         raise InvalidArgumentError(f"training must be TrainingMode.EVAL, PRESERVE or TRAINING, not {training!r}.")
     return TrainingMode[name]
+
+
+def checked_export_type(kind: Any) -> OperatorExportTypes:
+    name = "ONNX" if kind is None else getattr(kind, "name", None)
+    if not isinstance(name, str) or name not in OperatorExportTypes.__members__:
+        members = ", ".join(OperatorExportTypes.__members__)
+        raise InvalidArgumentError(
+            f"operator_export_type must be one of OperatorExportTypes ({members}), not {kind!r}."
+        )
+    return OperatorExportTypes[name]
+
+
+def checked_custom_opsets(opsets: Any) -> dict[str, int]:
+    if opsets is None:
+        return {}
+    if not isinstance(opsets, Mapping):
+        raise InvalidArgumentError(f"custom_opsets must be a dict such as {{'com.microsoft': 1}}, not {opsets!r}.")
+    for domain, version in opsets.items():
+        if not is_text(domain) or domain in ("", "ai.onnx"):
+            raise InvalidArgumentError(
+                f"The keys of custom_opsets are custom domains, unlike {domain!r}. ONNX's own is opset_version."
+            )
+        if not isinstance(version, numbers.Integral) or isinstance(version, bool) or not 0 < int(version) < 2**31:
+            raise InvalidArgumentError(f"custom_opsets[{domain!r}] must be a positive integer, not {version!r}.")
+    return {domain: int(version) for domain, version in opsets.items()}
 
 
 def checked_quantization(form: Any) -> str:

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.source.graph import Operator, Parameter
-from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
+from torch_onnx_legacy.tensors.dtypes import LAYOUTS, MEMORY_FORMATS, SCALAR_TYPES
 
-_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
-_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn, torch.sparse_csc)  # type: ignore[attr-defined]
 _ENUMS: dict[str, dict[int, Any]] = {
     "ScalarType": SCALAR_TYPES,
-    "MemoryFormat": dict(enumerate(_MEMORY_FORMATS)),
-    "Layout": dict(enumerate(_LAYOUTS)),
+    "MemoryFormat": dict(enumerate(MEMORY_FORMATS)),
+    "Layout": dict(enumerate(LAYOUTS)),
 }
 
 

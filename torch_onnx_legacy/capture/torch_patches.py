@@ -1,8 +1,8 @@
-"""Changes to modules, autograd Functions and a few of torch's functions during a trace."""
+"""Changes to modules and to a few of torch's functions during a trace."""
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,7 +21,6 @@ _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
 
 def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
-    _inline_functions(undo)
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
     patch_layers(undo)
     replace_body(undo, torch._check_with, _check)
@@ -55,48 +54,6 @@ def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwarg
         return module.forward(*args, **kwargs)
     finally:
         recorder.switch_scope(outer)
-
-
-def _subclasses(base: type) -> Iterator[type]:
-    subclass: type
-    for subclass in type.__subclasses__(base):
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _inline_functions(undo: ExitStack) -> None:
-    def inline(function: type) -> None:
-        if (forward := vars(function).get("forward")) is not None:
-            wrapper = _traced_forward(getattr(forward, "__func__", forward))
-            set_attribute(
-                undo, function, "forward", (classmethod if isinstance(forward, classmethod) else staticmethod)(wrapper)
-            )
-
-    for function in dict.fromkeys(_subclasses(torch.autograd.Function)):
-        inline(function)
-    set_attribute(undo, torch.autograd.Function, "__init_subclass__", classmethod(inline))
-
-
-def _traced_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The tracer's own record of a Function's body is in the wrong order, and aborts on closures.
-
-    So the Function's node moves behind its body, which leaves that record empty and the body in the main graph.
-    """
-
-    @functools.wraps(forward)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        recorder = active()
-        node = recorder.reader.last_node() if recorder else None
-        if recorder is None or node is None or node.kind() != "prim::PythonOp" or node.outputsSize():
-            return forward(*args, **kwargs)
-        result = forward(*args, **kwargs)
-        results = result if isinstance(result, tuple) else (result,)
-        recorder.reader.note_function(node, [recorder.arg(x) if isinstance(x, torch.Tensor) else x for x in results])
-        with recorder.paused():
-            recorder.reader.move_to_end(node)
-        return result
-
-    return wrapper
 
 
 def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.functions import patch_functions
 from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.number_methods import add_number_methods, shadow_builtins
@@ -21,7 +22,7 @@ from torch_onnx_legacy.capture.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.torch_patches import patch_torch
 from torch_onnx_legacy.capture.value_reads import record_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
-from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.source.graph import Graph, Var, hint_of
 from torch_onnx_legacy.source.location import failing_line
 from torch_onnx_legacy.structure import Structure, flatten
@@ -48,7 +49,7 @@ def trace(
     leaves: Sequence[Any],
     structure: Structure,
     traced_numbers: Collection[int],
-    training: TrainingMode,
+    options: Options,
     blanks: Blanks | None,
 ) -> Trace:
     """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
@@ -58,7 +59,7 @@ def trace(
     """
     if in_tracing_thread():
         raise CaptureError("export() was called by a model that is itself being exported.")
-    state, journal = ModelState(training), WriteJournal(blanks)
+    state, journal = ModelState(options.training), WriteJournal(blanks)
     packed = PackedParameters(reachable_modules(model))
     traces: list[Trace] = []
 
@@ -93,6 +94,7 @@ def trace(
             torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
         )
         patch_torch(undo)
+        patch_functions(undo, options.keeps_functions)
         patch_tensors(undo)
         record_reads(undo)
         if blanks is not None:

@@ -92,6 +92,9 @@ def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.G
     nodes, edges, tail = onnx.GraphProto(name=graph.name), onnx.GraphProto(), onnx.ModelProto()
     for node in graph:
         ir.serde.serialize_node_into(nodes.node.add(), node)
+        for value in node.outputs if node.domain else ():  # A runtime may be unable to infer these.
+            if value.type is not None and not value.is_graph_output():
+                ir.serde.serialize_value_into(edges.value_info.add(), value)
     for field, values in ((edges.input, graph.inputs), (edges.output, graph.outputs)):
         for value in values:
             ir.serde.serialize_value_into(field.add(), value)
@@ -103,6 +106,8 @@ def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.G
         tail.opset_import.add(domain=domain, version=version)
     for key, text in model.metadata_props.items():
         tail.metadata_props.add(key=key, value=text)
+    for function in model.functions.values():
+        ir.serde.serialize_function_into(tail.functions.add(), function)
     return head, nodes, edges, tail
 
 

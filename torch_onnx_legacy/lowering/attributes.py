@@ -9,8 +9,17 @@ import torch
 from torch_onnx_legacy.tensors.weights import Weight
 
 _Type = ir.AttributeType
-_CONVERSIONS: dict[str, Callable[[Any], Any]] = {"i": int, "f": float, "s": str, "t": lambda t: t.detach().cpu()}
-_TYPES = {int: (_Type.INT, _Type.INTS), float: (_Type.FLOAT, _Type.FLOATS), str: (_Type.STRING, _Type.STRINGS)}
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "i": int,
+    "f": float,
+    "s": lambda text: text if isinstance(text, bytes) else str(text),
+    "t": lambda tensor: tensor.detach().cpu(),
+}
+_TYPES = {
+    int: (_Type.INT, _Type.INTS),
+    float: (_Type.FLOAT, _Type.FLOATS),
+    **dict.fromkeys((str, bytes), (_Type.STRING, _Type.STRINGS)),
+}
 
 
 def parse(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +50,10 @@ def to_ir(attributes: dict[str, Any]) -> list[ir.Attr]:
 def _attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, torch.Tensor):
         return ir.Attr(name, _Type.TENSOR, Weight.of(value, is_constant=True))
+    if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):
+        return ir.Attr(name, _Type.TENSORS, [Weight.of(item, is_constant=True) for item in value])
     if isinstance(value, tuple):
         return ir.Attr(name, _TYPES[type(value[0]) if value else int][1], value)
+    if isinstance(value, ir.StringTensor):
+        return ir.Attr(name, _Type.TENSOR, value)
     return ir.Attr(name, _TYPES[type(value)][0], value)

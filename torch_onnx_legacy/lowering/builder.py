@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.lowering import attributes as attrs
-from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing
+from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing, unchecked
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
@@ -48,6 +48,10 @@ class Builder:
         """Operator types that count as named although they have no node: see `name_counters.py`."""
         self.built_in: set[str] = set()
         """The names of the model's weights whose values have become constants."""
+        self.unchecked: list[Value] = []
+        """The results of nodes that no schema vouches for: see `unchecked.py`."""
+        self.functions: dict[tuple[str, str], ir.Function] = {}
+        """Model-local functions that nodes may call, by domain and name."""
         self._reusable: dict[Hashable, Any] = {}
         self._serials = itertools.count()
 
@@ -64,7 +68,8 @@ class Builder:
         """Add a node and return its output, or a tuple of them if `outputs` is more than one.
 
         An input is a value, None, a Python number, a size, or a list of numbers; numbers take the dtype that the
-        operator needs. Attributes end in their type: `axis_i`, `alpha_f`, `mode_s`, `value_t`.
+        operator needs. Attributes end in their type: `axis_i`, `alpha_f`, `mode_s`, `value_t`. An operator
+        of another domain is `domain::Operator`; `declare` gives its results their types.
         """
         results = self.node(op_type.removeprefix("onnx::"), inputs, attrs.parse(attributes), outputs)
         return results[0] if outputs == 1 else tuple(results)
@@ -72,8 +77,13 @@ class Builder:
     def node(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[Value]:
         if op_type == "Constant":
             return [self.constant(attributes["value"])]
+        if "::" in op_type:
+            values = tuple(x if x is None else self.tensor(x) for x in inputs)
+            return unchecked.emit(self, op_type, values, attributes, count)
         schema = schema_at(op_type, self.opset, self.options.target)
         values = self._as_values(schema or schema_at(op_type, MAX_OPSET), inputs)
+        if self.unchecked and any(map(unchecked.is_untyped, values)):
+            return unchecked.after_untyped(self, op_type, values, attributes, count)
         key = (op_type, values, attrs.identity(attributes), count)
         if (results := self._reusable.get(key)) is None:
             results = self._simplified(op_type, values, attributes, count) or self._legal(
@@ -155,6 +165,18 @@ class Builder:
         else:
             value._shape = tuple(sizes)
         return value
+
+    def declare(self, value: Value, dtype: torch.dtype | None, shape: Sequence[Size | None] | None = None) -> Value:
+        """Give the result of another domain's operator its dtype and its shape, in which None is an unknown size."""
+        if dtype is not None and value.dtype is None:
+            self.check_dtype(dtype)
+            value.dtype = dtype
+        return value if shape is None else self.assume_shape(value, shape)
+
+    def append(self, node: ir.Node) -> None:
+        node.meta["scope"] = self.scope
+        node.meta["taken_names"] = len(self.taken_names)
+        self.nodes.append(node)
 
     def unfolded(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         """A node that is neither folded nor shared."""
@@ -305,9 +327,7 @@ class Builder:
         node = ir.Node(
             "", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, num_outputs=count
         )
-        node.meta["scope"] = self.scope
-        node.meta["taken_names"] = len(self.taken_names)
-        self.nodes.append(node)
+        self.append(node)
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin
         results = []

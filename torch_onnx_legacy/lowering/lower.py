@@ -14,13 +14,13 @@ from torch_onnx_legacy.lowering import control_flow, dims, edges, frozen
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.dispatch import lower_call
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.lowering.name_counters import NameCounters
 from torch_onnx_legacy.lowering.refusal import Refusal, refuse
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Value, origin_of
+from torch_onnx_legacy.lowering.routing import lower_node
+from torch_onnx_legacy.lowering.values import MISSING, SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.options import Options, supported_opsets
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.source.dead_code import needed_for
@@ -29,6 +29,7 @@ from torch_onnx_legacy.source.graph import (
     FROZEN_KINDS,
     IF,
     Block,
+    FunctionCall,
     Graph,
     Node,
     Scope,
@@ -79,6 +80,7 @@ class _Lowering:
         self._values: dict[Var, Any] = {}
         # Their dtype is not the trace's, where sizes were tensors and promoted as such.
         self._retyped: set[Var] = set()
+        self._reshaped: set[Var] = set()  # Computed from a Function whose dummy forward gave other sizes.
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
         self._essential = needed_for(graph, graph.outputs)
         self._depth = 0  # Of blocks.
@@ -127,6 +129,8 @@ class _Lowering:
 
     def _value(self, var: Var) -> Any:
         if var not in self._values:
+            if var.producer is not None:
+                refuse(f"It needs a result of {var.producer.operator.name} for which that symbolic gives None.")
             self._values[var] = edges.load(self.g, self.graph.stored[var])
         return self._values[var]
 
@@ -172,7 +176,7 @@ class _Lowering:
             else:
                 if is_essential:
                     self.g.taken_names += [(node.scope, name) for name in self._counters.taken_before(node, args)]
-                results = lower_call(self.g, node, args, self._fall_back)
+                results = lower_node(self.g, node, args, self._fall_back)
                 if not is_doubtful:
                     self._check(node, results)
                 if is_essential:
@@ -186,7 +190,7 @@ class _Lowering:
             results, is_doubtful = [self._stand_in(output, origin_of(args)) for output in node.outputs], True
         if is_doubtful:
             self._stand_ins.update(node.outputs)
-        self._values.update(zip(node.outputs, results))
+        self._values.update(pair for pair in zip(node.outputs, results) if pair[1] is not MISSING)
 
     def _control(self, node: Node, args: list[Any]) -> list[Any]:
         # Stored tensors are loaded out here, where every block sees them.
@@ -218,21 +222,29 @@ class _Lowering:
     def _check(self, node: Node, results: Sequence[Any]) -> None:
         """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""
         is_retyped = any(var in self._retyped for var in variables(node.args)) if self._retyped else False
+        may_be_dummy = isinstance(node.operator, FunctionCall)
+        if is_reshaped := bool(self._reshaped) and not self._reshaped.isdisjoint(variables(node.args)):
+            self._reshaped.update(node.outputs)
         for output, result in zip(node.outputs, results):
             if (hint := output.hint) is None or not isinstance(result, (Value, Compound)):
                 continue
+            if result.dtype is None:
+                self.g.declare(result, hint.dtype)
             if result.dtype != hint.dtype:
-                if not is_retyped and all(var.number is None for var in variables(node.args)):
+                if not (is_retyped or may_be_dummy) and all(var.number is None for var in variables(node.args)):
                     raise TypeError(f"the symbolic's result is {result}, and PyTorch's is {hint.dtype}")
                 self._retyped.add(output)
             if isinstance(result, Value) and not result.has_rank:
                 self.g.assume_shape(result, [None] * len(hint.sizes))
-            if result.shape == hint.sizes:
+            if result.shape == hint.sizes or is_reshaped:
                 continue
             examples = [dims.example(size) for size in result.shape]
             # The example need not have run a block, whose sizes are then only made up.
             compared = () if self._depth or node.blocks or hint.is_guess else zip(examples, hint.sizes)
             if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in compared):
+                if may_be_dummy:
+                    self._reshaped.add(output)
+                    continue
                 raise TypeError(f"the symbolic's result has the shape {examples}, and PyTorch's {list(hint.sizes)}")
             for size, seen in zip(result.shape, hint.sizes):
                 if isinstance(size, Dim) and size.symbol and size.symbol.example is None:
@@ -265,7 +277,7 @@ class _Lowering:
         for opset in range(self.g.opset + 1, self._opsets.stop):
             with self.g.trial(opset):
                 try:
-                    self._check(node, lower_call(self.g, node, args, self._fall_back))
+                    self._check(node, lower_node(self.g, node, args, self._fall_back))
                 except Exception:
                     continue
             return opset

@@ -114,6 +114,9 @@ class Number:
     value: Value
 
 
+MISSING: Any = object()
+"""In place of a result that a symbolic does not compute, and that the model therefore must not use."""
+
 Scalar: TypeAlias = bool | int | float | Dim | Number
 SCALAR_TYPES = (bool, int, float, Dim, Number)
 

@@ -79,6 +79,20 @@ class Operator:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class FunctionCall(Operator):
+    """An autograd Function whose forward was not recorded. That may be a dummy, so its results' hints prove nothing."""
+
+    owner: type = object
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Opaque:
+    """A Python object that an autograd Function was called with."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scope:
     """One call of a module. Two calls of the same module are two scopes."""
 

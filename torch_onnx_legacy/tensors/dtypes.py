@@ -33,6 +33,11 @@ SCALAR_TYPES: dict[int, torch.dtype] = dict(
         ]
     )
 )
+MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn, torch.sparse_csc)  # type: ignore[attr-defined]
+ENUM_NUMBERS: dict[object, int] = {
+    member: number for table in (SCALAR_TYPES.values(), MEMORY_FORMATS, LAYOUTS) for number, member in enumerate(table)
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,133 @@
+"""Writes a source graph's node as PyTorch names it, for the export types other than ONNX."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.lowering import dims, unchecked
+from torch_onnx_legacy.lowering.compound import kind_of
+from torch_onnx_legacy.lowering.context import GraphContext
+from torch_onnx_legacy.lowering.dims import Dim
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, python_type
+from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque, Var
+from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def as_aten(g: GraphContext, node: Node, args: list[Any]) -> list[Any]:
+    """An `ATen` node, which ONNX Runtime's training builds hand back to PyTorch."""
+    attributes = {"operator": node.operator.name.partition("::")[2], "overload_name": node.operator.overload}
+    return _emit(g, "aten::ATen", node, args, _inputs(g, args), attributes)
+
+
+def as_itself(g: GraphContext, node: Node, args: list[Any]) -> list[Any]:
+    """A node in the domain of the operator's namespace, with every argument as an input."""
+    if isinstance(node.operator, FunctionCall):
+        return as_source(g, node, args)
+    return _emit(g, node.operator.name, node, args, _inputs(g, args), {})
+
+
+def as_source(g: GraphContext, node: Node, args: list[Any]) -> list[Any]:
+    """The same for people to read: what the export fixes is an attribute, under the parameter's name."""
+    operator = node.operator
+    name, inputs, attributes = operator.name, [], dict[str, Any]()
+    if isinstance(operator, FunctionCall):
+        name, attributes = "prim::PythonOp", {"name": operator.owner.__name__, "module": operator.owner.__module__}
+    elif operator.overload:
+        attributes["overload_name"] = operator.overload
+    for position, arg in enumerate(args):
+        arg = arg.value if isinstance(arg, Opaque) else arg
+        if _is_in_graph(arg):
+            inputs += _inputs(g, [arg])
+        elif arg is not None:
+            key = operator.parameters[position].name if position < len(operator.parameters) else f"argument_{position}"
+            attributes[key] = _attribute(arg)
+    return _emit(g, name, node, args, inputs, attributes)
+
+
+def as_input(g: GraphContext, arg: Any) -> Value | None:
+    """Any argument but a list of tensors as one tensor. Numbers keep Python's precision."""
+    if isinstance(arg, Opaque):
+        arg = arg.value
+    if arg is None or isinstance(arg, Value):
+        return arg
+    if isinstance(arg, (torch.dtype, torch.layout, torch.memory_format)):
+        arg = ENUM_NUMBERS[arg]
+    if isinstance(arg, (str, torch.device)):
+        text = ir.StringTensor([str(arg).encode()], shape=ir.Shape([]))
+        return unchecked.emit(g, "Constant", [], {"value": text}, 1)[0]
+    items = arg if isinstance(arg, (list, tuple)) else [arg]
+    if not all(isinstance(item, SCALAR_TYPES) for item in items):
+        refuse(f"A node cannot take an argument of the kind {type(arg).__name__}.")
+    kinds = {python_type(item) for item in items}
+    return g.tensor(arg, _NUMBER_DTYPES[float if float in kinds else bool if kinds == {bool} else int])
+
+
+def _is_in_graph(arg: Any) -> bool:
+    return any(map(_is_in_graph, arg)) if isinstance(arg, list) else isinstance(arg, (Value, Dim, Number))
+
+
+def _attribute(arg: Any) -> Any:
+    if isinstance(arg, (list, tuple)) and all(isinstance(item, (int, float)) for item in arg):
+        return tuple(map(float if any(isinstance(item, float) for item in arg) else int, arg))
+    if isinstance(arg, (int, float)):
+        return int(arg) if isinstance(arg, int) else arg
+    is_plain = isinstance(arg, (str, complex, list, torch.dtype, torch.device, torch.layout, torch.memory_format))
+    return str(arg) if is_plain else type(arg).__name__
+
+
+def _inputs(g: GraphContext, args: Sequence[Any]) -> list[Value | None]:
+    """Each tensor of a list is an input of its own, since only opset 11 brings sequences."""
+    spread = [
+        arg if isinstance(arg, list) and not all(isinstance(item, SCALAR_TYPES) for item in arg) else [arg]
+        for arg in args
+    ]
+    return [as_input(g, item) for items in spread for item in items]
+
+
+def _emit(
+    g: GraphContext, name: str, node: Node, args: list[Any], inputs: Sequence[Any], attributes: dict[str, Any]
+) -> list[Any]:
+    if kind_of(args) or any(var.hint and var.hint.dtype.is_complex for var in node.outputs):
+        refuse("It cannot be written as it is, since a file holds complex and quantized tensors in several parts.")
+    results = unchecked.emit(g, name, inputs, attributes, len(node.outputs))
+    like = next((x for x in inputs if x is not None and x.has_rank), None)
+    shapes = _static_shapes(node, args) or [None] * len(results)
+    return [_typed(g, *triple, like) for triple in zip(results, node.outputs, shapes)]
+
+
+def _typed(g: GraphContext, result: Value, var: Var, meta: torch.Tensor | None, like: Value | None) -> Any:
+    if var.number is not None:
+        return g.as_scalar(g.declare(result, _NUMBER_DTYPES[type(var.number)], ()))
+    if meta is not None:
+        return g.declare(result, meta.dtype, tuple(meta.shape))
+    if var.hint is not None:
+        return g.declare(result, var.hint.dtype, [None] * len(var.hint.sizes))
+    return result if like is None else g.declare(result, like.dtype, None)
+
+
+def _static_shapes(node: Node, args: list[Any]) -> Sequence[torch.Tensor] | None:
+    """PyTorch's results on the meta device, which exist only if the arguments' sizes decide them."""
+    if node.operator.function is None:
+        return None
+    with contextlib.suppress(Exception):  # Any kernel may be missing or may need the elements.
+        result = node.operator.run([_on_meta(arg) for arg in args])
+        results = result if isinstance(result, (list, tuple)) else [result]
+        if len(results) == len(node.outputs) and all(isinstance(item, torch.Tensor) for item in results):
+            return results
+    return None
+
+
+def _on_meta(arg: Any) -> Any:
+    if isinstance(arg, list):
+        return [_on_meta(item) for item in arg]
+    if isinstance(arg, (Dim, Number)) or (isinstance(arg, Value) and not dims.is_static(arg.shape)):
+        raise LookupError
+    if isinstance(arg, Value):
+        return torch.empty([int(size) for size in arg.shape], dtype=arg.dtype, device="meta")
+    return torch.device("meta") if isinstance(arg, torch.device) else arg
