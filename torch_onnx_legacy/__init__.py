@@ -23,6 +23,11 @@ from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
     from torch_onnx_legacy import symbolic_helper
+    from torch_onnx_legacy.compat.registrations import (
+        is_in_onnx_export,
+        register_custom_op_symbolic,
+        unregister_custom_op_symbolic,
+    )
     from torch_onnx_legacy.exporter import export
     from torch_onnx_legacy.lowering.registry import symbolic
     from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
@@ -52,14 +57,20 @@ __all__ = [
     "enable_fake_mode",
     "export",
     "save_model_with_external_data",
+    "is_in_onnx_export",
+    "register_custom_op_symbolic",
     "symbolic",
     "symbolic_helper",
+    "unregister_custom_op_symbolic",
     "verify",
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
     "export": "exporter",
+    "is_in_onnx_export": "compat.registrations",
+    "register_custom_op_symbolic": "compat.registrations",
+    "unregister_custom_op_symbolic": "compat.registrations",
     "symbolic": "lowering.registry",
     "TrainingMode": "options",
     "OperatorExportTypes": "options",

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
@@ -15,7 +16,7 @@ from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.promotion import common, floating
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import symbolic
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, Wrapper, unwrapped
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.tensors import dtypes
 
@@ -23,6 +24,7 @@ __all__ = [
     "GraphContext",
     "Value",
     "args_have_same_dtype",
+    "cast_pytorch_to_onnx",
     "check_training_mode",
     "common",
     "constant_of",
@@ -32,12 +34,16 @@ __all__ = [
     "is_complex_value",
     "is_constant",
     "parse_args",
+    "pytorch_name_to_type",
     "quantize_helper",
     "quantized_args",
     "rank_of",
     "refuse",
     "requantize_bias_helper",
     "require_opset",
+    "scalar_name_to_pytorch",
+    "scalar_type_to_onnx",
+    "scalar_type_to_pytorch_type",
     "sizes_of",
     "symbolic",
     "unpack_list",
@@ -45,6 +51,32 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SCALAR_TYPE_NUMBERS = {dtype: number for number, dtype in dtypes.SCALAR_TYPES.items()}
+
+# Each type's name in TorchScript, its name in C++, and the type in which a file holds it.
+_TYPES = {
+    torch.uint8: ("Byte", "uint8_t", ir.DataType.UINT8),
+    torch.int8: ("Char", "int8_t", ir.DataType.INT8),
+    torch.int16: ("Short", "int16_t", ir.DataType.INT16),
+    torch.int32: ("Int", "int", ir.DataType.INT32),
+    torch.int64: ("Long", "int64_t", ir.DataType.INT64),
+    torch.float16: ("Half", "half", ir.DataType.FLOAT16),
+    torch.float32: ("Float", "float", ir.DataType.FLOAT),
+    torch.float64: ("Double", "double", ir.DataType.DOUBLE),
+    torch.complex64: ("ComplexFloat", "complex64", ir.DataType.COMPLEX64),
+    torch.complex128: ("ComplexDouble", "complex128", ir.DataType.COMPLEX128),
+    torch.bool: ("Bool", "bool", ir.DataType.BOOL),
+    torch.qint8: ("QInt8", "qint8", ir.DataType.INT8),
+    torch.quint8: ("QUInt8", "quint8", ir.DataType.UINT8),
+    torch.qint32: ("QInt32", "qint32", ir.DataType.INT32),
+    torch.bfloat16: ("BFloat16", "bfloat16", ir.DataType.BFLOAT16),
+}
+cast_pytorch_to_onnx = {name: code for name, _, code in _TYPES.values() if name[0] != "Q"}
+cast_pytorch_to_onnx["Undefined"] = ir.DataType.UNDEFINED
+scalar_name_to_pytorch = {c_name: name for name, c_name, _ in _TYPES.values()}
+pytorch_name_to_type = {name: dtype for dtype, (name, _, _) in _TYPES.items()}
+# These two go by the number that TorchScript has for each type.
+scalar_type_to_pytorch_type = list(dtypes.SCALAR_TYPES.values())[: _SCALAR_TYPE_NUMBERS[torch.bfloat16] + 1]
+scalar_type_to_onnx = [_TYPES[t][2] if t in _TYPES else ir.DataType.UNDEFINED for t in scalar_type_to_pytorch_type]
 
 
 def _as_value(g: GraphContext, arg: Any) -> Any:
@@ -103,6 +135,8 @@ def parse_args(*descriptors: str) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def wrapper(g: GraphContext, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(g, Wrapper):
+                args = tuple(None if unwrapped(arg) is None else arg for arg in args)
             parsed = [None if arg is None else parse(g, arg) for parse, arg in zip(parsers, args)]
             named = {k: by_name[k](g, arg) if k in by_name and arg is not None else arg for k, arg in kwargs.items()}
             return function(g, *parsed, *args[len(parsers) :], **named)
@@ -130,15 +164,17 @@ def quantized_args(
             seen: list[Quantized] = []
 
             def dequantized(arg: Any) -> Any:
-                if isinstance(arg, list):
-                    return [dequantized(item) for item in arg]
-                seen.extend([arg] * isinstance(arg, Quantized))
+                if isinstance(plain := unwrapped(arg), list):
+                    return [dequantized(item) for item in unpack_list(arg)]
+                if not isinstance(plain, Quantized):
+                    return arg
+                seen.append(plain)
                 return g.dequantize(arg)
 
             def quantized(result: Any) -> Any:
                 if isinstance(result, (list, tuple)):
                     return [quantized(item) for item in result]
-                if not isinstance(result, Value) or not result.is_floating:
+                if not isinstance(unwrapped(result), Value) or not result.is_floating:
                     return result
                 like = seen[0]
                 if like.axis is not None and None in (scale, zero_point):
@@ -201,7 +237,7 @@ def args_have_same_dtype(args: Sequence[Value]) -> bool:
 
 def is_constant(arg: Any) -> bool:
     """Whether the export fixes this argument. A weight is not fixed: the file's user may replace it."""
-    if isinstance(arg, (list, tuple)):
+    if isinstance(arg := unwrapped(arg), (list, tuple)):
         return all(map(is_constant, arg))
     return arg.const is not None if isinstance(arg, Value) else not isinstance(arg, (Dim, Number))
 
@@ -210,13 +246,15 @@ def constant_of(arg: Any) -> Any:
     """The argument's `torch.Tensor` or Python value if the export fixes it, otherwise None."""
     if not is_constant(arg):
         return None
-    if isinstance(arg, (list, tuple)):
+    if isinstance(arg := unwrapped(arg), (list, tuple)):
         return [constant_of(item) for item in arg]
     return arg.const if isinstance(arg, Value) else arg
 
 
 def unpack_list(arg: Any) -> list[Any]:
     """The items of a list argument."""
+    if isinstance(arg, Wrapper):
+        return arg.unpacked()
     if not isinstance(arg, (list, tuple)):
         refuse("It needs a list whose length is fixed at export.")
     return list(arg)

@@ -1,5 +1,6 @@
 """Temporary changes to torch, each undone when its `ExitStack` closes."""
 
+import functools
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,16 +18,23 @@ def set_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
         undo.callback(setattr, owner, name, previous)
 
 
-def _redirect(*args: Any, _replacement: Any, **kwargs: Any) -> Any:
-    return _replacement(*args, **kwargs)
+@functools.cache
+def _redirecting_code(cells: int) -> types.CodeType:
+    """A function keeps its closure when its code is swapped, so the new code must have as many free variables."""
+    names = "".join(f"cell{index}, " for index in range(cells))
+    source = f"lambda {names}: lambda *args, _replacement, **kwargs: (_replacement(*args, **kwargs), {names})[0]"
+    return eval(compile(source, __file__, "eval"))(*range(cells)).__code__
 
 
 def replace_body(undo: ExitStack, function: Any, replacement: Callable[..., Any]) -> None:
     """Make `function` call `replacement(original, ...)`, also for those who imported it by name."""
-    original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    original = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
     original.__kwdefaults__ = function.__kwdefaults__
     keywords = {"_replacement": lambda *args, **kwargs: replacement(original, *args, **kwargs)}
-    for name, value in (("__code__", _redirect.__code__), ("__defaults__", None), ("__kwdefaults__", keywords)):
+    code = _redirecting_code(len(function.__code__.co_freevars))
+    for name, value in (("__code__", code), ("__defaults__", None), ("__kwdefaults__", keywords)):
         undo.callback(setattr, function, name, getattr(function, name))
         setattr(function, name, value)
     set_attribute(undo, function, "__wrapped__", original)  # Keeps `inspect` on the real source and signature.

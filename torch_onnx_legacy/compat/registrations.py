@@ -6,8 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch.onnx
+
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.lowering import registry
+from torch_onnx_legacy.lowering.context import CURRENT
 from torch_onnx_legacy.source.graph import FunctionCall, Operator
 
 Table = dict[str, dict[int, Callable[..., Any]]]
@@ -38,6 +41,11 @@ def register_custom_op_symbolic(symbolic_name: str, symbolic_fn: Callable[..., A
 def unregister_custom_op_symbolic(symbolic_name: str, opset_version: int) -> None:
     """Take back what `register_custom_op_symbolic` did for this name and opset, if anything."""
     unregister_from(_registered, symbolic_name, opset_version)
+
+
+def is_in_onnx_export() -> bool:
+    """Whether an export is running the model or a symbolic in this thread."""
+    return torch.onnx.is_in_onnx_export() or CURRENT.get() is not None
 
 
 def register_in(table: Table, symbolic_name: str, symbolic_fn: Callable[..., Any], opset_version: int) -> None:

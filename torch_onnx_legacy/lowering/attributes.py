@@ -53,7 +53,11 @@ def _attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):
         return ir.Attr(name, _Type.TENSORS, [Weight.of(item, is_constant=True) for item in value])
     if isinstance(value, tuple):
-        return ir.Attr(name, _TYPES[type(value[0]) if value else int][1], value)
+        return ir.Attr(
+            name,
+            _TYPES[type(value[0]) if value else int][1],
+            tuple(v.decode() if isinstance(v, bytes) else v for v in value),
+        )
     if isinstance(value, ir.StringTensor):
         return ir.Attr(name, _Type.TENSOR, value)
     return ir.Attr(name, _TYPES[type(value)][0], value)

@@ -173,6 +173,11 @@ class Builder:
             value.dtype = dtype
         return value if shape is None else self.assume_shape(value, shape)
 
+    def define(self, function: ir.Function) -> None:
+        """Let nodes call a model-local function, as `domain::name`. The file holds it if one does."""
+        unchecked.require_opset_of(function, self.opset)
+        self.functions.setdefault((function.domain, function.name), function)
+
     def append(self, node: ir.Node) -> None:
         node.meta["scope"] = self.scope
         node.meta["taken_names"] = len(self.taken_names)

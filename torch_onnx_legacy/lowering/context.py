@@ -1,5 +1,6 @@
 """The `g` that symbolics build with."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ CURRENT: ContextVar["GraphContext | None"] = ContextVar("graph_context", default
 class GraphContext(QuantizingBuilder):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self.undo = contextlib.ExitStack()
+        """Closed when lowering ends."""
         self.output_count = 1
         """How many results the operator that is being lowered had on the example, for those that return a list."""
         self.assumptions: list[tuple[Size, str]] = []

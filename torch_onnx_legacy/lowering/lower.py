@@ -64,7 +64,8 @@ def lower(
     lowering = _Lowering(graph, options, decompose, caller)
     token = CURRENT.set(lowering.g)
     try:
-        return lowering.run(inputs, probes)
+        with lowering.g.undo:
+            return lowering.run(inputs, probes)
     finally:
         CURRENT.reset(token)
 
@@ -150,6 +151,8 @@ class _Lowering:
                 refuse(f"An input is {kind}, which {target.name} lacks. Give the example another dtype.")
         for result in substitute(self.graph.outputs, self._value):
             edge = edges.leave(g, result)
+            if edge.value.dtype is None:
+                refuse("An output comes from a custom operator, and has no dtype. Give it one with setType.")
             if (handle := g.handle(edge.value)).producer() is None or handle in taken:
                 edge = edge._replace(value=g.unfolded("Identity", edge.value))
             taken.add(edge.value.handle)

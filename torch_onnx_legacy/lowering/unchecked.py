@@ -61,6 +61,15 @@ def after_untyped(
     return results
 
 
+def require_opset_of(function: ir.Function, opset: int) -> None:
+    """A file has one version of each operator, so a function written for another opset must mean the same at ours."""
+    own = function.opset_imports.get("", opset)
+    for op_type in {node.op_type for node in function.all_nodes() if not node.domain} if own != opset else ():
+        schemas = schema_at(op_type, own), schema_at(op_type, opset)
+        if len({schema and schema.onnx_schema.since_version for schema in schemas}) > 1:
+            refuse(f"The function {function.name} is written for opset {own}, where {op_type} differs.", since=own)
+
+
 def _settled(schema: Schema, inputs: Sequence[Value | None]) -> dict[str, Any]:
     """The type variables that allow one dtype only, or that another input binds. A constant's dtype is only a guess."""
     dtypes = {name: next(iter(allowed)) for name, allowed in schema.allowed.items() if len(allowed) == 1}

@@ -114,6 +114,22 @@ class Number:
     value: Value
 
 
+class Wrapper:
+    """A value or a `g` of ours, as a symbolic of another exporter's convention sees it."""
+
+    native: Any
+
+    def unpacked(self) -> list[Any]:
+        """The items of a list, each wrapped."""
+        raise NotImplementedError
+
+
+def unwrapped(arg: Any) -> Any:
+    if isinstance(arg, (list, tuple)):
+        return [unwrapped(item) for item in arg]
+    return arg.native if isinstance(arg, Wrapper) else arg
+
+
 MISSING: Any = object()
 """In place of a result that a symbolic does not compute, and that the model therefore must not use."""
 

@@ -1,0 +1,156 @@
+"""The `g` of a foreign symbolic."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+
+from torch_onnx_legacy.compat.values import ForeignType, ForeignValue, unsupported, wrap_tensors
+from torch_onnx_legacy.lowering import attributes as attrs
+from torch_onnx_legacy.lowering import unchecked, verbatim
+from torch_onnx_legacy.lowering.context import GraphContext
+from torch_onnx_legacy.lowering.dispatch import Fallback
+from torch_onnx_legacy.lowering.promotion import common
+from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.values import Value, Wrapper, unwrapped
+from torch_onnx_legacy.options import OperatorExportTypes
+from torch_onnx_legacy.source.graph import FunctionCall, Node, Var
+
+# The built-in exporter casts these operators' inputs to one dtype afterwards, and its symbolics count on that.
+_PROMOTED_FROM = {
+    **dict.fromkeys("Add Sub Mul Div Mod Pow Min Max Concat MatMul Gemm Conv ConvTranspose".split(), 0),
+    **dict.fromkeys("Equal Less LessOrEqual Greater GreaterOrEqual".split(), 0),
+    "Where": 1,
+}
+
+
+class ForeignGraph(Wrapper):
+    """It also has the methods of our own `g`."""
+
+    def __init__(self, g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> None:
+        self.native, self.fallback = g, fallback
+        self.original_node = OriginalNode(g, node, args)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.native, name):
+            raise unsupported(f"g.{name}")
+        if not callable(member := getattr(self.native, name)):
+            return member
+        return lambda *args, **kwargs: wrap_tensors(
+            self.native, member(*unwrapped(args), **{key: unwrapped(arg) for key, arg in kwargs.items()})
+        )
+
+    def op(self, opname: str, *raw_args: Any, outputs: int = 1, **kwargs: Any) -> Any:
+        g, inputs = self.native, list(unwrapped(raw_args))
+        name = opname.removeprefix("onnx::").removeprefix("ai.onnx::")
+        kwargs.pop("inplace", None)
+        if name in ("prim::Constant", "prim::ListConstruct") and not kwargs:
+            return ForeignValue(g, inputs if name == "prim::ListConstruct" else None)
+        if name == "Constant":
+            return ForeignValue(g, self._constant(kwargs))
+        if name in ("If", "Loop", "Scan"):
+            refuse(
+                f"Its symbolic builds {name}, but a symbolic cannot build subgraphs. Script the control flow instead."
+            )
+        if not isinstance(outputs, int) or outputs < 1:
+            raise TypeError(f"outputs must be a positive number, not {outputs!r}")
+        attributes = attrs.parse({key: self._attribute(key, value) for key, value in kwargs.items()})
+        if "::" in name or not onnx.defs.has(name):
+            if "::" not in name and g.options.operator_export_type is OperatorExportTypes.ONNX:
+                refuse(
+                    f"Its symbolic builds {name}, which is no operator of ONNX. Give it a domain, as in "
+                    f"'vendor::{name}', or pass operator_export_type=OperatorExportTypes.ONNX_FALLTHROUGH."
+                )
+            tensors = [g.constant(x) if isinstance(x, torch.Tensor) else verbatim.as_input(g, x) for x in inputs]
+            results: Any = unchecked.emit(g, name, tensors, attributes, outputs)
+        else:
+            results = g.node(name, self._promoted(name, inputs), attributes, outputs)
+        return wrap_tensors(g, results[0] if outputs == 1 else tuple(results))
+
+    def aten_op(self, operator: str, *args: Any, overload_name: str = "", **kwargs: Any) -> Any:
+        return self.op("aten::ATen", *args, operator_s=operator, overload_name_s=overload_name, **kwargs)
+
+    at = aten_op
+
+    def onnxscript_op(self, onnx_fn: Any, *raw_args: Any, outputs: int = 1, **kwargs: Any) -> Any:
+        """Call a function that has `to_function_proto()`, which the file then holds."""
+        function = ir.serde.deserialize_function(onnx_fn.to_function_proto())
+        self.native.define(function)
+        return self.op(f"{function.domain}::{function.name}", *raw_args, outputs=outputs, **kwargs)
+
+    def _constant(self, keywords: dict[str, Any]) -> Any:
+        if len(keywords) != 1:
+            raise TypeError("Constant takes one attribute, such as value_t")
+        ((key, value),) = keywords.items()
+        if isinstance(value := unwrapped(value), (Value, str)):
+            return value
+        return self.native.tensor(value, {"f": torch.float32, "i": torch.int64}.get(key.rpartition("_")[2]))
+
+    def _attribute(self, key: str, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._attribute(key, item) for item in value]
+        value = value.fixed() if isinstance(value, ForeignValue) else value
+        if key.endswith("_t"):
+            return value if value is None else torch.as_tensor(value)
+        return value.tolist() if isinstance(value, (torch.Tensor, np.ndarray)) else value
+
+    def _promoted(self, name: str, inputs: list[Any]) -> list[Any]:
+        g = self.native
+        inputs = [g.tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        if name not in _PROMOTED_FROM or any(map(unchecked.is_untyped, inputs)):
+            return inputs
+        inputs = [g.tensor(x) if isinstance(x, (list, tuple)) else x for x in inputs]
+        return common(*range(_PROMOTED_FROM[name], len(inputs))).apply(g, inputs)[0]
+
+
+class OriginalNode:
+    """The operator that the symbolic is called for."""
+
+    def __init__(self, g: GraphContext, node: Node, args: list[Any]) -> None:
+        self._g, self._args = g, args
+        self.source = node
+
+    def __getattr__(self, name: str) -> Any:
+        raise unsupported(f"g.original_node.{name}")
+
+    def __repr__(self) -> str:
+        return self.source.operator.full_name
+
+    def kind(self) -> str:
+        return self.source.operator.name.partition(" ")[0]
+
+    def pyname(self) -> str:
+        operator = self.source.operator
+        return operator.owner.__name__ if isinstance(operator, FunctionCall) else ""
+
+    def inputs(self) -> Iterator[ForeignValue]:
+        return (ForeignValue(self._g, arg) for arg in self._args)
+
+    def outputs(self) -> Iterator["_Result"]:
+        return map(_Result, self.source.outputs)
+
+    def outputsSize(self) -> int:
+        return len(self.source.outputs)
+
+    def outputsAt(self, index: int = 0) -> "_Result":
+        return _Result(self.source.outputs[index])
+
+    output = outputsAt
+
+    def type(self) -> ForeignType:
+        return self.output().type()
+
+
+class _Result:
+    def __init__(self, var: Var) -> None:
+        self._hint = var.hint
+
+    def type(self) -> ForeignType:
+        """The traced sizes hold for the example alone, so only their number is given."""
+        return ForeignType() if self._hint is None else ForeignType(self._hint.dtype, [None] * len(self._hint.sizes))
+
+    def requiresGrad(self) -> bool:
+        return False
