@@ -9,6 +9,7 @@ from tools import operator_table
 from tools.operator_cases import cases
 from tools.operator_sweep import check
 from torch_onnx_legacy import ExportError
+from torch_onnx_legacy.lowering import registry
 
 KNOWN_GAPS = {
     r"pinverse|norm\.nuc|linalg\.(cond|lstsq|matrix_norm|matrix_rank|norm\.sub|pinv|svdvals)": "needs singular values",
@@ -40,6 +41,5 @@ def test_matches_eager(case):
 
 
 def test_the_operator_table_is_up_to_date():
-    assert operator_table.PAGE.read_text(encoding="utf-8") == operator_table.render(), (
-        "run: python -m tools.operator_table"
-    )
+    written = [path.read_text(encoding="utf-8") for path in (operator_table.PAGE, registry.INDEX)]
+    assert written == [operator_table.render(), registry.current_index()], "run: python -m tools.operator_table"

@@ -1,6 +1,6 @@
-"""Writes `docs/operators.md` from the tables of symbolics.
+"""Writes `docs/operators.md`, and the registry's index of files, from the tables of symbolics.
 
-`python -m tools.operator_table` rewrites the page. With `--measure` it first finds each operator's lowest opset anew,
+`python -m tools.operator_table` rewrites both. With `--measure` it first finds each operator's lowest opset anew,
 by exporting the operator database's float32 samples, which takes a few minutes.
 """
 
@@ -76,6 +76,7 @@ def main() -> None:
     if parser.parse_args().measure:
         warnings.simplefilter("ignore")
         catalog.MEASURED.write_text(json.dumps(measure(), indent=0) + "\n", encoding="utf-8")
+    registry.INDEX.write_text(registry.current_index(), encoding="utf-8")
     PAGE.write_text(render(), encoding="utf-8")
 
 

@@ -15,7 +15,6 @@ from torch_onnx_legacy.capture.number_inputs import capture
 from torch_onnx_legacy.capture.stand_ins import StandIns
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.capture.trace import Trace
-from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.errors import (
     CaptureError,
     ExportWarning,
@@ -58,7 +57,6 @@ def _captured(model: Any, example: Arguments, interface: Interface, options: Opt
 class Conversion:
     """One model's export. Making it does the work, or raises."""
 
-    @without_full_collections()
     def __init__(
         self, model: Any, signature: Signature, example: Arguments, interface: Interface, options: Options
     ) -> None:

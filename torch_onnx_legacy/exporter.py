@@ -10,6 +10,7 @@ import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.capture.stand_ins import require_values_of
+from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.compat.registrations import Registered
 from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
@@ -30,7 +31,6 @@ from torch_onnx_legacy.options import (
 )
 from torch_onnx_legacy.program import Destination, ONNXProgram
 from torch_onnx_legacy.verification import sarif
-from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
 
 
 def export(
@@ -101,7 +101,7 @@ def export(
         op_level_debug: With True, verify, and also find the first operator whose result differs.
         report: A path to write the unsupported operators, warnings and mismatches to, as SARIF, even on failure.
     """
-    with sarif.reporting(report, f):
+    with without_full_collections(), sarif.reporting(report, f):
         model, args, kwargs = opened(model, args, kwargs)
         require_model(model)
         profile = checked_target(target)
@@ -131,8 +131,12 @@ def export(
             from torch_onnx_legacy.dynamic_shapes import declare_shapes
 
             declare_shapes(interface, dynamic_shapes, model, signature, example)
-        if (settings := checked_settings(verify, op_level_debug)) is not None:
-            require_values_of(model, example.leaves)
+        settings = None
+        if verify is not False or op_level_debug:
+            from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
+
+            if (settings := checked_settings(verify, op_level_debug)) is not None:
+                require_values_of(model, example.leaves)
 
         conversion = Conversion(model, signature, example, interface, options)
         program = conversion.program(bool(defer_weight_export))

@@ -16,9 +16,9 @@ from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
 from torch_onnx_legacy.runtime import Calling, Runner
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
-from torch_onnx_legacy.verification.report import VerificationReport
 
 if TYPE_CHECKING:
+    from torch_onnx_legacy.verification.report import VerificationReport
     from torch_onnx_legacy.weightless.checkpoints import Source
 
 Destination = str | os.PathLike[str] | IO[bytes]

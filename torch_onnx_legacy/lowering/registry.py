@@ -5,9 +5,9 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import json
 import pkgutil
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +18,8 @@ from torch_onnx_legacy.lowering.promotion import Promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = "torch_onnx_legacy.symbolics"
+INDEX = Path(__file__).with_name("families.json")
+"""The operators in each file of `symbolics/`, so that an export imports only the files that it needs."""
 _BASE_OPSET = 9  # Lower opsets use its table, and are refused node by node.
 
 
@@ -35,7 +37,7 @@ class Entry:
 
 _built_in: dict[str, dict[int, Entry]] = {}
 _users: dict[str, dict[int, Entry]] = {}
-_loading = threading.local()
+_files: dict[str, set[str]] = {}
 
 
 def symbolic(*names: str, since: int = _BASE_OPSET, promote: Promotion | None = None) -> Callable[[F], F]:
@@ -52,8 +54,11 @@ def symbolic(*names: str, since: int = _BASE_OPSET, promote: Promotion | None = 
         raise InvalidArgumentError(f"since must be an opset's number, not {since!r}.")
 
     def register(function: F) -> F:
-        is_built_in = getattr(_loading, "active", False) or _module_of(function).startswith(_PACKAGE)
+        package, _, file = _importing().rpartition(".")
+        is_built_in = package == _PACKAGE
         for name in names:
+            if is_built_in:
+                _files.setdefault(file, set()).add(name.partition(".")[0])
             versions = (_built_in if is_built_in else _users).setdefault(name, {})
             if is_built_in and since in versions:
                 raise ValueError(f"{name} is registered twice for opset {since}")
@@ -64,14 +69,18 @@ def symbolic(*names: str, since: int = _BASE_OPSET, promote: Promotion | None = 
     return register
 
 
-def _module_of(function: Any) -> str:
-    return getattr(getattr(function, "func", function), "__module__", None) or ""
+def _importing() -> str:
+    """The innermost module whose top level is running."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 @functools.cache
 def lookup(name: str, overload: str, opset: int) -> Entry | None:
     """The symbolic with the highest `since` that is not above `opset`."""
-    load_built_ins()
+    _load(_homes().get(name) or _all_files())  # The index may not know an operator that has just been added.
     keys = (f"{name}.{overload or 'default'}", name)
     own, user = (_newest(table, keys, max(opset, _BASE_OPSET)) for table in (_built_in, _users))
     if user is not None and own is not None and user.promotion is None:
@@ -88,18 +97,34 @@ def _newest(table: dict[str, dict[int, Entry]], keys: tuple[str, ...], opset: in
 
 def built_in_table() -> dict[str, dict[int, Entry]]:
     """The package's own symbolics, by name and by `since`."""
-    load_built_ins()
+    _load(_all_files())
     return _built_in
 
 
+def current_index() -> str:
+    """What `INDEX` must hold."""
+    _load(_all_files())
+    return json.dumps({file: " ".join(sorted(_files[file])) for file in sorted(_files)}, indent=0) + "\n"
+
+
 @functools.cache
-def load_built_ins() -> None:
-    _loading.active = True
-    try:
-        for module in pkgutil.iter_modules(_symbolics_package().__path__):
-            importlib.import_module(f"{_PACKAGE}.{module.name}")
-    finally:
-        _loading.active = False
+def _homes() -> dict[str, tuple[str, ...]]:
+    homes: dict[str, tuple[str, ...]] = {}
+    for file, names in json.loads(INDEX.read_bytes()).items():
+        homes.update({name: (*homes.get(name, ()), file) for name in names.split()})
+    return homes
+
+
+@functools.cache
+def _all_files() -> tuple[str, ...]:
+    return tuple(module.name for module in pkgutil.iter_modules(_symbolics_package().__path__))
+
+
+@functools.cache
+def _load(files: tuple[str, ...]) -> None:
+    _symbolics_package()
+    for file in files:
+        importlib.import_module(f"{_PACKAGE}.{file}")
 
 
 def _symbolics_package() -> ModuleType:
