@@ -35,8 +35,8 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
             if optional <= guards.fixed.keys():
                 break
         _require_dynamic(guards, interface)
-        for branch in guards.branches:
-            if branch.narrows and not options.allow_frozen_values and optional.isdisjoint(branch.places):
+        for branch in (branch for branch in guards.branches if optional.isdisjoint(branch.places)):
+            if branch.narrows and branch.is_suspect and not options.allow_frozen_values:
                 raise _narrowed(branch, interface)
             _note_branch(result, branch)
         resolve_mutation(result.graph)
@@ -80,7 +80,9 @@ def _require_dynamic(guards: Guards, interface: Interface) -> None:
 
 
 def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
-    sizes = " and ".join(f"{interface.describe(place)} is {size}" for place, size in branch.counter_example.items())
+    sizes = " and ".join(
+        f"{interface.describe(place)} is {size}" for place, size in zip(branch.places, branch.counter_example)
+    )
     what, location = f"This line branches on a size, and decides otherwise when {sizes}.", user_location(branch.stack)
     error = FrozenValueError(
         f"The file would hold only for some sizes of a dynamic axis.\n  {location or '(no Python line is known)'}\n"
@@ -103,5 +105,5 @@ def _note_branch(result: Trace, branch: Branch) -> None:
         graph.nodes.append(Node(numbers.SIZE, [var, axis], [read := Var(number=var.hint.sizes[axis])], scope, ""))
         return read
 
-    sizes = [size(place) for place in branch.counter_example]
+    sizes = [size(place) for place in branch.places]
     graph.nodes.append(Node(Frozen.BRANCH.operator, [sizes], [], scope, branch.stack))

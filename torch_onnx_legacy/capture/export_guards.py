@@ -1,72 +1,59 @@
 """Finds the conditions that a model's Python code sets on sizes while `torch.export` runs it.
 
-Those that an operator's shape rule sets do not count, since lowering works out the operator's shapes anew.
+Those that an operator's shape rule sets do not count, unless they fix an input's size outright: lowering works out
+the operator's shapes anew.
 """
 
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from torch_onnx_legacy.capture import branches
 from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.interface import Axis, Place
 from torch_onnx_legacy.source.location import format_stack, is_users
 
-_MODELLING = ("torch.nn.", "torch.functional")
+_LAYERS = ("torch.nn.", "torch.functional")
 _FAR = (2**10, 2**20)
 _MOST_TRIALS = 4000
 
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    places: frozenset[Place]
+    places: tuple[Place, ...]
     stack: str
-    counter_example: Mapping[Place, int]
-    """Sizes that the user allows, and at which the line decides otherwise."""
+    counter_example: tuple[int, ...] = ()
+    """Sizes that the user allows, and at which the line decides otherwise. Empty if none is known."""
+    is_suspect: bool = False
+    """Whether it is in the user's own code and on one axis. A library's branch often only picks a shortcut, and axes
+    that a branch compares are often tied in a way that the user has not said."""
 
     @property
     def narrows(self) -> bool:
-        """False if only sizes 0 and 1 are left out, for which libraries have many shortcuts."""
-        return all(size > 1 for size in self.counter_example.values())
+        """Whether more than sizes 0 and 1 are left out."""
+        return min(self.counter_example, default=0) > 1
 
 
 class Guards:
     def __init__(self, declared: Mapping[Place, Axis]) -> None:
+        self.declared = declared
+        self.examples: dict[Place, int] = {}
         self.branches: list[Branch] = []
         self.fixed: dict[Place, str] = {}
         """The sizes that have become constants, each with the stack at which it did."""
-        self.declared = declared
         self._places: dict[Any, Place] = {}
-        self.examples: dict[Place, int] = {}
+        self._derived: dict[Any, list[Place]] = {}
         self._seen: set[Any] = set()
-
-    def watch(self, undo: ExitStack) -> None:
-        decide, replace = torch.SymBool.__bool__, ShapeEnv._set_replacement
-
-        def note_branch(condition: torch.SymBool) -> bool:
-            expression, frame = condition.node.expr, sys._getframe(1)
-            outcome = decide(condition)
-            if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
-                frame = frame.f_back  # `if size:`
-            if expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
-                self._note(expression, outcome, frame)
-            return outcome
-
-        def note_replacement(environment: Any, symbol: Any, value: Any, *args: Any) -> None:
-            replace(environment, symbol, value, *args)
-            for own, place in self._places.items():
-                if place not in self.fixed and environment.replace(own).is_number:
-                    self.fixed[place] = format_stack(sys._getframe(1))
-
-        set_attribute(undo, torch.SymBool, "__bool__", note_branch)
-        set_attribute(undo, ShapeEnv, "_set_replacement", note_replacement)
 
     def enter(self, inputs: Mapping[int, Any]) -> None:
         """Note the symbols of the inputs, which are given by position, before the model runs."""
@@ -78,27 +65,77 @@ class Guards:
             else:
                 self.fixed[place], self.examples[place] = "", int(size)
 
-    def _note(self, condition: Any, outcome: bool, frame: FrameType) -> None:
+    def new_size(self, environment: Any, symbols: Iterable[Any], example: int) -> Any:
+        """A size that depends on `symbols` in a way that is not known."""
+        if any(symbol not in environment.backed_var_to_val for symbol in symbols):
+            torch._check((size := environment.create_unbacked_symint()) >= 0)
+            return size
+        source = ConstantSource(f"size{len(self._derived)}")
+        symbol = environment.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+        self._derived[symbol] = self._behind(symbols)
+        return environment.create_symintnode(symbol, hint=example)
+
+    def watch(self, undo: ExitStack) -> None:
+        decide, replace = torch.SymBool.__bool__, ShapeEnv._set_replacement
+
+        def note_branch(condition: torch.SymBool) -> bool:
+            expression, frame = condition.node.expr, sys._getframe(1)
+            outcome = decide(condition)
+            if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
+                frame = frame.f_back  # `if size:`
+            if expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
+                self._note_branch(expression, outcome, frame)
+            return outcome
+
+        def noting_reads(read: Callable[..., Any]) -> Callable[..., Any]:
+            def note_read(node: SymNode, *args: Any) -> Any:
+                if (places := self._behind(node.expr.free_symbols)) and not _in_an_operator(sys._getframe(1)):
+                    self._fix(places, sys._getframe(1))
+                return read(node, *args)
+
+            return note_read
+
+        def note_replacement(environment: Any, symbol: Any, value: Any, *args: Any) -> None:
+            replace(environment, symbol, value, *args)
+            if value.is_number:
+                table = environment.replacements
+                self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], sys._getframe(1))
+
+        set_attribute(undo, torch.SymBool, "__bool__", note_branch)
+        set_attribute(undo, ShapeEnv, "_set_replacement", note_replacement)
+        for name in ("guard_int", "guard_float"):
+            set_attribute(undo, SymNode, name, noting_reads(getattr(SymNode, name)))
+
+    def _fix(self, places: Iterable[Place], frame: FrameType) -> None:
+        self.fixed.update({place: format_stack(frame) for place in places if place not in self.fixed})
+
+    def _behind(self, symbols: Iterable[Any]) -> list[Place]:
+        """The inputs' sizes that these symbols stand for or follow from."""
+        found = ([self._places[s]] if s in self._places else self._derived.get(s, []) for s in sorted(symbols, key=str))
+        return list(dict.fromkeys(itertools.chain(*found)))
+
+    def _note_branch(self, condition: Any, outcome: bool, frame: FrameType) -> None:
         if (key := (condition, outcome, frame.f_code, frame.f_lineno)) in self._seen:
             return
         self._seen.add(key)
-        symbols = {symbol: self._places[symbol] for symbol in condition.free_symbols if symbol in self._places}
-        if len(symbols) < len(condition.free_symbols):
-            return  # One that the data decides, on which export raises unless `torch._check` has settled it.
-        holds = _compiled(condition, list(symbols))
-        places, found = list(symbols.values()), None
+        symbols = sorted(condition.free_symbols, key=str)
+        if not (places := self._behind(symbols)):
+            return  # The data decides it, and export would have raised unless `torch._check` had settled it.
+        if any(symbol not in self._places for symbol in symbols):
+            self.branches.append(Branch(tuple(places), format_stack(frame)))
+            return
+        found = None
         for sizes in itertools.islice(self._trials(places, condition), _MOST_TRIALS):
-            if holds(*sizes) not in (outcome, None):
-                found = Branch(frozenset(places), format_stack(frame), dict(zip(places, sizes)))
+            if _outcome(condition, dict(zip(symbols, sizes))) not in (outcome, None):
+                found = Branch(tuple(places), "", sizes)
                 if found.narrows:
                     break
         if found is not None:
-            self.branches.append(found)
+            is_suspect = len(places) == 1 and "-packages" not in frame.f_code.co_filename
+            self.branches.append(dataclasses.replace(found, stack=format_stack(frame), is_suspect=is_suspect))
 
-    def _trials(self, places: list[Place], condition: Any) -> Iterator[list[int]]:
+    def _trials(self, places: list[Place], condition: Any) -> Iterator[tuple[int, ...]]:
         """Sizes for `places` that the user allows, near the example's and near the condition's numbers."""
-        import sympy
-
         axes = [self.declared.get(place, Axis(low=-_FAR[0])) for place in places]
         keys = [(axis.root or axis).label or place for axis, place in zip(axes, places)]
         marks = {abs(int(number)) for number in condition.atoms(sympy.Integer)} | {self.examples[p] for p in places}
@@ -108,30 +145,33 @@ class Guards:
             key: [size for size in (*candidates, root.low, min(root.high, _FAR[-1])) if root.low <= size <= root.high]
             for key, root in zip(keys, (axis.root or axis for axis in axes))
         }
-        for chosen in itertools.product(*choices.values()):
-            by_key = dict(zip(choices, chosen))
-            yield [axis.derive(by_key[key]) if axis.derive else by_key[key] for axis, key in zip(axes, keys)]
+        example = {key: self.examples[place] for key, place, axis in zip(keys, places, axes) if axis.root is None}
+        # One size at a time comes first, since there may be too many combinations to try them all.
+        alone = ({**example, key: size} for key in choices for size in choices[key] if len(example) == len(choices))
+        for chosen in itertools.chain(alone, (dict(zip(choices, x)) for x in itertools.product(*choices.values()))):
+            yield tuple(axis.derive(chosen[key]) if axis.derive else chosen[key] for axis, key in zip(axes, keys))
 
 
-def _compiled(condition: Any, symbols: list[Any]) -> Callable[..., bool | None]:
-    import sympy
+def _resolved(expression: Any, replacements: Mapping[Any, Any]) -> Any:
+    while (replaced := expression.xreplace(replacements)) != expression:
+        expression = replaced
+    return expression
 
-    def holds(*sizes: int) -> bool | None:
-        try:
-            return bool(condition.xreplace({symbol: sympy.Integer(size) for symbol, size in zip(symbols, sizes)}))
-        except (ArithmeticError, TypeError, ValueError, AssertionError):
-            return None
 
-    return holds
+def _outcome(condition: Any, sizes: Mapping[Any, int]) -> bool | None:
+    try:
+        return bool(condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}))
+    except (ArithmeticError, TypeError, ValueError, AssertionError):
+        return None
 
 
 def _is_the_models(frame: FrameType) -> bool:
-    """Whether the code is the user's or a layer's, and not the shape rule of an operator."""
-    if not is_users(frame.f_code.co_filename) and not frame.f_globals.get("__name__", "").startswith(_MODELLING):
-        return False
-    outer: FrameType | None = frame
-    while outer is not None:
-        if outer.f_code.co_name == "__torch_dispatch__":
-            return False
-        outer = outer.f_back
-    return True
+    """Whether the code is the user's or a layer's."""
+    is_plain = is_users(frame.f_code.co_filename) or frame.f_globals.get("__name__", "").startswith(_LAYERS)
+    return is_plain and not _in_an_operator(frame)
+
+
+def _in_an_operator(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame is not None

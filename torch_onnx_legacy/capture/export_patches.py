@@ -41,6 +41,8 @@ def patch_for_export(undo: ExitStack) -> None:
     undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
     # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.
     set_attribute(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
+    # `Guards` does this step's work, in the user's own terms, and without a slow solver.
+    set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
     set_attribute(undo, torch.fx.proxy.TracerBase, "_filter_traceback_frames", _users_frame)
     silence(undo)
 

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_onnx_legacy.capture.export_guards import Guards
 from torch_onnx_legacy.capture.export_patches import patch_for_export
 from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program
+from torch_onnx_legacy.capture.export_shapes import loosen_shape_rules
 from torch_onnx_legacy.capture.fx_examples import Examples
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.recorder import in_tracing_thread
@@ -85,6 +86,7 @@ def run_export(
         shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)
         patch_for_export(undo)
         guards.watch(undo)
+        loosen_shape_rules(undo, guards)
         try:
             program = torch.export.export(flat, inputs, dynamic_shapes=(shapes,) if inputs else None, strict=False)
         except ExportError:

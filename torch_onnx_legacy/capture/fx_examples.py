@@ -24,6 +24,10 @@ class Examples:
                 offset = expression.subs(symbol, 0)
                 self._values[symbol] = (value - offset) / (expression.subs(symbol, 1) - offset)
 
+    def start_guessing(self) -> None:
+        """What comes now depends on which way the data takes through a branch or a loop."""
+        self._has_guessed = True
+
     def value(self, number: Any) -> Any:
         if not isinstance(number, SYMBOLIC):
             return number
