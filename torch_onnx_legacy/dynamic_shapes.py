@@ -24,9 +24,8 @@ def declare_shapes(interface: Interface, given: Any, model: Any, signature: Sign
         if hasattr(given, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
             given = _collected(given, model, example)
         specs = [spec for part, own in _arguments(given, signature, example) for spec in _specs(part, own, example)]
-        interface.number_inputs = frozenset(
-            i for i, leaf in enumerate(leaves) if not torch.is_tensor(leaf) and _number_varies(leaf, specs[i])
-        )
+        varying = [i for i, leaf in enumerate(leaves) if not torch.is_tensor(leaf) and _number_varies(leaf, specs[i])]
+        interface.numbers = {position: _kind(specs[position]) == "DYNAMIC" for position in varying}
     for position, (name, leaf, spec) in enumerate(zip(example.names, leaves, specs)):
         for axis, declared in _axes(name, leaf, spec).items():
             interface.make_dynamic(position, axis, declared.label, declared)

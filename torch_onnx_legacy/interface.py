@@ -52,8 +52,8 @@ class Interface:
         self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
         self._input_shapes = [_shape(leaf) for leaf in leaves]
         self._declared: dict[Place, Axis] = {}
-        self.number_inputs: frozenset[int] | None = None
-        """The positions of the Python numbers that are to be inputs, if the user has said."""
+        self.numbers: dict[int, bool] | None = None
+        """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
         self._output_shapes: list[Sequence[int]] = []

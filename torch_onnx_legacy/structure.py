@@ -13,6 +13,7 @@ import torch
 Path = tuple[Any, ...]
 _Children = list[tuple[Any, Any]]
 _Build = Callable[[list[Any]], Any]
+_LEAVES = (torch.Tensor, bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _OPAQUE = (str, bytes, type, enum.Enum, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -58,7 +59,7 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
 def _flatten(nest: Any, leaves: list[Any], parents: frozenset[int]) -> Structure:
     if isinstance(nest, (np.bool_, np.integer, np.floating)):
         nest = nest.item()
-    if isinstance(nest, (torch.Tensor, bool, int, float)) and not isinstance(nest, enum.Enum):
+    if isinstance(nest, _LEAVES) and not isinstance(nest, enum.Enum):
         leaves.append(nest)
         return Structure(is_leaf=True)
     opened = None if id(nest) in parents else _open(nest)
@@ -111,8 +112,8 @@ def _mapping_builder(mapping: Mapping[Any, Any]) -> _Build:
 
 def _object_builder(original: Any, names: Sequence[str]) -> _Build:
     # transformers' sliding-window cache layers repeat their length as a Python number, which must follow the keys.
-    counts_keys = "keys" in names and type(getattr(original, "cumulative_length", None)) is int
-    dropped = original.cumulative_length - original.keys.shape[-2] if counts_keys else 0
+    counts_keys = "keys" in names and type(getattr(original, "cumulative_length", None)) in (int, torch.SymInt)
+    dropped = _example(original.cumulative_length - original.keys.shape[-2]) if counts_keys else 0
     template = _with_attributes(original, names, [None] * len(names))
 
     def build(items: list[Any]) -> Any:
@@ -122,6 +123,10 @@ def _object_builder(original: Any, names: Sequence[str]) -> _Build:
         return result
 
     return build
+
+
+def _example(size: Any) -> int:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def _with_attributes(original: Any, names: Sequence[str], items: Sequence[Any]) -> Any:

@@ -38,6 +38,20 @@ def is_harmless(frame: FrameType, outcome: bool) -> bool:
     )
 
 
+def passing_outcome(frame: FrameType) -> bool | None:
+    """For a condition that only decides whether to raise, the outcome that does not. None for any other."""
+    code = frame.f_code
+    if _line(frame).startswith(("torch._assert(", "_assert(")):
+        return True
+    instructions, positions = _instructions(code)
+    index = _index_at(code, frame.f_lasti)
+    while instructions[index].opname in ("TO_BOOL", "CACHE", "EXTENDED_ARG"):
+        index += 1
+    if not _is_branch(branch := instructions[index]) or not _only_checks(code, frame.f_lasti, _CONVERSIONS):
+        return None
+    return ("TRUE" in branch.opname) != _raises(code, positions[branch.argval])
+
+
 def feeds_only_a_check(frame: FrameType) -> bool:
     """True for the `len(x)` of `assert len(x) == n`."""
     return _asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, (*_CONVERSIONS, "LOAD_", "COMPARE_OP"))

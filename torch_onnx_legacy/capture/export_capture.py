@@ -1,7 +1,10 @@
 """Captures a model with `torch.export`, and holds the result to the axes that the user has declared."""
 
+import contextlib
 from collections import Counter
 from typing import Any
+
+import torch
 
 from torch_onnx_legacy.arguments import Arguments
 from torch_onnx_legacy.capture import number_inputs
@@ -21,16 +24,20 @@ from torch_onnx_legacy.source.mutation import resolve_mutation
 def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
     """The model's pure source graph. Axes that were only wished for, and cannot vary, leave `interface`."""
 
-    def run(inputs: frozenset[int]) -> Trace:
+    wanted = interface.numbers
+    if wanted is None:
+        wanted = {position: False for position, leaf in enumerate(example.leaves) if not torch.is_tensor(leaf)}
+    required = frozenset(position for position, is_required in wanted.items() if is_required)
+
+    def run(further: frozenset[int]) -> Trace:
         while True:
-            guards = Guards(interface.declared())
-            result = run_export(model, example.leaves, example.structure, inputs, options.training, guards)
-            stuck = {*guards.fixed, *(place for branch in guards.branches if branch.narrows for place in branch.places)}
-            if names := [example.names[position] for position, axis in stuck if axis is None]:
-                raise CaptureError(f"The model needs the argument {names[0]!r} to be fixed, so it cannot be an input.")
-            optional = {place for place in stuck if guards.declared[place].is_optional}
-            if inputs and optional:
-                raise CaptureError("With these numbers as inputs, the model fixes more axes.")
+            result, guards = _run_at_a_fit_size(model, example, interface, required | further, options)
+            stuck = set(guards.fixed)
+            for branch in guards.branches:
+                stuck.update(place for place in branch.places if branch.narrows or place[0] in further)
+            optional = {place for place in stuck if place[1] is not None and guards.declared[place].is_optional}
+            if further and (optional or any(position in further for position, _ in stuck)):
+                raise CaptureError("The model needs one of these numbers to be fixed.")
             interface.make_static(optional)
             if optional <= guards.fixed.keys():
                 break
@@ -43,10 +50,32 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
         remove_dead_code(result.graph)
         return result
 
-    if interface.number_inputs is not None:
-        return run(interface.number_inputs)
-    candidates = [position for position, leaf in enumerate(example.leaves) if type(leaf) in (int, float)]
-    return number_inputs.choose(run, candidates, _agree)
+    return number_inputs.choose(run, sorted(wanted.keys() - required), _agree)
+
+
+def _run_at_a_fit_size(
+    model: Any, example: Arguments, interface: Interface, inputs: frozenset[int], options: Options
+) -> tuple[Trace, Guards]:
+    """A size of 0 or 1 invites shortcuts that fix it. The model then sees a 2, if its code does not tell them apart."""
+
+    def run(other_sizes: dict[Place, int]) -> tuple[Trace, Guards]:
+        guards = Guards(interface.declared())
+        return run_export(
+            model, example.leaves, example.structure, inputs, options.training, guards, other_sizes
+        ), guards
+
+    result, guards = run({})
+    small = {place for place in guards.declared if guards.examples[place] < 2}
+    if not (stuck := small & guards.fixed.keys()):
+        return result, guards
+    labels = {interface.input_axes[position][axis or 0] for position, axis in stuck}
+    tied = {(position, axis) for position, axis in small if interface.input_axes[position][axis or 0] in labels}
+    for enlarged in dict.fromkeys(map(frozenset, (tied, small))):
+        with contextlib.suppress(CaptureError):
+            other, others = run(dict.fromkeys(enlarged, 2))
+            if enlarged.isdisjoint(others.fixed) and all(branch.holds(guards.examples) for branch in others.branches):
+                return other, others
+    return result, guards
 
 
 def _agree(disguised: Trace, plain: Trace) -> bool:
@@ -66,7 +95,7 @@ def _require_dynamic(guards: Guards, interface: Interface) -> None:
     findings = [
         Finding("frozen-size", "error", f"{interface.describe(place)} is fixed at {guards.examples[place]}", location)
         for place, stack in guards.fixed.items()
-        if place in declared
+        if place in declared or place[1] is None
         for location in [user_location(stack)]
     ]
     if findings:

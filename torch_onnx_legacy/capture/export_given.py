@@ -115,15 +115,10 @@ def _require_fit(name: str, leaf: Any, fake: Any) -> None:
         raise InvalidArgumentError(f"The exported program takes {wanted} for {name!r}, but the example has {given}.")
 
 
-def _tensors(program: Any) -> dict[int, Stored]:
-    """Tied tensors take their first name. A file has them apart, but over one storage."""
+def _tensors(program: Any) -> list[tuple[torch.Tensor, Stored]]:
     buffers = set(program.graph_signature.buffers)
-    found: dict[Any, Stored] = {}
-    known = {}
-    for name, tensor in (*program.state_dict.items(), *program.constants.items()):
-        if torch.is_tensor(tensor):
-            is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-            address = tensor.data_ptr() if is_dense else 0
-            key = (address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
-            known[id(tensor)] = found.setdefault(key, Stored(tensor, name, name in program.state_dict, name in buffers))
-    return known
+    return [
+        (tensor, Stored(tensor, name, name in program.state_dict, name in buffers))
+        for name, tensor in (*program.state_dict.items(), *program.constants.items())
+        if torch.is_tensor(tensor)
+    ]

@@ -23,7 +23,7 @@ from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.interface import Axis, Place
 from torch_onnx_legacy.source.location import format_stack, is_users
 
-_LAYERS = ("torch.nn.", "torch.functional")
+_LAYERS = ("torch.nn.", "torch.functional", "torch._export.non_strict_utils")
 _FAR = (2**10, 2**20)
 _MOST_TRIALS = 4000
 
@@ -32,6 +32,8 @@ _MOST_TRIALS = 4000
 class Branch:
     places: tuple[Place, ...]
     stack: str
+    holds: Callable[[Mapping[Place, int]], bool]
+    """Whether the line is known to decide the same at these sizes."""
     counter_example: tuple[int, ...] = ()
     """Sizes that the user allows, and at which the line decides otherwise. Empty if none is known."""
     is_suspect: bool = False
@@ -58,7 +60,7 @@ class Guards:
     def enter(self, inputs: Mapping[int, Any]) -> None:
         """Note the symbols of the inputs, which are given by position, before the model runs."""
         sizes: dict[Place, Any] = {place: inputs[place[0]].shape[place[1]] for place in self.declared}
-        sizes.update({(position, None): x for position, x in inputs.items() if isinstance(x, (int, torch.SymInt))})
+        sizes.update({(position, None): x for position, x in inputs.items() if type(x) in (int, torch.SymInt)})
         for place, size in sizes.items():
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self._places[size.node.expr], self.examples[place] = place, int(size.node.hint)
@@ -80,9 +82,12 @@ class Guards:
 
         def note_branch(condition: torch.SymBool) -> bool:
             expression, frame = condition.node.expr, sys._getframe(1)
-            outcome = decide(condition)
             if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
                 frame = frame.f_back  # `if size:`
+            is_of_data = condition.node.hint is None and _is_the_models(frame)
+            if is_of_data and (passing := branches.passing_outcome(frame)) is not None:
+                return passing
+            outcome = decide(condition)
             if expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
                 self._note_branch(expression, outcome, frame)
             return outcome
@@ -122,12 +127,16 @@ class Guards:
         if not (places := self._behind(symbols)):
             return  # The data decides it, and export would have raised unless `torch._check` had settled it.
         if any(symbol not in self._places for symbol in symbols):
-            self.branches.append(Branch(tuple(places), format_stack(frame)))
+            self.branches.append(Branch(tuple(places), format_stack(frame), lambda sizes: False))
             return
+
+        def holds(sizes: Mapping[Place, int]) -> bool:
+            return _outcome(condition, {symbol: sizes[self._places[symbol]] for symbol in symbols}) == outcome
+
         found = None
         for sizes in itertools.islice(self._trials(places, condition), _MOST_TRIALS):
             if _outcome(condition, dict(zip(symbols, sizes))) not in (outcome, None):
-                found = Branch(tuple(places), "", sizes)
+                found = Branch(tuple(places), "", holds, sizes)
                 if found.narrows:
                     break
         if found is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture.fx_examples import Examples
 from torch_onnx_legacy.capture.fx_reader import FxReader
@@ -29,14 +30,14 @@ def input_for(leaf: Any) -> Var:
 def read_program(
     program: Any,
     args: Sequence[Any],
-    known: dict[int, Stored],
+    known: Sequence[tuple[torch.Tensor, Stored]],
     examples: Examples,
     path_of: Callable[[str], str | None] = str,
     autocasts: bool = False,
 ) -> Graph:
     """The graph, with `args` for the program's flattened arguments, and with its inputs yet to be named.
 
-    `known` has the model's tensors, by the id of the tensor that the program holds for each.
+    `known` has the model's tensors in their order, each with what the graph is to store for it.
     """
     reader = FxReader(examples, path_of)
     reader.autocasts = autocasts
@@ -44,8 +45,10 @@ def read_program(
         if isinstance(arg, Var):
             for symbolic, value in zip(fake.shape, arg.hint.sizes) if arg.hint else [(fake, arg.number)]:
                 examples.note(symbolic, value)
-    variables = {id(found): reader.store(found) for found in {id(found): found for found in known.values()}.values()}
-    stored = {key: variables[id(found)] for key, found in known.items()}
+    stored: dict[Any, Var] = {}
+    for tensor, found in known:
+        if _identity(tensor) not in stored:
+            stored[_identity(tensor)] = reader.store(found)
     given, operands = iter(args), []
     for spec in program.graph_signature.input_specs:
         if spec.kind.name in ("USER_INPUT", "TOKEN"):
@@ -57,12 +60,19 @@ def read_program(
                 f"The model holds {spec.target!r}, a TorchScript object, as an eagerly quantized module does. "
                 'Export it with capture="trace".'
             )
-        if id(tensor) not in stored:
-            stored[id(tensor)] = reader.store(Stored(tensor))
-        operands.append(stored[id(tensor)])
+        if (key := _identity(tensor)) not in stored:
+            stored[key] = reader.store(Stored(tensor))
+        operands.append(stored[key])
     results = zip(reader.read(program.graph_module, operands), program.graph_signature.output_specs)
     reader.graph.outputs = [result for result, spec in results if spec.kind.name == "USER_OUTPUT"]
     return reader.graph
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    """Export may hold another tensor over the same memory, and so does a file for tied weights."""
+    if not torch._C._has_storage(tensor) or is_traceable_wrapper_subclass(tensor):
+        return id(tensor)
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def blank_results(graph: Graph) -> list[Any]:

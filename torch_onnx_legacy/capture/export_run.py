@@ -7,24 +7,29 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
 
 from torch_onnx_legacy.capture.export_guards import Guards
 from torch_onnx_legacy.capture.export_patches import patch_for_export
 from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program
+from torch_onnx_legacy.capture.export_python import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.export_shapes import loosen_shape_rules
 from torch_onnx_legacy.capture.fx_examples import Examples
+from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
-from torch_onnx_legacy.capture.recorder import in_tracing_thread
+from torch_onnx_legacy.capture.patching import set_attribute
+from torch_onnx_legacy.capture.recorder import in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace import ONE_AT_A_TIME, Trace
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
-from torch_onnx_legacy.interface import Axis, Place
+from torch_onnx_legacy.interface import Place
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Stored
 from torch_onnx_legacy.source.location import failing_line
 from torch_onnx_legacy.structure import Structure, flatten
 
 _running = threading.local()
+_EAGERLY_QUANTIZED = 'torch.export cannot take eagerly quantized modules. Export them with capture="trace".'
 
 
 class _FlatModel(nn.Module):
@@ -32,24 +37,21 @@ class _FlatModel(nn.Module):
 
     def __init__(self, model: Any, leaves: Sequence[Any], structure: Structure, positions: list[int], guards: Guards):
         super().__init__()
-        roots: dict[int, nn.Module] = {}
+        self.roots = nn.ModuleList()
         inner: set[int] = set()
         for _, module in reachable_modules(model):
             if id(module) not in inner:
-                roots[id(module)] = module
+                self.roots.append(module)
                 inner.update(map(id, module.modules()))
-        self.roots = nn.ModuleList(roots.values())
         result_structures: list[Structure] = []
 
         # A closure, since `torch.export` searches a module's attributes for tensors and copies its containers.
         def call(inputs: Sequence[Any]) -> tuple[Any, ...]:
             given = dict(zip(positions, inputs))
-            given.update({i: given[i].item() for i in positions if isinstance(leaves[i], float)})
+            given.update({i: given[i].item() for i in positions if isinstance(leaves[i], (float, bool))})
             guards.enter(given)
             args, kwargs = structure.fill(given.get(position, leaf) for position, leaf in enumerate(leaves))
-            # Export may hand out a stand-in for a module, by which it follows the module's path.
-            called = self.roots[0] if isinstance(model, nn.Module) else model
-            results, result_structure = flatten(called(*args, **kwargs))
+            results, result_structure = flatten(model(*args, **kwargs))
             result_structures.append(result_structure)
             return tuple(results)
 
@@ -66,25 +68,32 @@ def run_export(
     numbers: Collection[int],
     training: TrainingMode,
     guards: Guards,
+    other_sizes: Mapping[Place, int],
 ) -> Trace:
-    """Python numbers at the positions `numbers` become inputs; the model gets the others as they are."""
+    """Python numbers at the positions `numbers` become inputs; the model gets the others as they are.
+
+    The model sees `other_sizes` in place of the example's.
+    """
     if in_tracing_thread() or getattr(_running, "is_active", False):
         raise CaptureError("export() was called by a model that is itself being exported.")
+    if any(getattr(leaf, "is_quantized", False) for leaf in leaves):
+        raise CaptureError(_EAGERLY_QUANTIZED)
     positions = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) or i in numbers]
-    state, fakes = ModelState(training), FakeTensorMode()
+    inputs = tuple(_example(position, leaves[position], other_sizes) for position in positions)
+    shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)
+    state, autocasts = ModelState(training), any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         _running.is_active = True
         undo.callback(setattr, _running, "is_active", False)
-        undo.callback(state.restore)
         undo.enter_context(torch.no_grad())
         undo.enter_context(torch.random.fork_rng([]))
-        stored = state.adopt_model(model)
+        stored = _adopt(undo, state, model)
         flat = _FlatModel(model, leaves, structure, positions, guards)
-        known = _give_a_device(flat, stored, fakes)
         paths = {name: state.paths.get(id(module)) for name, module in flat.named_modules(remove_duplicate=False)}
-        inputs = tuple(_example(leaves[position]) for position in positions)
-        shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)
         patch_for_export(undo)
+        patch_python(undo)
+        for function in {type(module).forward for module in flat.roots.modules()} | {model}:
+            shadow_isinstance(undo, function)
         guards.watch(undo)
         loosen_shape_rules(undo, guards)
         try:
@@ -93,54 +102,70 @@ def run_export(
             raise
         except Exception as error:
             raise _as_capture_error(error) from error
-    variables = [input_for(leaves[position]) for position in positions]
-    autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-    graph = read_program(program, variables, known, Examples(), paths.get, autocasts)
+    variables, examples = [input_for(leaves[position]) for position in positions], Examples()
+    if other_sizes:
+        examples.start_guessing()
+    graph = read_program(program, variables, stored, examples, paths.get, autocasts)
     graph.inputs = variables
     return Trace(graph, positions, blank_results(graph), flat.result_structure())
 
 
-def _on_the_host(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
-    with fakes:
-        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-        return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tuple[torch.Tensor, Stored]]:
+    """Put the model in the export's mode until `undo` closes. Returns its tensors, each with what the file holds."""
+    journal, found, thread = WriteJournal(), list[tuple[torch.Tensor, Stored]](), threading.get_ident()
+    tracer: Any = proxy_tensor._ModuleStackTracer
+    call_module = tracer.call_module
+
+    def take_in(adopt: Any, *args: Any) -> None:
+        writes = journal.writes
+        with journal:
+            new = adopt(*args)
+        # What a module's own `train` wrote, as LoRA's does to merge weights, is undone but belongs in the file.
+        found.extend((x.tensor, x._replace(tensor=x.tensor.clone()) if journal.writes > writes else x) for x in new)
+
+    def call_adopted(self: Any, module: nn.Module, *args: Any) -> Any:
+        """For a module that a function reaches only by calling it."""
+        is_known = id(module) in state.paths or isinstance(module, _FlatModel) or hasattr(module, "_export_root")
+        if not is_known and threading.get_ident() == thread and type(module).__name__ != "AttrProxy":
+            with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
+                take_in(state.adopt, module, type(module).__name__)
+        return call_module(self, module, *args)
+
+    undo.callback(state.restore)
+    undo.callback(journal.undo)
+    take_in(state.adopt_model, model)
+    set_attribute(undo, tracer, "call_module", call_adopted)
+    return found
 
 
-def _give_a_device(root: nn.Module, stored: Sequence[Stored], fakes: FakeTensorMode) -> dict[int, Stored]:
-    """Meta tensors mix with no others, so fake ones stand in. Returns `stored` by the ids that export will see."""
-    stand_ins = {id(found.tensor): _on_the_host(found.tensor, fakes) for found in stored if found.tensor.is_meta}
-    for module in root.modules() if stand_ins else ():
-        for table in (module._parameters, module._buffers, vars(module)):
-            table.update({name: stand_ins[id(value)] for name, value in table.items() if id(value) in stand_ins})
-    return {id(stand_ins.get(id(found.tensor), found.tensor)): found for found in stored}
-
-
-def _example(leaf: Any) -> Any:
-    if isinstance(leaf, float):  # Only a tensor can bring in a float that varies.
-        return torch.tensor(leaf, dtype=torch.float64, device="cpu")
+def _example(position: int, leaf: Any, other_sizes: Mapping[Place, int]) -> Any:
+    if isinstance(leaf, (float, bool)):  # Only a tensor can bring in one that varies.
+        return number_tensor(leaf)
     if not torch.is_tensor(leaf):
         return leaf
     # A tensor of its own, since export marks it, and takes one that is passed twice for one input.
-    return torch.empty_like(leaf, device="cpu" if leaf.is_meta else leaf.device, requires_grad=False)
+    sizes = [other_sizes.get((position, axis), size) for axis, size in enumerate(leaf.shape)]
+    return torch.empty_like(leaf) if sizes == list(leaf.shape) else leaf.new_empty(sizes)
 
 
-def _shapes(position: int, leaf: Any, axes: Mapping[Place, Axis]) -> Any:
+def _shapes(position: int, leaf: Any, places: Collection[Place]) -> Any:
     """Export is left to fix what it must. `Guards` then tells what it did, and where."""
     if not torch.is_tensor(leaf):
-        return torch.export.Dim.AUTO if isinstance(leaf, int) else None
-    return {axis: torch.export.Dim.AUTO for axis in range(leaf.dim()) if (position, axis) in axes}
+        return torch.export.Dim.AUTO if type(leaf) is int else None
+    return {axis: torch.export.Dim.AUTO for axis in range(leaf.dim()) if (position, axis) in places}
 
 
 def _as_capture_error(error: Exception) -> CaptureError:
+    text = str(error)
+    if "__obj_flatten__" in text or "quantize_per_" in text or "torch.quint8" in text:
+        return CaptureError(_EAGERLY_QUANTIZED)
     if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
         return FrozenValueError(
             f"Python code needs a tensor's values, which torch.export does not have.{failing_line(error)}\n"
             "  Use torch.where or torch.cond for a branch, or state what always holds with torch._check. "
             'If the value is the same for all your inputs, pass capture="trace" and allow_frozen_values=True.'
         )
-    if "__obj_flatten__" in str(error):
-        return CaptureError('torch.export cannot take eagerly quantized modules. Export them with capture="trace".')
     return CaptureError(
         f"torch.export could not run the model on the example arguments.{failing_line(error)}\n"
-        f"  {type(error).__name__}: {error}"
+        f"  {type(error).__name__}: {text}"
     )

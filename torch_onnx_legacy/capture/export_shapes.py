@@ -54,7 +54,7 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
             return _recurrent(*args)
         state.is_trying = True
         try:
-            return call(operator, *args, **kwargs)
+            return _apart(operator, args, call(operator, *args, **kwargs))
         except Exception:
             results = _Probe(functools.partial(call, operator), (args, kwargs), guards).results()
         finally:
@@ -69,6 +69,18 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
     set_attribute(undo, proxy_tensor, "proxy_call", proxy_call)
     set_attribute(undo, torch._ops.OpOverload, "__call__", run)
     set_attribute(undo, SymNode, "guard_int", guard_int)
+
+
+def _apart(operator: Any, args: Any, result: Any) -> Any:
+    """Export takes an argument that comes back as it is for the result from then on, which other sizes belie."""
+    if operator._schema.is_mutable or not isinstance(result, (FakeTensor, list, tuple)):
+        return result
+    given = [x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else [arg])]
+
+    def own(x: Any) -> Any:
+        return x.detach() if isinstance(x, FakeTensor) and any(x is other for other in given) else x
+
+    return own(result) if isinstance(result, FakeTensor) else type(result)([own(item) for item in result])
 
 
 def _recurrent(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:

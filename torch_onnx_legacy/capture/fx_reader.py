@@ -154,7 +154,7 @@ def _as_stack(traceback: str) -> str:
 
 def _bind(target: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Operator, list[Any]]:
     if target in _NUMBER_FUNCTIONS:
-        return _NUMBER_FUNCTIONS[target], args
+        return _NUMBER_FUNCTIONS[target], [arg for arg in args if arg is not None]  # As in round(x, None).
     if not isinstance(target, torch._ops.OpOverload):
         return Operator(f"python::{getattr(target, '__name__', target)}"), args
     called = operator_of(target)

@@ -46,7 +46,7 @@ def add_number_methods(undo: ExitStack) -> None:
     intercept(undo, torch, {f"sym_{name}": functools.partial(_extreme, name) for name in ("min", "max")})
 
 
-def shadow_builtins(undo: ExitStack, function: Any) -> None:
+def shadow_builtins(undo: ExitStack, function: Any, replacements: dict[str, Any] | None = None) -> None:
     """Give the file that defines `function` an `isinstance`, a `min` and a `max` that know traced numbers.
 
     The real built-ins stay as they are: a module that is imported meanwhile would keep the replacements for good.
@@ -54,7 +54,7 @@ def shadow_builtins(undo: ExitStack, function: Any) -> None:
     namespace = getattr(inspect.unwrap(function), "__globals__", {"__name__": "torch"})
     if namespace.get("__name__", "").partition(".")[0] == "torch":  # Its own code is written for the tracer.
         return
-    for name, replacement in _BUILTINS.items():
+    for name, replacement in (replacements or _BUILTINS).items():
         if name not in namespace:
             namespace[name] = replacement
             undo.callback(namespace.pop, name, None)
