@@ -81,6 +81,19 @@ def rms_norm(
     return _affine(g, wide / g.op("Sqrt", mean_square + eps), weight, None, x.dtype)
 
 
+def _training_node(
+    g: GraphContext, x: Value, weight: Any, bias: Any, mean: Value, variance: Value, momentum: Any, eps: float
+) -> Value:
+    # ONNX Runtime updates the running statistics in place, also where it has merged them with an equal weight or bias.
+    # So it gets copies, made in a way that it cannot fold.
+    either = g.reduce("ReduceSum", x) < 0
+    copies = [g.op("Where", either, vector, vector) for vector in (mean, variance)]
+    inputs = x, _or_default(g, weight, 1, x), _or_default(g, bias, 0, x), *copies
+    # ONNX's momentum is the share of the old statistics, and PyTorch's that of the batch's.
+    settings = {"epsilon_f": eps, "momentum_f": 1 - g.require_constant(momentum), "training_mode_i": 1}
+    return g.assume_shape(g.op("BatchNormalization", *inputs, outputs=3, **settings)[0], x.shape)
+
+
 @symbolic("aten::batch_norm")
 @parse_args("v", "v", "v", "v", "v", "b", "none", "f")
 def batch_norm(
@@ -96,6 +109,9 @@ def batch_norm(
     *_: Any,
 ) -> Value:
     """In training mode it uses the batch's statistics, and the file does not update the running ones."""
+    is_float32 = all(v is None or v.dtype == torch.float32 for v in (x, weight, bias, mean, variance))
+    if training and g.opset >= 14 and g.has("BatchNormalization") and mean is not None and is_float32:
+        return _training_node(g, x, weight, bias, mean, variance, momentum, eps)
     if training:
         normal = _standardize(g, x, [0, *range(2, x.rank)], eps)
         return _affine(g, normal, _per_channel(g, weight, x.rank), _per_channel(g, bias, x.rank), x.dtype)

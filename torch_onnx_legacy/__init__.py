@@ -23,6 +23,7 @@ from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
     from torch_onnx_legacy import symbolic_helper
+    from torch_onnx_legacy.compat.patch import patch_torch
     from torch_onnx_legacy.compat.registrations import (
         is_in_onnx_export,
         register_custom_op_symbolic,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.exporter import export
     from torch_onnx_legacy.lowering.registry import symbolic
     from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
+    from torch_onnx_legacy.printing import export_to_pretty_string
     from torch_onnx_legacy.program import ONNXProgram
     from torch_onnx_legacy.verification.report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
@@ -56,7 +58,9 @@ __all__ = [
     "__version__",
     "enable_fake_mode",
     "export",
+    "export_to_pretty_string",
     "is_in_onnx_export",
+    "patch_torch",
     "register_custom_op_symbolic",
     "save_model_with_external_data",
     "symbolic",
@@ -68,6 +72,8 @@ __all__ = [
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
     "export": "exporter",
+    "export_to_pretty_string": "printing",
+    "patch_torch": "compat.patch",
     "is_in_onnx_export": "compat.registrations",
     "register_custom_op_symbolic": "compat.registrations",
     "unregister_custom_op_symbolic": "compat.registrations",

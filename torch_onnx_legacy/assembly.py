@@ -50,7 +50,15 @@ def assemble(
     weights = place_weights(graph, options, names)
     name_nodes(graph, names, lowered.g.taken_names)
 
-    functions = _declare_domains(graph, lowered.outputs[0].value.builder, labels) if lowered.outputs else []
+    functions = _declare_domains(graph, lowered.g, labels)
+    for handle in () if options.keep_unused_inputs else sources:
+        if not handle.uses():
+            graph.inputs.remove(handle)
+    if options.functions:
+        from torch_onnx_legacy.passes.functions import with_functions
+
+        graph, for_modules = with_functions(graph, options)
+        functions += for_modules
     model = ir.Model(
         graph,
         ir_version=max(ir_version_for(options.opset), _FUNCTIONS_IR_VERSION if functions else 0),

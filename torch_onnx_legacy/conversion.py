@@ -30,6 +30,7 @@ from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.runtime import Calling
+from torch_onnx_legacy.source.concatenations import merge_concatenations
 from torch_onnx_legacy.source.graph import Var
 from torch_onnx_legacy.source.location import format_stack
 from torch_onnx_legacy.tensors.weights import Weight
@@ -70,6 +71,7 @@ class Conversion:
             raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
         interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
         traced.results.clear()
+        merge_concatenations(traced.graph)
         self._inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
         self.caller = format_stack(sys._getframe(1))
         outputs = interface.output_names, interface.output_axes
@@ -89,6 +91,7 @@ class Conversion:
                     return lowered, file
 
     def warnings(self) -> Iterator[ExportWarning]:
+        yield from map(ExportWarning, self._interface.complaints)
         if message := self._interface.label_warning():
             yield ExportWarning(message)
         if self.lowered.warning:
@@ -99,14 +102,16 @@ class Conversion:
         input_of = {example.names[position]: spec.name for position, spec in zip(self.trace.positions, self._inputs)}
         steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
         edges = dict(zip([*input_of.values(), *self._interface.output_names], [*lowered.inputs, *lowered.outputs]))
+        kept = {value.name for value in self._file.model.graph.inputs}
         calling = Calling(
             self._signature,
-            input_of,
+            {argument: name for argument, name in input_of.items() if name in kept},
             {**example.constants, **steering},
             self.trace.result_structure,
             {name: edge.grid for name, edge in edges.items() if edge.grid is not None},
             {name for name, edge in edges.items() if edge.is_complex},
             self._options.training,
+            [argument for argument, name in input_of.items() if name not in kept],
         )
         return ONNXProgram(self._file, self._blueprint, calling, defers_weights)
 

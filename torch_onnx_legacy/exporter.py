@@ -1,8 +1,9 @@
 """`export`: checks its arguments, then takes a model through every stage."""
 
+import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,11 @@ def export(
     training: Any = TrainingMode.EVAL,
     operator_export_type: Any = OperatorExportTypes.ONNX,
     custom_opsets: Mapping[str, int] | None = None,
+    export_modules_as_functions: bool | Collection[type[torch.nn.Module]] = False,
     autograd_inlining: bool = True,
+    strip_doc_string: bool = True,
+    strict_names: bool = True,
+    keep_unused_inputs: bool = True,
     verbose: bool | None = False,
     external_data: bool | None = None,
     defer_weight_export: bool = False,
@@ -87,7 +92,11 @@ def export(
         training: The mode in which the model is traced: `TrainingMode.EVAL`, `TRAINING` or `PRESERVE`.
         operator_export_type: Which operators the file may hold besides ONNX's: see `OperatorExportTypes`.
         custom_opsets: The version of each custom domain that symbolics use. The default is 1.
+        export_modules_as_functions: True, or a set of classes: such modules become local functions, from opset 15.
         autograd_inlining: With False, the forward of an autograd Function without a `symbolic` is not exported.
+        strip_doc_string: With False, each node's doc string is the source line that it comes from.
+        strict_names: With False, names go by position alone, and one that fits nothing is a warning and no error.
+        keep_unused_inputs: With False, a tensor that no output depends on is no input of the file.
         verbose: With True, print the graph.
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
@@ -120,13 +129,22 @@ def export(
             operator_export_type=checked_export_type(operator_export_type),
             custom_opsets=checked_custom_opsets(custom_opsets),
             autograd_inlining=bool(autograd_inlining),
+            doc_strings=not strip_doc_string,
+            keep_unused_inputs=bool(keep_unused_inputs),
             foreign=Registered(),
         )
+        if export_modules_as_functions is not False and export_modules_as_functions is not None:
+            from torch_onnx_legacy.module_functions import checked_functions
+
+            functions = checked_functions(export_modules_as_functions, model, options.opset)
+            options = dataclasses.replace(options, functions=functions)
         if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
             _require_small(model)
         signature = Signature.of(model)
         example = example_arguments(signature, args, kwargs)
-        interface = Interface(example.names, example.leaves, input_names, output_names, dynamic_axes)
+        interface = Interface(
+            example.names, example.leaves, input_names, output_names, dynamic_axes, bool(strict_names)
+        )
         if dynamic_shapes is not None and dynamic_shapes is not False:
             from torch_onnx_legacy.dynamic_shapes import declare_shapes
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import math
 import numbers
 import re
@@ -36,19 +37,31 @@ class Interface:
     """Checks all that it can when it is made, before the model runs, and the outputs once they are known."""
 
     def __init__(
-        self, defaults: Sequence[str], leaves: Sequence[Any], input_names: Any, output_names: Any, dynamic_axes: Any
+        self,
+        defaults: Sequence[str],
+        leaves: Sequence[Any],
+        input_names: Any,
+        output_names: Any,
+        dynamic_axes: Any,
+        is_strict: bool = True,
     ) -> None:
-        given = _checked_names("input_names", input_names)
+        given = asked = _checked_names("input_names", input_names)
         self._given_outputs = _checked_names("output_names", output_names)
-        _require_distinct([*given, *self._given_outputs])
-        _require_enough("input", given, len(leaves))
-        if set(given) == set(defaults[: len(given)]) or set(given) == set(defaults):
+        self._is_strict = is_strict
+        self.complaints: list[str] = []
+        """What would have been errors, if the names were strict."""
+        given, self._given_outputs = self._distinct(given, self._given_outputs)
+        given = self._at_most("input", given, len(leaves))
+        if is_strict and (set(given) == set(defaults[: len(given)]) or set(given) == set(defaults)):
             given = list(defaults[: len(given)])  # They name the arguments themselves, in another order.
         self._namer = Namer([*given, *self._given_outputs])
         self.input_names = given + [self._namer.unique(name) for name in defaults[len(given) :]]
         self._axes = _checked_axes(dynamic_axes)
+        for old, new in zip(asked, given):  # An input that gave its name up to an output has that one's axes too.
+            if old in self._axes and old in self._given_outputs:
+                self._axes.setdefault(new, self._axes[old])
         known = [*self.input_names, *self._given_outputs]
-        self._require_known((name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)), known)
+        self._require_known([name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)], known)
         self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
         self._input_shapes = [_shape(leaf) for leaf in leaves]
         self._declared: dict[Place, Axis] = {}
@@ -94,10 +107,10 @@ class Interface:
         return f"the argument {name!r}" if axis is None else describe_axis(name, axis, self.input_axes[position][axis])
 
     def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
-        _require_enough("output", self._given_outputs, len(shapes))
+        self._given_outputs = self._at_most("output", self._given_outputs, len(shapes))
         defaults = ["output"] if len(shapes) == 1 else [f"output_{index}" for index in range(len(shapes))]
         self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
-        self._require_known(self._axes, [*self.input_names, *self.output_names])
+        self._require_known(list(self._axes), [*self.input_names, *self.output_names])
         self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]
         self._output_shapes = list(shapes)
 
@@ -129,14 +142,41 @@ class Interface:
                 raise InvalidArgumentError(f"dynamic_axes names axis {axis % len(shape)} of {name!r} twice.")
         return axes
 
-    @staticmethod
-    def _require_known(names: Iterable[str], known: Sequence[str]) -> None:
+    def _complain(self, message: str, remedy: str) -> None:
+        if self._is_strict:
+            raise InvalidArgumentError(message)
+        self.complaints.append(f"{message} {remedy}")
+
+    def _distinct(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+        """The last use of a name keeps it."""
+        names, taken, seen = [*inputs, *outputs], {*inputs, *outputs}, set()
+        for position, name in reversed(list(enumerate(names))):
+            if name in seen:
+                names[position] = next(new for n in itertools.count(1) if (new := f"{name}.{n}") not in taken)
+                message = f"The name {name!r} is a duplicate: each input and output needs its own."
+                self._complain(message, f"Its earlier use is now {names[position]!r}.")
+                taken.add(names[position])
+            seen.add(name)
+        return names[: len(inputs)], names[len(inputs) :]
+
+    def _at_most(self, side: str, names: list[str], count: int) -> list[str]:
+        if len(names) > count:
+            self._complain(
+                f"{side}_names has {len(names)} names, but the model has {count} {side}{'s' * (count != 1)}: "
+                f"{names[count:]} would name nothing.",
+                "They are ignored.",
+            )
+        return names[:count]
+
+    def _require_known(self, names: Iterable[str], known: Sequence[str]) -> None:
         for name in names:
             if name not in known:
                 guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
-                raise InvalidArgumentError(
-                    f"dynamic_axes names {name!r}, which is no input or output. Their names are {list(known)}.{guess}"
+                self._complain(
+                    f"dynamic_axes names {name!r}, which is no input or output. Their names are {list(known)}.{guess}",
+                    "It is ignored.",
                 )
+                del self._axes[name]
 
 
 def _shape(leaf: Any) -> Sequence[int]:
@@ -153,22 +193,6 @@ def _checked_names(option: str, names: Any) -> list[str]:
         if not is_text(name) or not name:
             raise InvalidArgumentError(f"Each of {option} must be a string that is not empty, which {name!r} is not.")
     return names
-
-
-def _require_distinct(names: Sequence[str]) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise InvalidArgumentError(f"The name {name!r} is a duplicate: each input and output needs its own.")
-        seen.add(name)
-
-
-def _require_enough(side: str, names: Sequence[str], count: int) -> None:
-    if len(names) > count:
-        raise InvalidArgumentError(
-            f"{side}_names has {len(names)} names, but the model has {count} {side}{'s' * (count != 1)}: "
-            f"{list(names[count:])} would name nothing."
-        )
 
 
 def _checked_axes(dynamic_axes: Any) -> dict[str, Axes]:

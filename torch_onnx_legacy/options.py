@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.targets import Profile, load_profile, vocabulary
@@ -37,6 +37,14 @@ class OperatorExportTypes(enum.Enum):
     """Nothing is translated: the file shows the source graph."""
 
 
+class ModuleFunction(NamedTuple):
+    """A module whose calls become calls of a model-local function."""
+
+    kind: type
+    name: str
+    attributes: Mapping[str, Any]
+
+
 class ForeignSymbolics(Protocol):
     """Symbolics of another exporter's convention, which take precedence."""
 
@@ -64,6 +72,9 @@ class Options:
     custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
     autograd_inlining: bool = True
     doc_strings: bool = False
+    keep_unused_inputs: bool = True
+    functions: Mapping[str, ModuleFunction] = dataclasses.field(default_factory=dict)
+    """By the modules' paths."""
     foreign: ForeignSymbolics | None = None
 
     @property

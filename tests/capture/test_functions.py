@@ -91,3 +91,9 @@ def test_a_compiled_module_exports_as_the_original():
     layer = nn.Linear(3, 2)
     program = export(torch.compile(layer), INPUTS[0])
     torch.testing.assert_close(program(INPUTS[0]), layer(INPUTS[0]))
+
+
+def test_a_table_of_torchs_functions_still_finds_the_convolutions():
+    factors = {nn.functional.conv1d: 2}
+    weight = torch.randn(1, 2, 1)
+    assert_matches_eager(lambda x: nn.functional.conv1d(x, weight) * factors[nn.functional.conv1d], INPUTS[0])

@@ -175,3 +175,9 @@ def test_a_function_proto_goes_into_the_file():
     assert_runs_like(proto, model, INPUTS[0])
     with pytest.raises(UnsupportedOperatorError, match="opset_version=13"):
         export(model, INPUTS[0], opset_version=11)
+
+
+def test_torch_export_says_that_it_takes_the_forward():
+    model = function_of(torch.sin, lambda g, x: g.op("vendor::Sin", x))
+    with pytest.warns(torch_onnx_legacy.ExportWarning, match='Custom.*capture="trace"'):
+        assert op_types(export(model, INPUTS[0], capture="export")) == ["Sin"]

@@ -62,3 +62,13 @@ def test_counters_allow_for_the_helper_nodes_of_pytorchs_exporter():
     graph = assert_matches_eager(Decoder(), torch.randn(1, 2, 4, 4)).graph
     names = [node.name for node in graph.node if node.op_type != "Constant"]
     assert names == ["/Resize", "/Pad", "/Reshape_3", "/Add", "/Reshape_4", "/Concat_4", "/Transpose_2"]
+
+
+def test_a_concatenation_that_only_feeds_another_has_no_node_and_takes_no_name():
+    def model(x):
+        merged, shared = torch.cat([x, x + 1], 1), torch.cat([x, x * 2], 1)
+        return torch.cat([merged, shared, torch.cat([x[:1], x[1:]], 0)], 1), shared
+
+    proto = assert_matches_eager(model, torch.randn(2, 3), torch.randn(4, 3))
+    concats = {node.name: len(node.input) for node in proto.graph.node if node.op_type == "Concat"}
+    assert concats == {"/Concat": 2, "/Concat_1": 2, "/Concat_2": 4}

@@ -16,6 +16,7 @@ import torch.fx.experimental._config
 import torch.onnx
 from torch import nn
 
+from torch_onnx_legacy.capture.functions import warn_of_symbolics
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 from torch_onnx_legacy.source.location import is_users
 
@@ -28,6 +29,7 @@ def patch_for_export(undo: ExitStack) -> None:
             *args, **kwargs
         )
 
+    warn_of_symbolics(undo)
     replace_body(undo, torch.onnx.is_in_onnx_export, here(lambda: True))
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, here(lambda: False))

@@ -1,6 +1,8 @@
 """Autograd Functions in a trace: one with a `symbolic` is a single node, and any other is its forward's operators."""
 
 import functools
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,15 +12,41 @@ import torch
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.capture.recorder import Recorder, active
+from torch_onnx_legacy.errors import ExportWarning
 from torch_onnx_legacy.source.graph import FunctionCall, Opaque, Operator, Parameter, Var, hint_of
 
 
 def patch_functions(undo: ExitStack, keeps_all: bool) -> None:
     """With `keeps_all`, a Function without a `symbolic` is a single node too."""
+    _wrap_forwards(undo, lambda function, forward: _traced_forward(forward, keeps_all))
 
+
+def warn_of_symbolics(undo: ExitStack) -> None:
+    """`torch.export` knows only a Function's forward. The warning comes when `undo` closes."""
+    called, thread = set[str](), threading.get_ident()
+
+    def noting(function: type, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            called.update([function.__name__] * (threading.get_ident() == thread))
+            return forward(*args, **kwargs)
+
+        return wrapper if hasattr(function, "symbolic") else forward
+
+    def warn(error: Any, *_: Any) -> None:
+        if called and error is None:
+            names = ", ".join(sorted(called))
+            message = f'The file has the forward of {names}, and not its `symbolic`, which needs capture="trace".'
+            warnings.warn(message, ExportWarning, stacklevel=1)
+
+    undo.push(warn)
+    _wrap_forwards(undo, noting)
+
+
+def _wrap_forwards(undo: ExitStack, wrap: Callable[[type, Any], Callable[..., Any]]) -> None:
     def patch(function: type) -> None:
         if (forward := vars(function).get("forward")) is not None:
-            wrapper = _traced_forward(getattr(forward, "__func__", forward), keeps_all)
+            wrapper = wrap(function, getattr(forward, "__func__", forward))
             set_attribute(
                 undo, function, "forward", (classmethod if isinstance(forward, classmethod) else staticmethod)(wrapper)
             )

@@ -24,6 +24,16 @@ _CONVOLUTIONS = {
 _CONVOLUTION_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
+class _Substitute(functools.partial):  # type: ignore[type-arg]
+    """Equal to the function that it wraps, since tensor subclasses look functions up in tables."""
+
+    def __eq__(self, other: object) -> bool:
+        return self.args[0] == inspect.unwrap(other) if callable(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.args[0])
+
+
 def patch_layers(undo: ExitStack) -> None:
     replace_body(undo, F.interpolate, _interpolate)
     replace_body(undo, nn.modules.transformer._detect_is_causal_mask, _is_causal)
@@ -39,7 +49,7 @@ def patch_layers(undo: ExitStack) -> None:
     for pattern, parameters in _CONVOLUTIONS.items():
         for name in map(pattern.format, (1, 2, 3)):
             for owner in (F, torch):
-                wrapper = functools.partial(_convolution, getattr(owner, name), parameters)
+                wrapper = _Substitute(_convolution, getattr(owner, name), parameters)
                 set_attribute(undo, owner, name, functools.update_wrapper(wrapper, getattr(owner, name)))
 
 

@@ -31,7 +31,7 @@ def replace_body(undo: ExitStack, function: Any, replacement: Callable[..., Any]
     original = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
-    original.__kwdefaults__ = function.__kwdefaults__
+    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
     keywords = {"_replacement": lambda *args, **kwargs: replacement(original, *args, **kwargs)}
     code = _redirecting_code(len(function.__code__.co_freevars))
     for name, value in (("__code__", code), ("__defaults__", None), ("__kwdefaults__", keywords)):

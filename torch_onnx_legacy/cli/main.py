@@ -10,7 +10,14 @@ from torch_onnx_legacy.cli.parser import build_parser
 from torch_onnx_legacy.cli.text import one_line, tell
 from torch_onnx_legacy.errors import ExportError, FrozenValueError, UnsupportedOperatorError, VerificationError
 
-_HOMES = {"export": "exporting", "inspect": "inspection", "check": "listings", "ops": "listings", "targets": "listings"}
+_HOMES = {
+    "export": "exporting",
+    "inspect": "inspection",
+    "check": "listings",
+    "ops": "listings",
+    "targets": "listings",
+    "run": "running",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -41,6 +41,9 @@ def build_parser() -> argparse.ArgumentParser:
     ops.add_argument("pattern", nargs="?", default="", help="part of a name, or a pattern such as '*pool?d'")
     ops.add_argument("--opset", type=int, metavar="N", help="default: 11")
     command("targets", "list the runtimes that --target knows")
+    run = command("run", "run a Python script with torch.onnx.export sent here")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
     return parser
 
 

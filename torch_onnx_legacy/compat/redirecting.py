@@ -6,61 +6,36 @@ lowering ends, and in any other thread the functions do what they always did.
 
 import contextlib
 import functools
-import importlib
 import inspect
-import threading
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-import torch
-
-from torch_onnx_legacy.capture.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.patching import replace_body
 from torch_onnx_legacy.compat import helpers, operators
+from torch_onnx_legacy.compat.torch_state import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET, TrainingMode
+from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET
 
-_INTERNAL = "torch.onnx._internal.torchscript_exporter"
 # These touch no graph, or do so only through functions that are redirected.
 _KEPT = frozenset(
     "parse_args quantized_args _scalar _apply_params _block_list_in_opset _overload_by_arg_count "
     "_interpolate_warning".split()
 )
-_ONE_AT_A_TIME = threading.RLock()  # The swap is process-wide.
 _REDIRECTED: ContextVar[GraphContext | None] = ContextVar("redirected", default=None)
-
-
-def torch_module(name: str) -> Any:
-    """A module of the built-in exporter, or None on a release that has dropped it."""
-    for package in (_INTERNAL, "torch.onnx"):
-        with contextlib.suppress(ImportError):
-            return importlib.import_module(f"{package}.{name}")
-    return None
-
-
-def publish(undo: contextlib.ExitStack, opset: int, training: TrainingMode, export_type: str) -> Any:
-    """Show the export's settings in torch's own globals, and return those, if torch has any."""
-    if (state := getattr(torch_module("_globals"), "GLOBALS", None)) is not None:
-        kinds = torch.onnx.OperatorExportTypes
-        set_attribute(undo, state, "_export_onnx_opset_version", opset)
-        set_attribute(undo, state, "_training_mode", getattr(torch.onnx.TrainingMode, training.name))
-        set_attribute(undo, state, "export_training", training is TrainingMode.TRAINING)
-        set_attribute(undo, state, "operator_export_type", getattr(kinds, export_type, kinds.ONNX_FALLTHROUGH))
-    return state
 
 
 @contextlib.contextmanager
 def redirected(g: GraphContext) -> Iterator[None]:
     if _REDIRECTED.get() is not g:
-        g.undo.enter_context(_ONE_AT_A_TIME)
+        g.undo.enter_context(ONE_AT_A_TIME)
         for function, replacement in _replacements().items():
             replace_body(g.undo, function, functools.partial(_choose, replacement))
         g.undo.callback(_REDIRECTED.reset, _REDIRECTED.set(g))
     with contextlib.ExitStack() as undo:
-        if (state := publish(undo, g.opset, g.options.training, g.options.operator_export_type.name)) is not None:
-            set_attribute(undo, state, "_in_onnx_export", True)
+        publish(undo, g.opset, g.options.training, g.options.operator_export_type)
         yield
 
 

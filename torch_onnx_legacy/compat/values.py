@@ -13,10 +13,9 @@ from torch_onnx_legacy.lowering.dims import Size, is_static
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, Wrapper, python_type, unwrapped
 from torch_onnx_legacy.symbolic_helper import is_constant, pytorch_name_to_type
-from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS
+from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS, NUMBER_DTYPES
 
 _SCALAR_NAMES = {dtype: name for name, dtype in pytorch_name_to_type.items()}
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def unsupported(what: str) -> AttributeError:
@@ -154,7 +153,7 @@ class ForeignValue(Wrapper):
         if isinstance(native, (Value, Compound)):
             return ForeignType(native.dtype, native.shape if native.has_rank else None)
         if isinstance(native, SCALAR_TYPES):
-            return ForeignType(_NUMBER_DTYPES[python_type(native)], ())
+            return ForeignType(NUMBER_DTYPES[python_type(native)], ())
         if isinstance(native, list):
             return (
                 ForeignType(kind="ListType") if self.is_list() else ForeignValue(self.g, self.g.tensor(native)).type()

@@ -15,6 +15,7 @@ _MOST_ELEMENTS = 8
 def to_text(model: ir.Model) -> str:
     graph = model.graph
     lines = [f"ONNX model, opset {graph.opset_imports['']}, IR version {model.ir_version}"]
+    lines += [f"domain {domain}, version {version}" for domain, version in graph.opset_imports.items() if domain]
     lines += [f"metadata {_quoted(key)} = {_quoted(text)}" for key, text in model.metadata_props.items()]
     lines += [f"input {_name(value)}: {_type(value.dtype, value.shape)}" for value in graph.inputs]
     lines += [
@@ -22,15 +23,25 @@ def to_text(model: ir.Model) -> str:
     ]
     lines += _nodes(graph, "  ")
     lines += [f"output {_name(value)}: {_value_type(value)}" for value in graph.outputs]
+    for function in model.functions.values():
+        parameters = ", ".join([*map(_name, function.inputs), *(f"@{name}" for name in function.attributes)])
+        lines += [f"function {function.domain}::{function.name}({parameters})", *_nodes(function.graph, "  ")]
+        lines.append(f"  return {', '.join(map(_name, function.outputs))}")
     return "\n".join(lines)
 
 
 def _nodes(graph: ir.Graph, indent: str) -> Iterator[str]:
     for node in graph:
         inner = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, ir.Graph)}
-        attributes = [f"{name}={_attribute(a.value)}" for name, a in node.attributes.items() if name not in inner]
+        attributes = [
+            f"{name}={f'@{a.ref_attr_name}' if a.is_ref() else _attribute(a.value)}"
+            for name, a in node.attributes.items()
+            if name not in inner
+        ]
         arguments = ", ".join([*map(_name, node.inputs), *attributes])
-        yield f"{indent}{', '.join(map(_name, node.outputs))} = {node.op_type}({arguments})"
+        operator = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+        comment = f"  # {node.doc_string}" if node.doc_string else ""
+        yield f"{indent}{', '.join(map(_name, node.outputs))} = {operator}({arguments}){comment}"
         for name, block in inner.items():
             yield f"{indent}  {name}({', '.join(f'{_name(value)}: {_value_type(value)}' for value in block.inputs)}):"
             yield from _nodes(block, indent + "    ")
@@ -60,6 +71,8 @@ def _attribute(value: Any) -> str:
     if isinstance(value, Weight):
         elements = f" {value.evaluate().tolist()}" if value.numel <= _MOST_ELEMENTS else ""
         return _type(value.dtype, value.shape) + elements
+    if isinstance(value, ir.StringTensor):
+        return _attribute([text.decode() for text in value.string_data()])
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_attribute, value))}]"
     return _quoted(value) if isinstance(value, str) else f"{value:.7g}" if isinstance(value, float) else str(value)

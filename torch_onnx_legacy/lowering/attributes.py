@@ -15,7 +15,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "s": lambda text: text if isinstance(text, bytes) else str(text),
     "t": lambda tensor: tensor.detach().cpu(),
 }
-_TYPES = {
+_TYPES: dict[type, tuple[_Type, _Type]] = {
     int: (_Type.INT, _Type.INTS),
     float: (_Type.FLOAT, _Type.FLOATS),
     **dict.fromkeys((str, bytes), (_Type.STRING, _Type.STRINGS)),

@@ -38,6 +38,7 @@ class Builder:
         self.opset = options.opset
         self.nodes: list[ir.Node] = []
         self.scope = Scope()
+        self.doc_string: str | None = None
         self.holders: dict[Dim, tuple[Value, int]] = {}
         """For each dynamic size, the first tensor that has it, and on which axis."""
         self.rewriting: list[Hashable] = []
@@ -179,7 +180,7 @@ class Builder:
         self.functions.setdefault((function.domain, function.name), function)
 
     def append(self, node: ir.Node) -> None:
-        node.meta["scope"] = self.scope
+        node.meta["scope"], node.doc_string = self.scope, self.doc_string
         node.meta["taken_names"] = len(self.taken_names)
         self.nodes.append(node)
 

@@ -176,7 +176,6 @@ def _emit(
         g.check_dtype(port.dtype)
     handles = [None if value is None else g.handle(value) for value in inputs]
     node = ir.Node("", op_type, handles, [ir.AttrGraph(*item) for item in graphs.items()], num_outputs=len(ports))
-    node.meta["scope"] = g.scope
-    g.nodes.append(node)
+    g.append(node)
     tensors = iter([_value(g, port, handle, origin) for port, handle in zip(ports, node.outputs)])
     return [forms.put_together(g, form, tensors) for form in results]

@@ -15,6 +15,7 @@ from torch_onnx_legacy.lowering.findings import describe_axis
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import Number, Origin, Value
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
+from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
 from torch_onnx_legacy.tensors.quantization import Grid
 
 
@@ -34,7 +35,7 @@ class Edge(NamedTuple):
 def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
     """The file's input, and the value that symbolics get for it."""
     if var.hint is None:
-        dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(var.number)]
+        dtype = NUMBER_DTYPES[type(var.number)]
         number = g.as_scalar(value := g.leaf(dtype, (), Origin.SIZE))
         if isinstance(number, Dim) and number.symbol:
             number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name

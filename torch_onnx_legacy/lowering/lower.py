@@ -94,7 +94,7 @@ class _Lowering:
                 for node in graph.nodes:
                     self._lower(node)
                     advance(1)
-            g.scope = Scope()
+            g.scope, g.doc_string = Scope(), None
             outputs = self._outputs(inputs)
         except Refusal as refusal:
             if not findings.unsupported:
@@ -159,9 +159,16 @@ class _Lowering:
             outputs.append(edge)
         return outputs
 
+    def _enter(self, node: Node) -> None:
+        """The nodes that are built from now on come from this one."""
+        self.g.scope = node.scope
+        if self.g.options.doc_strings:
+            self.g.doc_string = self.findings.line(node).encode(errors="backslashreplace").decode()
+
     def _lower(self, node: Node) -> None:
         args: list[Any] = []
-        is_essential, self.g.scope = node in self._essential, node.scope
+        is_essential = node in self._essential
+        self._enter(node)
         self.g.assumptions.clear()
         is_doubtful = bool(self._stand_ins) and not self._stand_ins.isdisjoint(variables(node.args))
         try:
@@ -219,7 +226,7 @@ class _Lowering:
                 self._lower(node)
         finally:
             self._depth -= 1
-            self.g.scope = owner.scope
+            self._enter(owner)
         return substitute(block.outputs, self._value)
 
     def _check(self, node: Node, results: Sequence[Any]) -> None:

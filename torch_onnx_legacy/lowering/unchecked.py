@@ -45,7 +45,7 @@ def after_untyped(
     """A standard node, some of whose inputs have no dtype yet."""
     if (schema := schema_at(op_type, g.opset)) is None or not g.options.permits(op_type):
         refuse(f"{op_type} is not available here, and another form needs its input's dtype. Give that with setType.")
-    dtypes = _settled(schema, inputs)
+    dtypes: Any = _settled(schema, inputs)
     for index, x in enumerate(inputs):
         if is_untyped(x):
             x.dtype = dtypes.get(schema.input_variable(index))

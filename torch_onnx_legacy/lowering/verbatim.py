@@ -14,9 +14,7 @@ from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, python_type
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque, Var
-from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS
-
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS, NUMBER_DTYPES
 
 
 def as_aten(g: GraphContext, node: Node, args: list[Any]) -> list[Any]:
@@ -65,7 +63,7 @@ def as_input(g: GraphContext, arg: Any) -> Value | None:
     if not all(isinstance(item, SCALAR_TYPES) for item in items):
         refuse(f"A node cannot take an argument of the kind {type(arg).__name__}.")
     kinds = {python_type(item) for item in items}
-    return g.tensor(arg, _NUMBER_DTYPES[float if float in kinds else bool if kinds == {bool} else int])
+    return g.tensor(arg, NUMBER_DTYPES[float if float in kinds else bool if kinds == {bool} else int])
 
 
 def _is_in_graph(arg: Any) -> bool:
@@ -96,38 +94,42 @@ def _emit(
     if kind_of(args) or any(var.hint and var.hint.dtype.is_complex for var in node.outputs):
         refuse("It cannot be written as it is, since a file holds complex and quantized tensors in several parts.")
     results = unchecked.emit(g, name, inputs, attributes, len(node.outputs))
-    like = next((x for x in inputs if x is not None and x.has_rank), None)
-    shapes = _static_shapes(node, args) or [None] * len(results)
-    return [_typed(g, *triple, like) for triple in zip(results, node.outputs, shapes)]
+    examples: Sequence[Any] = _on_meta_device(node, args) or [None] * len(results)
+    is_static = _is_static(args)
+    return [_typed(g, *triple, is_static) for triple in zip(results, node.outputs, examples)]
 
 
-def _typed(g: GraphContext, result: Value, var: Var, meta: torch.Tensor | None, like: Value | None) -> Any:
+def _typed(g: GraphContext, result: Value, var: Var, example: torch.Tensor | None, is_static: bool) -> Any:
     if var.number is not None:
-        return g.as_scalar(g.declare(result, _NUMBER_DTYPES[type(var.number)], ()))
-    if meta is not None:
-        return g.declare(result, meta.dtype, tuple(meta.shape))
-    if var.hint is not None:
-        return g.declare(result, var.hint.dtype, [None] * len(var.hint.sizes))
-    return result if like is None else g.declare(result, like.dtype, None)
+        return g.as_scalar(g.declare(result, NUMBER_DTYPES[type(var.number)], ()))
+    if example is not None:
+        return g.declare(result, example.dtype, [size if is_static else None for size in example.shape])
+    return result if var.hint is None else g.declare(result, var.hint.dtype, [None] * len(var.hint.sizes))
 
 
-def _static_shapes(node: Node, args: list[Any]) -> Sequence[torch.Tensor] | None:
-    """PyTorch's results on the meta device, which exist only if the arguments' sizes decide them."""
+def _is_static(arg: Any) -> bool:
+    if isinstance(arg, list):
+        return all(map(_is_static, arg))
+    return arg.has_rank and dims.is_static(arg.shape) if isinstance(arg, Value) else not isinstance(arg, (Dim, Number))
+
+
+def _on_meta_device(node: Node, args: list[Any]) -> Sequence[torch.Tensor] | None:
+    """PyTorch's results without elements, which exist only if the arguments' sizes decide theirs."""
     if node.operator.function is None:
         return None
     with contextlib.suppress(Exception):  # Any kernel may be missing or may need the elements.
-        result = node.operator.run([_on_meta(arg) for arg in args])
+        result = node.operator.run([_example(arg) for arg in args])
         results = result if isinstance(result, (list, tuple)) else [result]
         if len(results) == len(node.outputs) and all(isinstance(item, torch.Tensor) for item in results):
             return results
     return None
 
 
-def _on_meta(arg: Any) -> Any:
+def _example(arg: Any) -> Any:
     if isinstance(arg, list):
-        return [_on_meta(item) for item in arg]
-    if isinstance(arg, (Dim, Number)) or (isinstance(arg, Value) and not dims.is_static(arg.shape)):
-        raise LookupError
+        return [_example(item) for item in arg]
+    if isinstance(arg, (Dim, Number)):
+        return dims.example(arg) if isinstance(arg, Dim) else python_type(arg)(1)
     if isinstance(arg, Value):
-        return torch.empty([int(size) for size in arg.shape], dtype=arg.dtype, device="meta")
+        return torch.empty(_example(list(arg.shape)), dtype=arg.dtype, device="meta")
     return torch.device("meta") if isinstance(arg, torch.device) else arg

@@ -29,7 +29,7 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
                 continue
             if weight.byte_count <= _LARGEST_CONSTANT_NODE or options.weights_are_inputs:
                 if value not in made:
-                    constant = ir.Node("", "Constant", [], [ir.AttrTensor("value", weight)])
+                    constant = ir.Node("", "Constant", [], [ir.AttrTensor("value", weight)], doc_string=node.doc_string)
                     constant.meta["scope"] = node.meta["scope"]
                     graph.insert_before(node, constant)
                     made[value] = constant.outputs[0]

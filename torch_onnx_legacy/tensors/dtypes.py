@@ -20,6 +20,8 @@ TO_ONNX: dict[torch.dtype, ir.DataType] = {
 }
 FROM_ONNX: dict[int, torch.dtype] = {int(code): dtype for dtype, code in TO_ONNX.items()}
 HALF_PRECISION = (torch.float16, torch.bfloat16)
+NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+"""The types that hold Python's numbers exactly."""
 
 # By the number that TorchScript and `symbolic` functions use for each type.
 SCALAR_TYPES: dict[int, torch.dtype] = dict(

@@ -1,0 +1,101 @@
+"""`patch_torch`: sends `torch.onnx.export` here, for code that cannot be edited."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from typing import Any
+
+import torch.onnx
+
+from torch_onnx_legacy import symbolic_helper
+from torch_onnx_legacy.capture.patching import replace_body, set_attribute
+from torch_onnx_legacy.compat import registrations, torch_state
+from torch_onnx_legacy.compat.torch_export import export
+from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
+
+_open: set["Patch"] = set()
+_undo = contextlib.ExitStack()
+
+
+class Patch:
+    """Torch stays patched for as long as any of these has not been undone."""
+
+    def undo(self) -> None:
+        with torch_state.ONE_AT_A_TIME:
+            _open.discard(self)
+            if not _open:
+                _undo.close()
+
+    def __enter__(self) -> "Patch":
+        return self._opened()
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+    def _opened(self) -> "Patch":
+        with torch_state.ONE_AT_A_TIME:
+            if not _open:
+                with contextlib.ExitStack() as undo:
+                    _apply(undo)
+                    _undo.push(undo.pop_all())
+            _open.add(self)
+        return self
+
+
+def patch_torch() -> Patch:
+    """From now on `torch.onnx.export` exports with this package, by the built-in exporter's conventions.
+
+    Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was.
+    """
+    return Patch()._opened()
+
+
+def _apply(undo: contextlib.ExitStack) -> None:
+    # Swapping the bodies also reaches those who imported the function by name, or wrapped it.
+    for module in filter(None, (torch.onnx, torch_state.torch_module("utils"))):
+        if torch_state.is_torchs(function := inspect.unwrap(getattr(module, "export", export))):
+            replace_body(undo, function, lambda _, /, *args, **kwargs: export(*args, **kwargs))
+        else:
+            set_attribute(undo, module, "export", export)
+    _read_symbolics_from(undo, torch_state.registered_symbolics)
+    _fill_gaps(undo)
+
+
+def _read_symbolics_from(undo: contextlib.ExitStack, read: Any) -> None:
+    registrations.further_tables.append(read)
+    undo.callback(registrations.further_tables.remove, read)
+
+
+def _fill_gaps(undo: contextlib.ExitStack) -> None:
+    """Stand in for what a release of torch has dropped along with its exporter."""
+    table: registrations.Table = {}
+    _read_symbolics_from(undo, lambda: {name: dict(versions) for name, versions in table.items()})
+    members = {
+        "register_custom_op_symbolic": functools.partial(registrations.register_in, table),
+        "unregister_custom_op_symbolic": functools.partial(registrations.unregister_from, table),
+        "OperatorExportTypes": OperatorExportTypes,
+        "TrainingMode": TrainingMode,
+    }
+    for name, member in members.items():
+        if not hasattr(torch.onnx, name):
+            set_attribute(undo, torch.onnx, name, member)
+    if torch_state.torch_module("symbolic_helper") is None:
+        for name in ("symbolic_helper", *(f"symbolic_opset{opset}" for opset in range(MIN_OPSET, MAX_OPSET + 1))):
+            module = sys.modules[f"torch.onnx.{name}"] = types.ModuleType(f"torch.onnx.{name}")
+            vars(module)["__getattr__"] = functools.partial(_stand_in, name)
+            undo.callback(sys.modules.pop, module.__name__)
+            set_attribute(undo, torch.onnx, name, module)
+
+
+def _stand_in(module: str, name: str) -> Any:
+    from torch_onnx_legacy.compat import helpers, redirecting
+
+    if name.startswith("__") and name.endswith("__"):
+        raise AttributeError(name)
+    if module != "symbolic_helper":
+        return redirecting.operator_call(module, name, None)
+    if name in helpers.HELPERS or name in symbolic_helper.__all__:
+        return helpers.HELPERS.get(name) or getattr(symbolic_helper, name)
+    return redirecting.unsupported_call(f"{module}.{name}")
