@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS ?= .clients
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint runtimes clean
+.PHONY: demo test lint runtimes clients clean
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
@@ -13,6 +14,15 @@ test: $(VENV)/.ready
 # Old ONNX Runtime and OpenCV releases, for the tests of targets: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
 runtimes:
 	$(PYTHON) tools/install_runtimes.py
+
+# Ultralytics' and Brevitas' own export code under patch_torch(), in an environment of its own.
+clients: $(CLIENTS)/.ready
+	$(CLIENTS)/bin/python -m tools.client_sweep
+
+$(CLIENTS)/.ready: tools/clients.txt
+	test -x $(CLIENTS)/bin/python || $(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --requirement tools/clients.txt
+	touch $@
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -26,4 +36,4 @@ $(VENV)/.ready: pyproject.toml setup.py tools/install_torch.py
 	touch $@
 
 clean:
-	rm -rf $(VENV) .runtimes build dist *.egg-info
+	rm -rf $(VENV) $(CLIENTS) .runtimes build dist *.egg-info
