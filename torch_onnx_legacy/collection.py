@@ -1,11 +1,9 @@
-"""Puts off Python's full garbage collections.
-
-An export makes many objects that stay alive, which sets off one full collection after another, and each walks all of
-torch for a tenth of a second. Young objects are still collected.
-"""
+"""When memory is collected during an export, and given back."""
 
 import contextlib
+import ctypes
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -16,6 +14,10 @@ _saved: list[tuple[int, int, int]] = []  # An entry for each caller that is insi
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
+    """An export makes many objects that stay alive, which sets off one full collection after another.
+
+    Each would walk all of torch for a tenth of a second. Young objects are still collected.
+    """
     with _lock:
         _saved.append(thresholds := gc.get_threshold())
         gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
@@ -24,3 +26,9 @@ def without_full_collections() -> Iterator[None]:
     finally:
         with _lock:
             gc.set_threshold(*_saved.pop())
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread alone, so the tracer's graph would stay resident."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -15,6 +15,7 @@ from torch_onnx_legacy.capture.number_inputs import capture
 from torch_onnx_legacy.capture.stand_ins import StandIns
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.capture.trace import Trace
+from torch_onnx_legacy.collection import release_freed_memory
 from torch_onnx_legacy.errors import (
     CaptureError,
     ExportWarning,
@@ -34,6 +35,8 @@ from torch_onnx_legacy.source.concatenations import merge_concatenations
 from torch_onnx_legacy.source.graph import Var
 from torch_onnx_legacy.source.location import format_stack
 from torch_onnx_legacy.tensors.weights import Weight
+
+_LARGE_GRAPH = 2000  # Nodes.
 
 
 def require_model(model: Any) -> None:
@@ -72,6 +75,8 @@ class Conversion:
         interface.add_outputs([tuple(getattr(result, "shape", ())) for result in traced.results])
         traced.results.clear()
         merge_concatenations(traced.graph)
+        if len(traced.graph.nodes) > _LARGE_GRAPH:
+            release_freed_memory()
         self._inputs = [InputSpec(interface.input_names[i], interface.input_axes[i]) for i in traced.positions]
         self.caller = format_stack(sys._getframe(1))
         outputs = interface.output_names, interface.output_axes
