@@ -13,7 +13,7 @@ from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
 from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
-from torch_onnx_legacy.passes.names import Namer, name_nodes
+from torch_onnx_legacy.passes.names import Namer, name_nodes, note_passed_over
 from torch_onnx_legacy.passes.pipeline import clean_up
 from torch_onnx_legacy.targets.profile import ir_version_for
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
@@ -48,6 +48,7 @@ def assemble(
         if edge.grid is not None:
             record_grid(graph, handle, edge.grid, edge.value.dtype, names)
     weights = place_weights(graph, options, names)
+    note_passed_over(lowered.nodes)
     name_nodes(graph, names, lowered.g.taken_names)
 
     functions = _declare_domains(graph, lowered.g, labels)

@@ -15,16 +15,16 @@ from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.schemas import Binding, Schema, bind, schema_at
+from torch_onnx_legacy.lowering.shortcuts import SHORTCUTS
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value, known_ints
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, without_repeats
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of
 
 FOLD_LIMIT = 1 << 18
 """A folded result has at most this many elements, or as many as its inputs."""
-_SPELL_OUT_LIMIT = 1024  # A larger constant that repeats along an axis is stored once and expanded.
 _BFLOAT16_SINCE = 13
 _RANDOM = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -53,12 +53,20 @@ class Builder:
         """The results of nodes that no schema vouches for: see `unchecked.py`."""
         self.functions: dict[tuple[str, str], ir.Function] = {}
         """Model-local functions that nodes may call, by domain and name."""
+        self.pinned: set[Value] = set()
+        """The results of detours round a runtime's faults, whose nodes no shortcut may pass over."""
+        self._detours = 0
         self._reusable: dict[Hashable, Any] = {}
         self._serials = itertools.count()
 
     def has(self, op_type: str) -> bool:
         """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
         return schema_at(op_type, self.opset) is not None and self.options.permits(op_type)
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        """False inside a form that is built round a gap or a fault, whose every node is meant."""
+        return not self.rewriting and not self._detours
 
     def folds(self, values: Sequence[Value | None]) -> bool:
         """Whether what is computed from these values becomes a weight."""
@@ -87,8 +95,10 @@ class Builder:
             return unchecked.after_untyped(self, op_type, values, attributes, count)
         key = (op_type, values, attrs.identity(attributes), count)
         if (results := self._reusable.get(key)) is None:
-            results = self._simplified(op_type, values, attributes, count) or self._legal(
-                op_type, schema, values, attributes, count
+            results = (
+                self._simplified(op_type, values, attributes, count)
+                or self._shortened(op_type, schema, values, attributes)
+                or self._legal(op_type, schema, values, attributes, count)
             )
             if op_type not in _NEVER_REUSED:
                 self._reusable[key] = results
@@ -246,8 +256,8 @@ class Builder:
 
     def _place(self, tensor: torch.Tensor) -> ir.Value:
         self.check_dtype(tensor.dtype)
-        may_expand = tensor.numel() > _SPELL_OUT_LIMIT and faults.may_expand_constant(self)
-        if may_expand and (compact := _without_repeats(tensor)).numel() < tensor.numel():
+        may_expand = tensor.numel() * tensor.dtype.itemsize > SMALL_BYTES and faults.may_expand_constant(self)
+        if may_expand and (compact := without_repeats(tensor)).numel() < tensor.numel():
             return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
         weight = Weight.of(tensor, is_constant=True)
         digest = hashlib.blake2b()
@@ -299,13 +309,29 @@ class Builder:
             return None  # PyTorch has no kernel for this dtype or form, so the node stays.
         return [self.constant(tensor) for tensor in ([result] if isinstance(result, torch.Tensor) else result)]
 
+    def _shortened(
+        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any]
+    ) -> Sequence[Value] | None:
+        if op_type not in SHORTCUTS or schema is None or not self.takes_shortcuts:
+            return None
+        dtypes = tuple(None if x is None else x.dtype for x in inputs)
+        bind(op_type, self.opset, self.options.target, dtypes, tuple(attributes))  # A faulty node is still an error.
+        result = SHORTCUTS[op_type](self, *inputs, **attributes)
+        return None if result is None else [result]
+
     def _legal(
         self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
     ) -> Sequence[Value]:
         """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
         if self.opset < 9 and (adapted := before_opset_9.adapt(self, op_type, inputs, attributes)) is not None:
             return [adapted]
-        if (respelled := faults.avoid(self, op_type, inputs, attributes)) is not None:
+        self._detours += 1
+        try:
+            respelled = faults.avoid(self, op_type, inputs, attributes)
+        finally:
+            self._detours -= 1
+        if respelled is not None:
+            self.pinned.add(respelled)
             return [respelled]
         return self._runnable(op_type, schema, inputs, attributes, count)
 
@@ -367,17 +393,6 @@ def _holds_floats(value: Any, dtype: torch.dtype | None) -> bool:
     if isinstance(value, (list, tuple)):
         return any(_holds_floats(item, dtype) for item in value)
     return isinstance(value, float) or (dtype is not None and dtype.is_floating_point)
-
-
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    for axis in range(tensor.dim()):
-        first = tensor.narrow(axis, 0, 1)
-        if tensor.stride(axis) == 0 or (
-            torch.equal(first.expand_as(tensor), tensor)
-            and (not tensor.is_floating_point() or torch.equal(first.signbit().expand_as(tensor), tensor.signbit()))
-        ):
-            tensor = first
-    return tensor
 
 
 def _output_dtype(

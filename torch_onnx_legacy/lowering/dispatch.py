@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import edges
+from torch_onnx_legacy.lowering import eager_folding, edges
 from torch_onnx_legacy.lowering.builder import FOLD_LIMIT
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Origin, Value
 from torch_onnx_legacy.source.graph import Node, Operator, Stored
 
 # They say where and how a tensor is stored, which is the runtime's business.
@@ -37,7 +37,10 @@ def lower_call(g: GraphContext, node: Node, args: list[Any], fallback: Fallback)
             return fallback(node, _with_tensors(g, operator, args, ()))
         promoted = entry.promotion.positions if entry.promotion else (0,) if operator.name == "aten::to" else ()
         g.output_count = len(node.outputs)
+        start = len(g.nodes)
         result = g.invoke(entry, *_arrange(entry, operator, _with_tensors(g, operator, args, promoted)))
+        if type(result) is Value and Origin.CONSTANT < result.origin <= Origin.PARAMETER and entry.is_built_in:
+            result = eager_folding.fold_call(g, operator, args, result, g.nodes[start:])
     results = result if isinstance(result, (list, tuple)) else [result]
     if len(results) != len(node.outputs):
         raise TypeError(f"the symbolic gave {len(results)} results for {len(node.outputs)}")

@@ -1,13 +1,19 @@
-"""Folds a node of weights while it is built, for operators that must not reach the graph, where a pass would."""
+"""Folds what is computed from weights while it is built, where the pass over the finished graph could not."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.lowering.values import Origin, Value
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS, recipe
+from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering.compound import Compound
+from torch_onnx_legacy.lowering.dims import Dim
+from torch_onnx_legacy.lowering.values import Number, Origin, Value
+from torch_onnx_legacy.source.graph import Operator
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 
@@ -37,6 +43,51 @@ def fold(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]
     if sum(r.weight.numel for r in results) > sum(x.weight.numel for x in operands if x is not None):
         return None
     return [g.initializer(result.weight, f"{result.name}.{op_type}", origin) for result in results]
+
+
+def fold_call(g: Any, operator: Operator, args: list[Any], result: Value, nodes: Sequence[ir.Node]) -> Value:
+    """The result of a call on weights, as a recipe that runs PyTorch's operator, if `nodes` cannot be evaluated."""
+    unknown = [node.op_type for node in nodes if node.op_type not in EVALUATORS]
+    if not unknown or operator.function is None or operator.is_random or not operator.name.startswith("aten::"):
+        return result
+    leaves = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg])]
+    values = [leaf for leaf in leaves if isinstance(leaf, Value)]
+    if "quant" in operator.name or any(isinstance(leaf, (Dim, Number, Compound)) for leaf in leaves):
+        return result
+    if not result.has_rank or not dims.is_static(result.shape) or not g.folds(values):
+        return result
+    try:
+        recipes = functools.cache(lambda value: _recipe(value, recipes))
+        operands: list[Any] = [recipes(value) for value in values]
+        template = _with_tensors(args, itertools.repeat(_TENSOR))
+
+        def compute(*tensors: torch.Tensor) -> torch.Tensor:
+            return operator.run(_with_tensors(template, iter(tensors)))
+
+        example = compute(*(operand.example.contiguous() for operand in operands))
+    except (RuntimeError, IndexError, TypeError):
+        return result
+    if not isinstance(example, torch.Tensor) or (example.dtype, example.shape) != (result.dtype, result.shape):
+        return result
+    weight = Weight(compute, [operand.weight for operand in operands], example.dtype, example.shape)
+    if weight.byte_count > max(SMALL_BYTES, sum(operand.weight.byte_count for operand in operands)):
+        return result
+    name = next(operand.name for operand in operands if operand.name)
+    return g.initializer(weight, f"{name}.{unknown[-1]}", result.origin)
+
+
+_TENSOR = object()
+
+
+def _with_tensors(args: list[Any], tensors: Iterator[Any]) -> list[Any]:
+    return [
+        _with_tensors(arg, tensors)
+        if isinstance(arg, list)
+        else next(tensors)
+        if arg is _TENSOR or isinstance(arg, Value)
+        else arg
+        for arg in args
+    ]
 
 
 class _Recipe(NamedTuple):

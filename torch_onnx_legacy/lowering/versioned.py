@@ -9,6 +9,7 @@ from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.inference import END, reshaped
 from torch_onnx_legacy.lowering.scalars import ScalarBuilder
+from torch_onnx_legacy.lowering.shortcuts import merged_reshape
 from torch_onnx_legacy.lowering.values import Origin, Value, known_ints, origin_of
 from torch_onnx_legacy.tensors.dtypes import limits
 
@@ -88,6 +89,8 @@ class VersionedBuilder(ScalarBuilder):
             return x
         if 0 in target:
             return self.full(target, 0, x.dtype)
+        if not signed and (merged := merged_reshape(self, "Reshape", x, target, shape)) is not None:
+            return merged
         if dims.is_static(target):
             return self.assume_shape(self.op("Reshape", x, list(target)), target)
         if self.opset < 14 and not signed and -1 not in shape and _has_several_counts(x.shape, target):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.passes.nesting import walk
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS, recipe
+from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 _MOST_STEPS = 128  # Evaluation recurses, and evaluates an operand once for each use.
@@ -37,7 +37,8 @@ def _is_foldable(node: ir.Node, operands: list[Weight | None]) -> bool:
     if any("type" not in output.meta or output.is_graph_output() for output in node.outputs):
         return False
     grown = sum(torch.Size(output.meta["type"][1]).numel() for output in node.outputs)
-    return grown <= sum(operand.numel for operand in operands if operand is not None)
+    small = SMALL_BYTES // node.outputs[0].meta["type"][0].itemsize
+    return grown <= max(small, sum(operand.numel for operand in operands if operand is not None))
 
 
 def _recipe(node: ir.Node, index: int, operands: list[Any]) -> Weight:
@@ -54,7 +55,8 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
         value for value in members if value.is_graph_output() or any(_needs(use.node, recipes) for use in value.uses())
     ]
     weights = [recipes.get(value) or weight_of(value) for value in stored]
-    if sum(w.byte_count for w in weights if w) > sum(w.byte_count for w in originals):
+    room = sum(w.byte_count for w in originals) + (SMALL_BYTES if len(stored) <= len(originals) else 0)
+    if sum(w.byte_count for w in weights if w) > room:
         return
     for value in stored:
         if value in recipes:

@@ -43,9 +43,12 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
 
     counted = 0
     for node in walk(graph):
-        while counted < node.meta.get("taken_names", 0):
-            name(*taken[counted])
-            counted += 1
+        for earlier in (*node.meta.get("passed_over", ()), node):
+            while counted < earlier.meta.get("taken_names", 0):
+                name(*taken[counted])
+                counted += 1
+            if earlier is not node:
+                name(earlier.meta["scope"], earlier.op_type)
         node.name = name(node.meta["scope"], node.op_type)
         for index, output in enumerate(node.outputs):
             if not output.is_graph_output() or node.graph is not graph:
@@ -54,6 +57,16 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
             inner.name = f"{node.name}/{inner.name}"
             for index, value in enumerate(inner.inputs):
                 value.name = values.unique(f"{node.name}_input_{index}")
+
+
+def note_passed_over(built: Sequence[ir.Node]) -> None:
+    """Of the nodes as they were built, hand those that a shortcut has made needless to the next one that is left."""
+    pending: list[ir.Node] = []
+    for node in built:
+        if node.graph is None:
+            pending += [node] if "keeps_name" in node.meta else []
+        elif pending:
+            node.meta["passed_over"], pending = pending, []
 
 
 def _path(scope: Scope | None) -> str:

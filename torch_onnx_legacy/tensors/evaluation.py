@@ -14,6 +14,9 @@ import torch
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.weights import Weight
 
+SMALL_BYTES = 1 << 14
+"""Up to this size a fixed result is stored as it is, even if that repeats elements which a node could expand."""
+
 _Ints = torch.Tensor | Sequence[int] | None
 
 
@@ -102,6 +105,18 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "ReduceMin": functools.partial(_reduce, torch.amin),
     "ReduceL2": functools.partial(_reduce, torch.linalg.vector_norm),
 }
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """The smallest tensor that expands to this one."""
+    for axis in range(tensor.dim()):
+        first = tensor.narrow(axis, 0, 1)
+        if tensor.stride(axis) == 0 or (
+            torch.equal(first.expand_as(tensor), tensor)
+            and (not tensor.is_floating_point() or torch.equal(first.signbit().expand_as(tensor), tensor.signbit()))
+        ):
+            tensor = first
+    return tensor
 
 
 def recipe(
