@@ -55,7 +55,10 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
         value for value in members if value.is_graph_output() or any(_needs(use.node, recipes) for use in value.uses())
     ]
     weights = [recipes.get(value) or weight_of(value) for value in stored]
-    room = sum(w.byte_count for w in originals) + (SMALL_BYTES if len(stored) <= len(originals) else 0)
+    # A small broadcast is worth a node less. A second copy is not, and nor is a wider dtype.
+    dtypes = {w.torch_dtype for w in originals}
+    is_broadcast = len(stored) <= len(originals) and all(w.torch_dtype in dtypes for w in weights if w)
+    room = sum(w.byte_count for w in originals) + SMALL_BYTES * is_broadcast
     if sum(w.byte_count for w in weights if w) > room:
         return
     for value in stored:
