@@ -86,6 +86,10 @@ def probe(target: str) -> str:
     schemas = list(_schemas(load_profile(target).max_opset))
     cases = [(s, trial, job) for s in schemas for trial in _trials(s) if (job := _job(s, trial))]
     results = run_all(python, [job for _, _, job in cases])
+    if target.startswith("opencv"):  # A file can fail for what an earlier one has done to the process.
+        failed = [index for index, result in enumerate(results) if isinstance(result, str)][::-1]
+        for index, result in zip(failed, run_all(python, [cases[index][2] for index in failed])):
+            results[index] = result
     working, table = set(), {}
     for schema, group in itertools.groupby(zip(cases, results), key=lambda pair: pair[0][0]):
         ran = [trial for (_, trial, _), result in group if _is_right(schema, trial, result)]

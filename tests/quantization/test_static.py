@@ -60,7 +60,9 @@ def test_layers_keep_8_bit_weights(name, qconfig, form, opset):
         *((build, (3, 8)) for build in (nn.Hardswish, nn.ELU, nn.LeakyReLU, nn.PReLU, nn.Dropout, nn.ReLU6)),
     ],
 )
-def test_other_modules(build, shape, form, opset):
+def test_other_modules(build, shape, form, opset, monkeypatch):
+    if torch.backends.quantized.engine == "x86":  # With VNNI it takes oneDNN's transposed convolution, which is wrong.
+        monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")
     examples = batches(shape)
     assert_within_steps(statically(build(), examples), *examples, opset=opset, quantization=form)
 

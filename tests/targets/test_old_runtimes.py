@@ -20,7 +20,8 @@ ROWS = [torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(1)), torch.
 BIAS, GAIN = torch.linspace(-1, 1, 6), torch.linspace(1, 2, 6)
 HARD_CASES = {
     "edge values": (
-        lambda x: (x.floor(), x.sqrt(), x.erf(), F.gelu(x[2:]), x.maximum(x.flip(0)), x.clamp(min=0)),
+        # PyTorch's GELU of infinity is infinity or NaN, by the processor.
+        lambda x: (x.floor(), x.sqrt(), x.erf(), F.gelu(x[2:8]), x.maximum(x.flip(0)), x.clamp(min=0)),
         EDGES,
     ),
     "casts": (lambda x: (x * 9).long().float() + (x > 0).float() + x.relu().bool().float(), *ROWS),
