@@ -63,6 +63,14 @@ def unknown_write(g: GraphContext, name: str, args: list[Any]) -> Value:
     refuse("It writes to its arguments and has no form that returns new tensors instead. Call one that does.")
 
 
+@symbolic("alias::ambiguous")
+def ambiguous(g: GraphContext, x: Any) -> Value:
+    refuse(
+        "It writes in place to a tensor that, for some inputs, is also one that is read later under another name or "
+        "from a list. Compute a new tensor here, as with `x = x + 1`, or write to a clone()."
+    )
+
+
 def fit(g: GraphContext, value: Value, shape: dims.Shape) -> Value:
     """The right side of an assignment, which may have spare leading axes of one, broadcast to `shape`."""
     return g.expand(g.squeeze(value, range(value.rank - len(shape))), shape)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torch_onnx_legacy
+from torch_onnx_legacy.runtime import from_arrays
 from torch_onnx_legacy.structure import flatten
 
 LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
@@ -49,10 +50,10 @@ def export(model, args, *others, opset=11, **options):
 
 
 def run(proto, args, level=LEVELS[0]):
-    """The file's outputs as tensors. `proto` may also be a session."""
+    """The file's outputs as tensors, and sequences as lists of them. `proto` may also be a session."""
     runner = proto if hasattr(proto, "run") else session(proto.SerializeToString(), level)
     given = {f"x{index}": _array(leaf) for index, leaf in enumerate(flatten(as_args(args))[0])}
-    return [torch.from_numpy(x) for x in runner.run(None, {x.name: given[x.name] for x in runner.get_inputs()})]
+    return [from_arrays(x) for x in runner.run(None, {x.name: given[x.name] for x in runner.get_inputs()})]
 
 
 def _plain(tensor):
@@ -88,12 +89,16 @@ def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, *
     for level in LEVELS:
         runner = session(proto.SerializeToString(), level)
         for example, wanted in zip((args, *others), expected):
-            results = run(runner, example)
+            results = [
+                (leaf, output.type.sequence_type.elem_type if isinstance(result, list) else output.type)
+                for result, output in zip(run(runner, example), proto.graph.output)
+                for leaf in flatten(result)[0]
+            ]
             assert len(results) == len(wanted)
-            for result, want, declared in zip(results, wanted, proto.graph.output):
+            for (result, declared), want in zip(results, wanted):
                 tolerance = {"rtol": rtol, "atol": atol} if want.is_floating_point() else {"rtol": 0, "atol": 0}
                 torch.testing.assert_close(result, want, equal_nan=True, check_stride=False, **tolerance)
-                sizes = declared.type.tensor_type.shape.dim
+                sizes = declared.tensor_type.shape.dim
                 assert [
                     size.dim_value if size.HasField("dim_value") else n
                     for size, n in zip(sizes, want.shape, strict=True)

@@ -23,6 +23,7 @@ from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
     from torch_onnx_legacy import symbolic_helper
+    from torch_onnx_legacy.capture.script.archives import save_archive
     from torch_onnx_legacy.compat.patch import patch_torch
     from torch_onnx_legacy.compat.registrations import (
         is_in_onnx_export,
@@ -62,6 +63,7 @@ __all__ = [
     "is_in_onnx_export",
     "patch_torch",
     "register_custom_op_symbolic",
+    "save_archive",
     "save_model_with_external_data",
     "symbolic",
     "symbolic_helper",
@@ -77,6 +79,7 @@ _HOMES = {
     "is_in_onnx_export": "compat.registrations",
     "register_custom_op_symbolic": "compat.registrations",
     "unregister_custom_op_symbolic": "compat.registrations",
+    "save_archive": "capture.script.archives",
     "symbolic": "lowering.registry",
     "TrainingMode": "options",
     "OperatorExportTypes": "options",

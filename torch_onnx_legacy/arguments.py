@@ -25,8 +25,12 @@ class Signature:
     @classmethod
     def of(cls, model: Any) -> "Signature":
         model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+        function = model.forward if isinstance(model, torch.nn.Module) else model
+        if isinstance(function, (torch._C.ScriptFunction, torch._C.ScriptMethod)):
+            names = tuple(a.name for a in function.schema.arguments[isinstance(function, torch._C.ScriptMethod) :])
+            return cls(names, all_names=names)
         try:
-            parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters
+            parameters = inspect.signature(function).parameters
         except (TypeError, ValueError):
             return cls(rest="input")
         kinds = {name: parameter.kind for name, parameter in parameters.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from torch_onnx_legacy.interface import Axes
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.lowering import dims, tensor_lists
 from torch_onnx_legacy.lowering.builder import Builder
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.lower import Lowered
@@ -101,7 +101,9 @@ class _Labels:
 
     def describe(self, handle: ir.Value, value: Value, name: str, axes: Mapping[int, str]) -> None:
         handle.name, handle.type = name, ir.TensorType(TO_ONNX[value.dtype])
-        if not value.has_rank:
+        if isinstance(value, tensor_lists.SequenceValue):
+            tensor_lists.describe(handle, value.dtype, value.shape, is_sequence=True)
+        if not value.has_rank or isinstance(value, tensor_lists.SequenceValue):
             return
         sizes = [axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)]
         handle.shape = ir.Shape(sizes)

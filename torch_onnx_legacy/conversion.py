@@ -1,6 +1,7 @@
 """Takes a model through every stage: capture, lowering and assembly."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.runtime import Calling
 from torch_onnx_legacy.source.concatenations import merge_concatenations
+from torch_onnx_legacy.source.foresight import Foresight
 from torch_onnx_legacy.source.graph import Var
 from torch_onnx_legacy.source.location import format_stack
 from torch_onnx_legacy.tensors.weights import Weight
@@ -45,10 +47,17 @@ def require_model(model: Any) -> None:
         raise InvalidArgumentError(f"model must be a module or a function, not {what}.")
 
 
+def _inference(*args: Any) -> Foresight:
+    from torch_onnx_legacy.lowering.foresight import Inference
+
+    return Inference(*args)
+
+
 def _captured(model: Any, example: Arguments, interface: Interface, options: Options, stand_ins: StandIns) -> Trace:
     example = dataclasses.replace(example, leaves=stand_ins.leaves)
     if options.capture == "trace":
-        return capture(model, example.leaves, example.structure, options, stand_ins.tensors)
+        foresee = functools.partial(_inference, options, interface.input_axes)
+        return capture(model, example.leaves, example.structure, options, foresee, stand_ins.tensors)
     if (program := program_of(model)) is not None:
         from torch_onnx_legacy.capture.export_given import capture_program
 

@@ -17,6 +17,10 @@ def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         from torch_onnx_legacy.capture.export_archive import load_archive
 
         model = load_archive(model)
+    elif isinstance(model, (str, os.PathLike)):
+        from torch_onnx_legacy.capture.script import archives
+
+        model = archives.load_archive(model)
     if isinstance(model, torch.export.ExportedProgram):
         from torch_onnx_legacy.capture.export_given import as_module
 
@@ -34,7 +38,9 @@ def checked_capture(capture: Any, model: Any) -> str:
         raise InvalidArgumentError(f"capture must be 'trace' or 'export', not {capture!r}.")
     if program_of(model) is not None:
         return "export"
-    if capture == "export" and isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+    if capture == "export" and isinstance(
+        model, (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
+    ):
         raise InvalidArgumentError("torch.export cannot take TorchScript. Leave capture out for this model.")
     return capture or ("export" if _needs_export(model) else "trace")
 

@@ -111,9 +111,12 @@ class Session:
         files.save(model, path := Path(self._folder.name, "model.onnx"), external_data=True)
         return str(path)
 
-    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
+        """Each output as a tensor, and a sequence as a list of them."""
         try:
             values = {name: self._to_runtime(tensor) for name, tensor in feeds.items()}
+            if any(output.type.startswith("seq") for output in self._session.get_outputs()):
+                return [from_arrays(result) for result in self._session.run(None, values)]
             return [_to_torch(value) for value in self._session.run_with_ort_values(None, values)]
         except Exception as error:
             raise RunError(f"ONNX Runtime could not run the model: {error}") from error
@@ -151,6 +154,10 @@ def _same(value: Any, fixed: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return False
     return value == fixed if isinstance(fixed, (bool, int, float, str, type(None))) else type(value) is type(fixed)
+
+
+def from_arrays(result: Any) -> Any:
+    return [from_arrays(item) for item in result] if isinstance(result, list) else torch.from_numpy(result.copy())
 
 
 def _to_torch(value: Any) -> torch.Tensor:

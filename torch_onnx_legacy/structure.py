@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,27 @@ _Children = list[tuple[Any, Any]]
 _Build = Callable[[list[Any]], Any]
 _LEAVES = (torch.Tensor, bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _OPAQUE = (str, bytes, type, enum.Enum, torch.nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+class WholeList(list[Any]):
+    """A script's list whose length can vary. As long as Python code leaves it as it is, it is one leaf."""
+
+    def __init__(self, items: Sequence[Any], content: Any, on_read: Callable[[types.FrameType], None]) -> None:
+        super().__init__(items)
+        self.content = content
+        self._items, self._on_read = items, on_read
+
+    @property
+    def is_intact(self) -> bool:
+        return list(map(id, super().__iter__())) == list(map(id, self._items))
+
+    def __len__(self) -> int:
+        self._on_read(sys._getframe(1))
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._on_read(sys._getframe(1))
+        return super().__iter__()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +84,11 @@ def _flatten(nest: Any, leaves: list[Any], parents: frozenset[int]) -> Structure
     if isinstance(nest, _LEAVES) and not isinstance(nest, enum.Enum):
         leaves.append(nest)
         return Structure(is_leaf=True)
+    if type(nest) is WholeList:
+        if nest.is_intact:
+            leaves.append(nest)
+            return Structure(is_leaf=True)
+        nest = list(nest)
     opened = None if id(nest) in parents else _open(nest)
     if opened is None:
         return Structure(constant=nest)

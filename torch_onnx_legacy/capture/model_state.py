@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from torch_onnx_legacy.capture import quantized
+from torch_onnx_legacy.capture.script_state import ScriptState, is_scripted, owner_of
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.source.graph import Stored
@@ -24,6 +25,7 @@ class ModelState:
     def __init__(self, training: TrainingMode) -> None:
         self.paths: dict[int, str] = {}
         """The dotted name of each module, by its id."""
+        self.scripts = ScriptState()
         self._training = training
         self._seen: dict[int, Any] = {}
         self._contents: list[tuple[Any, Any]] = []
@@ -31,7 +33,7 @@ class ModelState:
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
-        owner = getattr(model, "__self__", model)
+        owner = owner_of(model)
         if isinstance(owner, nn.Module):
             return self.adopt(owner, "")
         found = []
@@ -58,10 +60,13 @@ class ModelState:
         found = self._new_registered_tensors(modules)
         for path, module in modules:
             self._remember(vars(module), path, found)
-            _uncompile(module)
-            quantized.prepare(module, path)
+            if not is_scripted(module):
+                _uncompile(module)
+                quantized.prepare(module, path)
+        for name, value in self.scripts.adopt([(path, module) for path, module in modules if is_scripted(module)]):
+            self._remember(value, name, found)
         wanted = self._training is TrainingMode.TRAINING
-        if self._training is not TrainingMode.PRESERVE and any(module.training != wanted for _, module in modules):
+        if self._training is not TrainingMode.PRESERVE and any(_has_other_mode(m, wanted) for _, m in modules):
             with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.
                 root.train(wanted)
         found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
@@ -76,6 +81,7 @@ class ModelState:
         ]
 
     def restore(self) -> None:
+        self.scripts.restore()
         for container, contents in self._contents:
             if isinstance(container, dict):
                 if not _same(container, contents) or not _same(container.values(), contents.values()):
@@ -133,6 +139,10 @@ def _is_plain_object(value: Any) -> bool:
     return isinstance(value, types.SimpleNamespace) or package not in sys.stdlib_module_names
 
 
+def _has_other_mode(module: nn.Module, training: bool) -> bool:
+    return getattr(module, "training", training) != training  # A frozen module has none.
+
+
 def _is_weight(module: nn.Module, name: str) -> bool:
     """A fake quantizer's scale and switches belong to the graph's form."""
     return name not in module._non_persistent_buffers_set and not quantized.is_fake_quantizer(module)
@@ -155,8 +165,6 @@ def _uncompile(module: nn.Module) -> None:
 
 def _require_traceable(module: nn.Module, path: str) -> None:
     where = f"The module {path!r}" if path else "The model"
-    if isinstance(module, torch.jit.ScriptModule):
-        raise CaptureError(f"{where} is TorchScript, which cannot be exported. Pass the module that it was made from.")
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{where} has not initialized its {name!r} yet. Call the model once before the export.")

@@ -14,6 +14,7 @@ from torch_onnx_legacy.capture.trace import Trace, trace, with_least_arithmetic
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
+from torch_onnx_legacy.source.foresight import Foresee
 from torch_onnx_legacy.source.graph import Var, all_nodes, reads, variables
 from torch_onnx_legacy.source.mutation import resolve_mutation
 from torch_onnx_legacy.structure import Structure
@@ -25,13 +26,18 @@ _STRUCTURAL = frozenset(
 
 
 def capture(
-    model: Any, leaves: Sequence[Any], structure: Structure, options: Options, stand_ins: Sequence[torch.Tensor]
+    model: Any,
+    leaves: Sequence[Any],
+    structure: Structure,
+    options: Options,
+    foresee: Foresee,
+    stand_ins: Sequence[torch.Tensor],
 ) -> Trace:
     """The model's pure source graph. `stand_ins` are those of its tensors whose values mean nothing."""
     candidates = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
 
     def run(numbers: frozenset[int]) -> Trace:
-        traced = functools.partial(trace, model, leaves, structure, numbers, options)
+        traced = functools.partial(trace, model, leaves, structure, numbers, options, foresee)
         result = traced(None) if candidates and not stand_ins else with_least_arithmetic(traced, stand_ins)
         resolve_mutation(result.graph)
         remove_dead_code(result.graph)

@@ -27,7 +27,7 @@ class PackedParameters:
         self._objects: dict[str, tuple[str, Any]] = {}
         for path, module in modules:
             for attribute, value in vars(module).items():
-                if isinstance(value, torch.ScriptObject):
+                if isinstance(value, torch.ScriptObject) and not isinstance(value, torch._C.ScriptModule):
                     self._objects[f"packed{len(self._objects)}"] = _prefix(path, attribute), value
 
     def holder(self) -> Any:
@@ -44,6 +44,11 @@ class PackedParameters:
     def read(self, scope: str) -> Any:
         """The argument for the tracer's attribute `scope`; a recurrent cell gives a list of two. None if unknown."""
         return _unpack(*self._objects[scope.rpartition(".")[2]])
+
+
+def unpack(dotted: str, packed: Any) -> Any:
+    """The argument for the packed object that a scripted module has under this dotted name."""
+    return _unpack(_prefix(*dotted.rpartition(".")[::2]), packed)
 
 
 def _prefix(path: str, attribute: str) -> str:

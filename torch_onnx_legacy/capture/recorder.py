@@ -1,6 +1,7 @@
 """One running trace, as the patched parts of torch see it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -14,7 +15,8 @@ from torch_onnx_legacy.capture.jit_reader import JitReader
 from torch_onnx_legacy.capture.journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.model_state import ModelState
 from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import Frozen, Node, Operator, Scope, Stored, Var, hint_of
+from torch_onnx_legacy.source.foresight import Foresight
+from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of
 from torch_onnx_legacy.source.location import format_stack
 
 _local = threading.local()
@@ -45,11 +47,20 @@ def _set_tracer(tracer: Any) -> None:
 
 
 class Recorder:
-    def __init__(self, state: ModelState, journal: WriteJournal, read_attribute: Callable[[str], Any]) -> None:
+    def __init__(
+        self,
+        state: ModelState,
+        journal: WriteJournal,
+        read_attribute: Callable[[str], Any],
+        foresee: Callable[[Graph], Foresight],
+    ) -> None:
         self.tracer: Any = torch._C._get_tracing_state()
         self.reader = JitReader(self.tracer.graph(), read_attribute)
         self.state = state
         self.journal = journal
+        self.script_memo: dict[Any, Any] = {}
+        """What calls of TorchScript keep for later ones."""
+        self._foresee = foresee
         self._parsed: set[Node] = set()
         journal.on_read = self._note_parsed
         _local.recorder = self
@@ -63,6 +74,20 @@ class Recorder:
             yield
         finally:
             _set_tracer(self.tracer)
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within `paused`, record again."""
+        _set_tracer(self.tracer)
+        try:
+            yield
+        finally:
+            _set_tracer(None)
+            self.reader.catch_up()
+
+    @functools.cached_property
+    def foresight(self) -> Foresight:
+        return self._foresee(self.reader.graph)
 
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""

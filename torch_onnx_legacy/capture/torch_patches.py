@@ -47,7 +47,7 @@ def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwarg
     paths = recorder.state.paths
     if id(module) not in paths:
         recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
-    shadow_builtins(undo, type(module).forward)
+    shadow_builtins(undo, getattr(type(module), "forward", None))
     outer = recorder.reader.scope
     recorder.switch_scope(Scope(paths[id(module)], outer))
     try:

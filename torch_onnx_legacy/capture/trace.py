@@ -15,7 +15,7 @@ from torch_onnx_legacy.capture.number_methods import add_number_methods, shadow_
 from torch_onnx_legacy.capture.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recorder import Recorder, in_tracing_thread, number_tensor
-from torch_onnx_legacy.capture.scripted_functions import unscript_functions
+from torch_onnx_legacy.capture.scripted_functions import interpret_scripts
 from torch_onnx_legacy.capture.skipping import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.threads import run_in_fresh_thread
@@ -23,9 +23,10 @@ from torch_onnx_legacy.capture.torch_patches import patch_torch
 from torch_onnx_legacy.capture.value_reads import record_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.source.foresight import Foresee
 from torch_onnx_legacy.source.graph import Graph, Var, hint_of
 from torch_onnx_legacy.source.location import failing_line
-from torch_onnx_legacy.structure import Structure, flatten
+from torch_onnx_legacy.structure import Structure, WholeList, flatten
 from torch_onnx_legacy.tensors.absence import on_meta
 
 ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
@@ -50,6 +51,7 @@ def trace(
     structure: Structure,
     traced_numbers: Collection[int],
     options: Options,
+    foresee: Foresee,
     blanks: Blanks | None,
 ) -> Trace:
     """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
@@ -64,8 +66,8 @@ def trace(
     traces: list[Trace] = []
 
     def forward() -> None:
-        recorder = Recorder(state, journal, packed.read)
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
+        recorder = Recorder(state, journal, packed.read, lambda graph: foresee(graph, positions))
         inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
         with journal:
             recorder.adopt(lambda: state.adopt_model(model))
@@ -75,6 +77,9 @@ def trace(
             results, result_structure = flatten(result)
         graph = recorder.reader.graph
         graph.outputs = [recorder.arg(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in results]
+        for index, leaf in enumerate(results):
+            if isinstance(leaf, WholeList):
+                graph.outputs[index], results[index] = leaf.content.var, leaf.content.sample
         recorder.finish()
         traces.append(Trace(graph, positions, results, result_structure))
         raise _Finished
@@ -102,7 +107,7 @@ def trace(
         add_number_methods(undo)
         shadow_builtins(undo, model)
         patch_operator_calls(undo)
-        unscript_functions(undo)
+        interpret_scripts(undo)
         try:
             run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
         except ExportError:

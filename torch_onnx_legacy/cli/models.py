@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,16 +15,19 @@ from typing import Any
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 
-_FORM = "Write package.module:name or file.py:name."
+_FORM = "Write package.module:name or file.py:name, or the path of an archive."
+_ARCHIVES = (".pt", ".pth", ".ts", ".jit", ".torchscript")
 
 
 def split_reference(reference: str) -> tuple[str, str]:
     source, _, name = reference.rpartition(":")
-    if reference.endswith(".pt2"):
+    if reference.endswith((".pt2", *_ARCHIVES)) or (
+        not source and os.path.isfile(reference) and zipfile.is_zipfile(reference)
+    ):
         if not os.path.isfile(reference):
             raise InvalidArgumentError(f"There is no file {reference!r}.")
         return reference, ""
-    if reference.endswith((".pt", ".pth", ".ckpt", ".safetensors")):
+    if reference.endswith((".ckpt", ".safetensors")):
         raise InvalidArgumentError(f"{reference!r} is not a model's code. {_FORM} A checkpoint goes in --weights.")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise InvalidArgumentError(f"{reference!r} names no model. {_FORM}")

@@ -68,6 +68,12 @@ class Builder:
         """False inside a form that is built round a gap or a fault, whose every node is meant."""
         return not self.rewriting and not self._detours
 
+    def require_operator(self, op_type: str, cause: str) -> None:
+        """Refuse if an operator that has no other form is ruled out."""
+        if not self.has(op_type):
+            why = "is in avoid_ops" if op_type in self.options.avoid_ops else "the target lacks"
+            refuse(f"{cause}, so it needs {op_type}, which {why}.")
+
     def folds(self, values: Sequence[Value | None]) -> bool:
         """Whether what is computed from these values becomes a weight."""
         is_wanted = self.options.do_constant_folding and not self.options.weights_are_inputs

@@ -12,9 +12,9 @@ from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Symbol
 from torch_onnx_legacy.lowering.forms import Form, Parts, Port
 from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.tensor_lists import SequenceValue, describe, renamed
 from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 Build = Callable[..., list[Any]]
 
@@ -132,7 +132,7 @@ def _ports(described: Sequence[Form | None]) -> list[Port]:
 
 
 def _value(g: GraphContext, port: Port, handle: ir.Value, origin: Origin) -> Value:
-    value = Value(g, port.dtype, None, origin)
+    value = (SequenceValue if port.is_sequence else Value)(g, port.dtype, None, origin)
     value.handle = handle
     return value
 
@@ -152,12 +152,11 @@ def _finish(
         for tensor in tensors:
             # Each output must come from a node of this subgraph, and have a name of its own.
             if tensor.handle is None or tensor.handle.producer() not in own or tensor.handle in outputs:
-                tensor = g.unfolded("Identity", tensor)
+                tensor = renamed(g, tensor)
             outputs.append(g.handle(tensor))
     inputs = [g.handle(value) for value in built.inputs]
     for handle, port in zip([*inputs, *outputs], _ports([*given, *wanted])):
-        handle.type = ir.TensorType(TO_ONNX[port.dtype])
-        handle.shape = ir.Shape([size if isinstance(size, int) else None for size in port.shape])
+        describe(handle, *port)
     return ir.Graph(inputs, outputs, nodes=live_nodes(built.nodes, outputs), name=name)
 
 
@@ -169,9 +168,8 @@ def _emit(
     results: Sequence[Form | None],
     origin: Origin,
 ) -> list[Any]:
-    if (ports := _ports(results)) and not g.has(op_type):
-        why = "is in avoid_ops" if op_type in g.options.avoid_ops else "the target lacks"
-        refuse(f"It depends on the inputs, and so needs {op_type}, which {why}.")
+    if ports := _ports(results):
+        g.require_operator(op_type, "What it runs depends on the inputs")
     for port in ports:
         g.check_dtype(port.dtype)
     handles = [None if value is None else g.handle(value) for value in inputs]

@@ -13,6 +13,7 @@ from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.findings import describe_axis
 from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.tensor_lists import TensorList
 from torch_onnx_legacy.lowering.values import Number, Origin, Value
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
 from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
@@ -79,6 +80,8 @@ def load(g: GraphContext, stored: Stored) -> Any:
 
 
 def leave(g: GraphContext, result: Any) -> Edge:
+    if isinstance(result, TensorList):
+        return Edge(g.call("sequence::output", result))
     if isinstance(result, Complex):
         return Edge(g.stack(result.parts, -1), is_complex=True)
     if isinstance(result, Quantized):

@@ -12,6 +12,7 @@ from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Partial
 from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.tensor_lists import Flat, TensorList, empty_sequence
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, python_type
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 
@@ -23,17 +24,21 @@ class Port(NamedTuple):
 
     dtype: torch.dtype
     shape: Partial
+    is_sequence: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
     kind: type
-    """`Value`, a compound tensor's class, or a Python number's."""
+    """`Value`, or the class of a compound tensor, of a list or of a Python number."""
     ports: tuple[Port, ...]
     axis: int | None = None
     """A quantized tensor's."""
     is_natural: bool = False
     """Whether it is an int that is never negative."""
+    rank: int = 0
+    sizes: Partial | None = None
+    """These two are a list's."""
 
     def __str__(self) -> str:
         if self.kind in _NUMBER_DTYPES:
@@ -57,6 +62,12 @@ def take_apart(g: GraphContext, value: Any, newest: Symbol) -> Parts:
         dtype = _NUMBER_DTYPES[kind := python_type(value)]
         is_natural = kind is int and dims.at_least(value, 0)  # type: ignore[arg-type]
         return Parts(Form(kind, (Port(dtype, ()),), is_natural=is_natural), [g.tensor(value, dtype)])
+    if isinstance(value, TensorList):
+        dtype, rank = value.dtype, value.rank
+        flat = Port(dtype, (None,)), Port(torch.int64, (None, rank + 1))
+        own = flat if isinstance(value, Flat) else (Port(dtype, (None,) * rank, is_sequence=True),)
+        sizes = None if value.sizes is None else outer_sizes(value.sizes, newest)
+        return Parts(Form(type(value), own, rank=rank, sizes=sizes), value.parts)
     tensors = value.parts if isinstance(value, Compound) else (value,)
     ports = tuple(Port(x.dtype, outer_sizes(x.shape, newest)) for x in tensors)
     return Parts(Form(type(value), ports, getattr(value, "axis", None)), tensors)
@@ -89,7 +100,8 @@ def join(a: Form | None, b: Form | None, what: str) -> Form | None:
     if signatures[0] != signatures[1]:
         refuse(f"{what.format(a, b)}, and an ONNX value has one dtype and one rank. Make them agree.")
     ports = tuple(p._replace(shape=common_sizes(p.shape, q.shape)) for p, q in zip(a.ports, b.ports))
-    return dataclasses.replace(a, ports=ports, is_natural=a.is_natural and b.is_natural)
+    sizes = b.sizes if a.sizes is None else a.sizes if b.sizes is None else common_sizes(a.sizes, b.sizes)
+    return dataclasses.replace(a, ports=ports, is_natural=a.is_natural and b.is_natural, sizes=sizes)
 
 
 def common_sizes(a: Partial, b: Partial) -> Partial:
@@ -104,6 +116,8 @@ def fitted(g: GraphContext, parts: Parts, form: Form) -> list[Value]:
 
 
 def _placeholder(g: GraphContext, port: Port) -> Value:
+    if port.is_sequence:
+        return empty_sequence(g, port.dtype, len(port.shape))
     sizes = [size if isinstance(size, int) else 0 for size in port.shape]
     return g.constant(torch.zeros((), dtype=port.dtype).expand(sizes))
 
@@ -114,6 +128,9 @@ def put_together(g: GraphContext, form: Form | None, tensors: Iterator[Value]) -
         return None
     parts = [next(tensors) for _ in form.ports]
     for part, port in zip(parts, form.ports):
+        if port.is_sequence:
+            part._shape = (1,) * form.rank
+            continue
         # Only new symbols are read from it: a placeholder does not have the sizes that its port claims.
         new = g.assume_shape(part, [None if isinstance(size, Dim) else size for size in port.shape]).shape
         part._shape = tuple(own if size is None else size for size, own in zip(port.shape, new))
@@ -122,6 +139,8 @@ def put_together(g: GraphContext, form: Form | None, tensors: Iterator[Value]) -
         if form.is_natural:
             dims.assume_at_least(number, 0)  # type: ignore[arg-type]
         return number
+    if issubclass(form.kind, TensorList):
+        return form.kind(tuple(parts), form.rank, form.sizes)
     if form.kind is Complex:
         parts[1]._shape = parts[0].shape
         return Complex(*parts)

@@ -5,15 +5,20 @@ from typing import Any
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.findings import Findings, describe_axes
+from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.source.graph import Frozen, Node
 
 _BROADCASTING = frozenset(("Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Max", "Min", "Less", "Greater", "Equal"))
 
 
-def note_read(findings: Findings, node: Node, kind: Frozen, arg: Any) -> None:
+def note_read(findings: Findings, node: Node, kind: Frozen, arg: Any, is_in_block: bool) -> None:
+    """In a block a size counts as data, since it may change from trip to trip even for the example."""
     origin = origin_of(arg)
-    if origin is Origin.DATA:
+    if kind is Frozen.STRUCTURE and origin is not Origin.CONSTANT:
+        axes = _axes(arg) if origin is Origin.SIZE else ()
+        refuse(node.args[1] + (f" It would be fixed if {describe_axes(axes)} were static." if axes else ""))
+    if origin is Origin.DATA or (origin is Origin.SIZE and is_in_block):
         findings.frozen_data.setdefault(findings.line(node), f"{kind.value} the values of an input")
     elif origin is Origin.SIZE:
         findings.frozen_sizes.setdefault(findings.line(node), f"{kind.value} {describe_axes(_axes(arg))}")

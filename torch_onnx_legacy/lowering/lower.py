@@ -29,6 +29,7 @@ from torch_onnx_legacy.source.graph import (
     FROZEN_KINDS,
     IF,
     Block,
+    Frozen,
     FunctionCall,
     Graph,
     Node,
@@ -174,7 +175,8 @@ class _Lowering:
         try:
             args = substitute(node.args, self._value)
             if (kind := FROZEN_KINDS.get(node.operator)) is not None:
-                frozen.note_read(self.findings, node, kind, args[0])
+                is_essential = kind is Frozen.STRUCTURE or is_essential
+                frozen.note_read(self.findings, node, kind, args[0], self._depth > 0)
                 results: Sequence[Any] = args[1:]
             elif node.blocks:
                 try:
@@ -195,7 +197,7 @@ class _Lowering:
         except Warning:
             raise  # The user has asked for warnings as errors.
         except Exception as error:
-            if is_essential and (not is_doubtful or (isinstance(error, Refusal) and not node.blocks)):
+            if is_essential and (not is_doubtful or (isinstance(error, Refusal) and _stands_alone(node))):
                 self._report(node, args, error)
             results, is_doubtful = [self._stand_in(output, origin_of(args)) for output in node.outputs], True
         if is_doubtful:
@@ -210,6 +212,8 @@ class _Lowering:
         if node.operator is IF:
             return control_flow.conditional(self.g, args[0], blocks[0], blocks[1], origin)
         start = self.findings.snapshot()
+        self._stand_ins.difference_update(carried := node.blocks[0].inputs[1:])
+        self._stand_ins.update(var for var, first in zip(carried, node.args[2:]) if first in self._stand_ins)
 
         def body(*inputs: Any) -> list[Any]:
             self.findings.rewind(start)  # An earlier attempt assumed sizes that turned out to change.
@@ -276,11 +280,13 @@ class _Lowering:
         name = node.operator.name
         if name == "alias::unknown_write":
             name = node.args[0]
+        elif name == Frozen.STRUCTURE.operator.name:
+            name = node.args[2]
         if (found := self.findings.unsupported.get((name, reason))) is not None:
             found.uses += 1
         else:
             if since not in self._opsets:
-                since = None if node.blocks else self._first_working_opset(node, args)
+                since = None if node.blocks or node.operator in FROZEN_KINDS else self._first_working_opset(node, args)
             self.findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
 
     def _first_working_opset(self, node: Node, args: list[Any]) -> int | None:
@@ -292,3 +298,8 @@ class _Lowering:
                     continue
             return opset
         return None
+
+
+def _stands_alone(node: Node) -> bool:
+    """Whether its refusal holds whatever its arguments are, of which some only stand in for refused results."""
+    return not node.blocks and not node.operator.name.startswith(("sequence::", "frozen::"))

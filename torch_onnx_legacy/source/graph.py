@@ -155,6 +155,8 @@ class Frozen(enum.Enum):
     BRANCH = "branches on"
     NUMBER = "makes a Python value of"
     LAYOUT = "writes in place, and whether the write reaches the original tensor depends on"
+    STRUCTURE = "needs at export"
+    """A script has no form in the graph unless the value is fixed. The reason and the operator follow it."""
 
     @property
     def operator(self) -> Operator:

@@ -7,17 +7,13 @@ carried up to the root at once; any other view in the tree is computed again fro
 import dataclasses
 from typing import Any
 
-from torch_onnx_legacy.source import views
-from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Var, substitute, variables
+from torch_onnx_legacy.source import sequences, views
+from torch_onnx_legacy.source.ambiguity import Owners, mark_ambiguous_reads
+from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
 from torch_onnx_legacy.source.numbers import SIZE
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
 
-# These change a tensor's shape and none of its elements, so they are views under an in-place name.
-_RELABELS = frozenset(
-    f"aten::{name}_"
-    for name in ("squeeze", "unsqueeze", "transpose", "t", "swapaxes", "swapdims", "as_strided", "detach")
-)
 # PyTorch has these only in place.
 _OWN_FUNCTIONALS = {"aten::fill_diagonal_": Operator("aten::fill_diagonal")}
 _KEEP_TYPE = Operator("alias::assign")
@@ -48,29 +44,26 @@ class _Tensor:
 
 
 def resolve_mutation(graph: Graph) -> None:
-    for node in graph.nodes:
-        if node.operator.name in _RELABELS and node.operator.functional:
+    for node in all_nodes(graph.nodes):
+        if node.operator.name in views.RELABELS and node.operator.functional:
             node.operator = node.operator.functional
     resolve_strides(graph)
-    written = _written_variables(graph)
-    if written is not None:
-        _Resolver(written).run(graph)
+    nodes = list(all_nodes(graph.nodes))
+    operators = {node.operator for node in nodes}
+    if not any(p.is_written for operator in operators for p in operator.parameters):
+        return
+    owners = None
+    if not operators.isdisjoint((IF, LOOP, *sequences.SHARING)):
+        mark_ambiguous_reads(graph, owners := Owners(graph))
+    graph.nodes, graph.outputs = _Resolver(_written_variables(nodes), owners).run(graph.nodes, graph.outputs)
 
 
-def _targets(node: Node) -> list[Var]:
-    if node.operator.name in _RELABELS:
-        return []
-    return list(variables(arg for p, arg in zip(node.operator.parameters, node.args) if p.is_written))
-
-
-def _written_variables(graph: Graph) -> set[Var] | None:
-    """Every variable that may share memory with one that is written. None if no operator is in-place."""
-    if not any(p.is_written for operator in {node.operator for node in graph.nodes} for p in operator.parameters):
-        return None
+def _written_variables(nodes: list[Node]) -> set[Var]:
+    """Every variable that may share memory with one that is written."""
     roots: dict[Var, Var] = {}
     written: set[Var] = set()
-    for node in graph.nodes:
-        written.update(roots.get(target, target) for target in _targets(node))
+    for node in nodes:
+        written.update(roots.get(target, target) for target in views.targets(node))
         for index, output in enumerate(node.outputs):
             if (base := views.possible_base(node, index)) is not None:
                 roots[output] = roots.get(base, base)
@@ -78,24 +71,59 @@ def _written_variables(graph: Graph) -> set[Var] | None:
 
 
 class _Resolver:
-    def __init__(self, written: set[Var]) -> None:
-        self._written = written
+    def __init__(self, written: set[Var], owners: Owners | None) -> None:
+        self._written, self._owners = written, owners
         self._tensors: dict[Var, _Tensor] = {}
         self._nodes: list[Node] = []
         self._current: Node
 
-    def run(self, graph: Graph) -> None:
-        for node in graph.nodes:
+    def run(self, nodes: list[Node], results: list[Any]) -> tuple[list[Node], list[Any]]:
+        outer, self._nodes = self._nodes, []
+        for node in nodes:
             self._current = node
-            if targets := _targets(node):
+            if node.blocks:
+                self._control(node)
+            elif targets := views.targets(node):
                 self._mutate(node, targets)
             elif node.operator.name in ("number::size", "number::numel"):
                 self._nodes.append(self._with_args(node, substitute(node.args, self._any_value)))
             else:
                 self._nodes.append(self._with_args(node, substitute(node.args, self._read)))
                 self._note_views(node)
-        graph.outputs = substitute(graph.outputs, self._read)
-        graph.nodes = self._nodes
+        results = substitute(results, self._read)
+        nodes, self._nodes = self._nodes, outer
+        return nodes, results
+
+    def _control(self, node: Node) -> None:
+        """A tensor from outside that a block writes becomes one more result, which a loop also carries."""
+        assert self._owners is not None
+        written = self._owners.written_from_within(node)
+        roots = [self._tensor(var) for var in written]
+        args = substitute(node.args, self._read)
+        seen = [self._tensors[var] for var in reads(node) if var in self._tensors]
+        for tensor in seen:  # Out here, since a value that a block computes is of no use after it. It grows by bases.
+            self._refresh(tensor)
+            seen += [tensor.base] if tensor.base else []
+        saved = [(tensor, tensor.value) for tensor in (*seen, *roots)]
+        firsts = [root.value for root in roots]
+        place = len(node.outputs) if node.operator is IF else len(args) - 2  # A loop's scanned results come last.
+        for block in node.blocks:
+            entries = firsts if node.operator is IF else [Var(var.hint) for var in written]
+            self._assign(roots, entries)
+            block.inputs += entries * (node.operator is LOOP)
+            cut = place + (node.operator is LOOP)
+            block.nodes, block.outputs = self.run(block.nodes, [*block.outputs[:cut], *written, *block.outputs[cut:]])
+            for tensor, value in saved:
+                tensor.value = value
+        self._assign(roots, results := [Var(var.hint) for var in written])
+        node.outputs[place:place] = results
+        self._nodes.append(self._with_args(node, args + firsts * (node.operator is LOOP)))
+
+    @staticmethod
+    def _assign(roots: list[_Tensor], values: list[Var]) -> None:
+        for root, value in zip(roots, values):
+            root.memory.writes += 1
+            root.value, root.writes = value, root.memory.writes
 
     @staticmethod
     def _with_args(node: Node, args: list[Any]) -> Node:
@@ -115,7 +143,7 @@ class _Resolver:
             if output not in self._written or (source := views.possible_base(node, index)) is None:
                 continue
             base, sharing = self._tensor(source), views.sharing(node, index, source)
-            if sharing in (Sharing.YES, Sharing.YES_AT_THIS_SIZE):
+            if sharing in views.SHARED:
                 view = _Tensor(output, base.memory, base.memory.writes, base, node, source, index, sharing)
                 self._tensors[output] = view
             elif sharing is Sharing.NO_AT_THIS_SIZE:
@@ -164,9 +192,9 @@ class _Resolver:
     def _mutate(self, node: Node, targets: list[Var]) -> None:
         operator, functional = node.operator, node.operator.functional or _OWN_FUNCTIONALS.get(node.operator.name)
         if functional is None:
-            reads = substitute(node.args, self._read)
+            given = substitute(node.args, self._read)
             results = [Var() for _ in targets]
-            self._nodes.append(Node(_UNKNOWN_WRITE, [operator.name, reads], results + node.outputs, *_origin(node)))
+            self._nodes.append(Node(_UNKNOWN_WRITE, [operator.name, given], results + node.outputs, *_origin(node)))
         else:
             is_out = [p.is_written and p.keyword_only for p in operator.parameters]
             args = substitute((arg for arg, out in zip(node.args, is_out) if not out), self._read)

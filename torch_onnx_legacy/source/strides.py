@@ -7,8 +7,7 @@
 from typing import Any
 
 from torch_onnx_legacy.source import views
-from torch_onnx_legacy.source.graph import Graph, Node, Operator, Parameter, TensorHint, Var
-from torch_onnx_legacy.source.views import Sharing
+from torch_onnx_legacy.source.graph import Block, Graph, Node, Operator, Parameter, TensorHint, Var
 
 _STRIDED = Operator(
     "alias::strided",
@@ -21,7 +20,9 @@ _NAMES = ("aten::as_strided", "aten::as_strided_copy", "aten::as_strided_scatter
 _Link = tuple[Node, int, Var]  # A view's node, which of its outputs the view is, and its base.
 
 
-def resolve_strides(graph: Graph) -> None:
+def resolve_strides(graph: Graph | Block) -> None:
+    for block in (block for node in graph.nodes for block in node.blocks):
+        resolve_strides(block)
     if not any(node.operator.name in _NAMES for node in graph.nodes):
         return
     nodes, graph.nodes = graph.nodes, []
@@ -75,7 +76,7 @@ def _trace_back(var: Var) -> tuple[Var, list[_Link]]:
     while (node := var.producer) is not None:
         index = node.outputs.index(var)
         base = views.possible_base(node, index)
-        if base is None or views.sharing(node, index, base) not in (Sharing.YES, Sharing.YES_AT_THIS_SIZE):
+        if base is None or views.sharing(node, index, base) not in views.SHARED:
             break
         if not views.is_identity(node):
             links.insert(0, (node, index, base))

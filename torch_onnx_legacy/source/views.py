@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute
+from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute, variables
 
 Emit = Callable[..., Var]
 """(operator, *args): appends a node and returns its result."""
@@ -16,6 +16,8 @@ def _names(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
+# These change a tensor's shape and none of its elements, so they are views under an in-place name.
+RELABELS = _names("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ as_strided_ detach_")
 _QUANTIZED = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 # Their schemas promise a new tensor, but they may return an argument or a view of it.
@@ -49,6 +51,16 @@ class Sharing(enum.Enum):
     # The same, but other sizes may decide otherwise: a transposed matrix of one row is still contiguous.
     NO_AT_THIS_SIZE = enum.auto()
     YES_AT_THIS_SIZE = enum.auto()
+
+
+SHARED = (Sharing.YES, Sharing.YES_AT_THIS_SIZE)
+
+
+def targets(node: Node) -> list[Var]:
+    """The tensors whose elements the node writes."""
+    if node.operator.name in RELABELS:
+        return []
+    return list(variables(arg for p, arg in zip(node.operator.parameters, node.args) if p.is_written))
 
 
 def possible_base(node: Node, index: int) -> Var | None:

@@ -21,7 +21,10 @@ def main(folder: str) -> None:
     session = onnxruntime.InferenceSession(job["model"], options, providers=["CPUExecutionProvider"])
     with numpy.load(os.path.join(folder, "inputs.npz")) as arrays:
         feeds = {name: arrays["arr_" + str(index)] for index, name in enumerate(job["inputs"])}
-    numpy.savez(os.path.join(folder, "outputs.npz"), *session.run(None, feeds))
+    results = session.run(None, feeds)
+    lengths = [len(result) if isinstance(result, list) else -1 for result in results]  # Those of the sequences.
+    flat = [array for result in results for array in (result if isinstance(result, list) else [result])]
+    numpy.savez(os.path.join(folder, "outputs.npz"), *flat, lengths=lengths)
 
 
 if __name__ == "__main__":

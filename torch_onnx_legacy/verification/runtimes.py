@@ -1,5 +1,6 @@
 """The ONNX Runtime to verify on: this process's, or another Python's."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -51,14 +52,15 @@ class OtherSession:
             files.save(model, path, external_data=None)
         self._job = {"model": os.path.abspath(path), "optimize": optimize}
 
-    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
         folder = Path(self._folder.name)
         (folder / "job.json").write_text(json.dumps({**self._job, "inputs": list(feeds)}), encoding="utf-8")
         np.savez(folder / "inputs.npz", *(Weight.of(tensor).numpy() for tensor in feeds.values()))
         try:
             _work(self._python, str(folder))
             with np.load(folder / "outputs.npz") as arrays:
-                return [torch.from_numpy(arrays[f"arr_{index}"]) for index in range(len(arrays.files))]
+                flat = (torch.from_numpy(arrays[f"arr_{index}"]) for index in itertools.count())
+                return [next(flat) if n < 0 else list(itertools.islice(flat, n)) for n in arrays["lengths"]]
         except (RunError, OSError, ValueError, TypeError) as error:
             raise RunError(f"ONNX Runtime could not run the model: {error}") from None
 

@@ -19,6 +19,7 @@ from torch_onnx_legacy.options import checked_training
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.progress import progress_bar
 from torch_onnx_legacy.runtime import to_edge
+from torch_onnx_legacy.structure import flatten
 from torch_onnx_legacy.verification import trials
 from torch_onnx_legacy.verification.comparison import Tolerance, as_tensor, compare, form_problem
 from torch_onnx_legacy.verification.eager import run_eager
@@ -166,7 +167,9 @@ class Verifier:
             results = self._sessions[optimize].run(feeds)
         except RunError as error:
             return [self._judge_failure(name, error)]
-        if len(results) != len(expected):
+        # PyTorch's lists have been flattened, so the file's sequences are too.
+        places = [index for index, result in enumerate(results) for _ in flatten(result)[0]]
+        if len(results := flatten(results)[0]) != len(expected):
             return [Check(name, None, "failed", f"the file gives {len(results)} results and PyTorch {len(expected)}")]
 
         @functools.cache
@@ -177,18 +180,21 @@ class Verifier:
                 others = []
             return others if len(others) == len(expected) else expected
 
-        return [self._judge(name, index, want, got, again) for index, (want, got) in enumerate(zip(expected, results))]
+        return [
+            self._judge(name, index, want, got, lambda is_nudged, leaf=leaf: again(is_nudged)[leaf])
+            for leaf, (index, want, got) in enumerate(zip(places, expected, results))
+        ] or [Check(name, self._outputs[0], "passed")]
 
-    def _judge(self, name: str, index: int, want: Any, got: torch.Tensor, again: Callable[[bool], list[Any]]) -> Check:
+    def _judge(self, name: str, index: int, want: Any, got: torch.Tensor, again: Callable[..., Any]) -> Check:
         output = self._outputs[index]
         if self._random[index]:
             if problem := form_problem(as_tensor(want, got), got, exact_sizes=False):
                 return Check(name, output, "failed", problem)
             return Check(name, output, "not verified", "it is random")
-        problem, error = compare(want, got, self._tolerances[index], lambda: again(True)[index])
+        problem, error = compare(want, got, self._tolerances[index], lambda: again(True))
         if problem is None:
             return Check(name, output, "passed", max_error=error)
-        repeated = to_edge(as_tensor(again(False)[index], got))
+        repeated = to_edge(as_tensor(again(False), got))
         if error is not None and compare(want, repeated, self._tolerances[index], lambda: None).problem:
             return Check(name, output, "not verified", "it is random in PyTorch, though not in the file")
         return Check(name, output, "failed", problem, error)

@@ -1,0 +1,69 @@
+"""Reads and writes TorchScript archives, with what PyTorch keeps of its serializer."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from torch_onnx_legacy.encoding import files, writer
+from torch_onnx_legacy.errors import InvalidArgumentError
+
+
+def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
+    """Nothing is unpickled from a file that is not an archive, such as a checkpoint."""
+    name = repr(os.fspath(path))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.partition("/")[2] for member in archive.namelist()}
+    except zipfile.BadZipFile:
+        raise InvalidArgumentError(f"{name} is not a TorchScript archive, or is truncated.") from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"Could not read {name}: {getattr(error, 'strerror', None) or error}.") from None
+    if "constants.pkl" not in members:
+        what = "a checkpoint, which holds no program. Load it into its model" if "data.pkl" in members else ""
+        raise InvalidArgumentError(f"{name} is not a TorchScript archive{f': it is {what}' if what else ''}.")
+    from torch.jit._recursive import wrap_cpp_module
+
+    try:
+        loaded = torch._C.import_ir_module(torch._C.CompilationUnit(), os.fspath(path), torch.device("cpu"), {}, False)
+    except Exception as error:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        advice = " Import the library that defines it first." if "Unknown builtin op" in str(error) else ""
+        raise InvalidArgumentError(
+            f"PyTorch could not load the archive {name}: {''.join(lines[:1])}{advice}"
+        ) from error
+    if not loaded._has_method("forward"):
+        raise InvalidArgumentError(f"The archive {name} has no forward method. Load it, and export one of its methods.")
+    return wrap_cpp_module(loaded)
+
+
+def save_archive(
+    module: Any, f: str | os.PathLike[str] | IO[bytes], extra_files: Mapping[str, str | bytes] | None = None
+) -> None:
+    """Write a scripted module or function as a TorchScript archive, as `torch.jit.save` does where it exists.
+
+    Args:
+        module: What `torch.jit.script` or `torch.jit.trace` made.
+        f: A path or a binary file. A failure leaves an existing file as it was.
+        extra_files: Further files to store in the archive, by name.
+    """
+    if not isinstance(module, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        raise InvalidArgumentError(f"module must be scripted or traced TorchScript, not a {type(module).__name__}.")
+    extra_files = {} if extra_files is None else extra_files
+    if not isinstance(extra_files, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(content, (str, bytes)) for name, content in extra_files.items()
+    ):
+        raise InvalidArgumentError("extra_files must be a dict from file names to their contents, as text or bytes.")
+    destination = files.checked_destination(f, None)
+    try:
+        contents = getattr(module, "_c", module).save_to_buffer(_extra_files=dict(extra_files))
+    except RuntimeError as error:
+        raise InvalidArgumentError(f"PyTorch could not serialize the module: {str(error).strip()}") from error
+    with files.as_write_error(repr(str(destination)) if isinstance(destination, Path) else "the file"):
+        if isinstance(destination, Path):
+            files.replace_together({Path(os.path.realpath(destination)): [contents]}, lambda _: None)
+        else:
+            writer.write([contents], destination, lambda _: None)

@@ -1,0 +1,225 @@
+"""Branches and loops: followed where the export fixes their conditions, and recorded into blocks elsewhere."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch_onnx_legacy.capture.script import lists, merging
+from torch_onnx_legacy.capture.script.merging import Pattern, Same, Slot
+from torch_onnx_legacy.capture.script.recording import Attempt, Recording
+from torch_onnx_legacy.capture.script.values import (
+    Box,
+    Unmergeable,
+    Unreachable,
+    argument_of,
+    example_of,
+    next_serial,
+)
+from torch_onnx_legacy.source.graph import IF, LOOP, Block, Frozen, Var
+
+Run = Callable[..., list[Any]]
+
+_ENDLESS = 2**63 - 1  # The trip count of a `while`.
+_MOST_UNROLLED = 256
+_ADVICE = "Give it one dtype and rank, or for a container one form, on every path."
+
+
+class _Outcome(NamedTuple):
+    values: tuple[Any, ...]
+    attempt: Attempt
+
+
+class _State:
+    """The patterns of a block's values, and of the containers around it that it changes."""
+
+    def __init__(self, first: _Outcome) -> None:
+        self._first = first
+        self.values: Pattern = Same(first.values, first.attempt.content)
+        self.boxes: dict[Box, Pattern] = {}
+        self.widen(first)
+
+    def widen(self, outcome: _Outcome) -> bool:
+        """Make room for another outcome. Returns whether that changed anything."""
+        before, view = self._patterns(), outcome.attempt.content
+        for box in outcome.attempt.after:
+            self.boxes.setdefault(box, Same(self._first.attempt.content(box), self._first.attempt.content))
+        self.values = merging.widen(self.values, outcome.values, view)
+        self.boxes = {box: merging.widen(pattern, view(box), view) for box, pattern in self.boxes.items()}
+        return before != self._patterns()
+
+    def _patterns(self) -> list[Pattern]:
+        return [self.values, *self.boxes.values()]
+
+    def slots(self) -> list[Slot]:
+        return [slot for pattern in self._patterns() for slot in merging.slots(pattern)]
+
+    def extract(self, outcome: _Outcome) -> list[Any]:
+        view = outcome.attempt.content
+        values = [outcome.values, *map(view, self.boxes)]
+        return [part for pair in zip(self._patterns(), values) for part in merging.extract(*pair, view)]
+
+    def fresh(self, outcome: _Outcome) -> list[Any]:
+        return [merging.fresh(*pair) for pair in zip(self.slots(), self.extract(outcome))]
+
+    def arguments(self, rec: Recording, outcome: _Outcome) -> list[Any]:
+        """What goes into the slots. The nodes that this takes become the outcome's last ones."""
+        more, pairs = rec.begin(), zip(self.slots(), self.extract(outcome))
+        parts = [lists.stored(rec, part, slot.sample) if slot.is_list else part for slot, part in pairs]
+        rec.take_back(more)
+        outcome.attempt.nodes += more.nodes
+        return argument_of(parts)
+
+    def install(self, rec: Recording, parts: Sequence[Any]) -> list[Any]:
+        """Put these into the slots. Returns the block's values."""
+        pending = iter(parts)
+        values = merging.fill(self.values, pending)
+        for box, pattern in self.boxes.items():
+            rec.replace(box, merging.fill(pattern, pending))
+        return list(values)
+
+
+def _tried(rec: Recording, run: Run, *, serial: int | None = None, keeps_elements: bool, **settings: Any) -> _Outcome:
+    attempt = rec.begin(serial)
+    try:
+        with rec.setting(block_serial=attempt.serial, **settings):
+            values = tuple(run())
+    except BaseException:
+        rec.take_back(attempt)
+        raise
+    rec.take_back(attempt, keeps_elements=keeps_elements)
+    return _Outcome(values, attempt)
+
+
+def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[Any]:
+    if (known := rec.known(condition)) is not None:
+        return then() if known else otherwise()
+    taken, other = (then, otherwise) if condition.number else (otherwise, then)
+    try:
+        second = _tried(rec, other, keeps_elements=False, is_real=False)
+    except Unreachable:
+        return taken()
+    whole = rec.begin()
+    try:
+        first = _tried(rec, taken, keeps_elements=True)
+        (state := _State(first)).widen(second)
+    except Unreachable:
+        rec.take_back(whole)
+        return other()
+    except Unmergeable as error:
+        rec.take_back(whole)
+        rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
+        return taken()
+    rec.keep(whole)
+    outcomes = (first, second) if condition.number else (second, first)
+    results = [state.arguments(rec, outcome) for outcome in outcomes]
+    parts = state.fresh(first)
+    blocks = [Block([], outcome.attempt.nodes, outputs) for outcome, outputs in zip(outcomes, results)]
+    rec.emit(IF, [condition], argument_of(parts), blocks)
+    return state.install(rec, [_flag(rec, condition, *triple) for triple in zip(parts, *results)])
+
+
+def _flag(rec: Recording, condition: Var, part: Any, if_true: Any, if_false: Any) -> Any:
+    """`break`, `return` and optional values leave many results that only repeat the condition."""
+    if type(if_true) is bool and type(if_false) is bool and if_true != if_false:
+        return condition if if_true else rec.compute("not", condition)
+    return part
+
+
+@dataclasses.dataclass(frozen=True)
+class _Progress:
+    count: int
+    condition: Any
+    values: Sequence[Any]
+
+
+class Loop:
+    def __init__(self, rec: Recording, trips: Any, body: Run) -> None:
+        """`body` takes (iteration, *carried) and gives (condition, *carried)."""
+        self._rec, self._body = rec, body
+        self._trips = trips if (known := rec.known(trips)) is None else known
+
+    def run(self, condition: Any, values: Sequence[Any]) -> list[Any]:
+        rec, start = self._rec, _Progress(0, condition, values)
+        if rec.follows_example:
+            return list(self._unrolled(start).values)
+        is_long = isinstance(self._trips, int) and _MOST_UNROLLED < self._trips < _ENDLESS
+        attempt = rec.begin()
+        progress = self._unrolled(start, 1 if is_long else _MOST_UNROLLED)
+        goes_on = rec.known(self._goes_on(progress))
+        # One body is better than a first trip and a body, and than very many trips.
+        if goes_on or (goes_on is None and progress.count == 1):
+            rec.take_back(attempt)
+            try:
+                return self._recorded(start, could_unroll=bool(goes_on))
+            except Unmergeable:
+                progress = self._unrolled(start)
+        else:
+            rec.keep(attempt)
+        return self._rest(progress)
+
+    def _goes_on(self, progress: _Progress) -> Any:
+        return self._rec.compute("and", progress.condition, self._rec.compute("lt", progress.count, self._trips))
+
+    def _step(self, progress: _Progress) -> _Progress:
+        condition, *values = self._body(progress.count, *progress.values)
+        return _Progress(progress.count + 1, condition, values)
+
+    def _unrolled(self, progress: _Progress, most: int = _ENDLESS) -> _Progress:
+        """After the trips that every input makes."""
+        while progress.count < most and self._rec.known(self._goes_on(progress)):
+            progress = self._step(progress)
+        return progress
+
+    def _rest(self, progress: _Progress) -> list[Any]:
+        rec = self._rec
+        if rec.known(goes_on := self._goes_on(progress)) is not None:
+            return list(progress.values)
+        try:
+            return self._recorded(progress)
+        except Unmergeable as error:
+            reason = f"Its number of trips depends on the inputs. {error} {_ADVICE}"
+        if progress.count == 0 and example_of(goes_on):
+            # Often only the first trip differs, as when it appends to `torch.empty(0)`.
+            rec.emit(Frozen.BRANCH.operator, [goes_on], [])
+            return self._rest(self._step(progress))
+        while rec.pin(self._goes_on(progress), reason) and rec.is_real:
+            progress = self._step(progress)
+        return list(progress.values)
+
+    def _recorded(self, start: _Progress, could_unroll: bool = False) -> list[Any]:
+        rec, serial, fixings = self._rec, next_serial(), self._rec.fixings
+        before = _Outcome(tuple(start.values), Attempt(0, serial))
+        state = _State(before)
+        inputs: list[Any] = []
+        conditions: list[Any] = []
+
+        def trip() -> list[Any]:
+            inputs[:] = [Var(number=0), *state.fresh(before)]
+            iteration = rec.compute("add", inputs[0], start.count) if start.count else inputs[0]
+            results = self._body(iteration, *state.install(rec, inputs[1:]))
+            conditions[:] = results[:1]
+            return results[1:]
+
+        try:
+            while state.widen(last := _tried(rec, trip, serial=serial, keeps_elements=False, is_real=False)):
+                pass
+        except Unreachable:
+            if rec.known(self._goes_on(start)) or (rec.is_real and example_of(self._goes_on(start))):
+                self._step(start)  # Raises the script's own error.
+            return list(start.values)
+        if could_unroll and (rec.fixings > fixings or any(slot.is_list for slot in state.slots())):
+            raise Unmergeable
+        outputs, initial = state.arguments(rec, last), state.arguments(rec, before)
+        rec.recorder.reader.graph.nodes += before.attempt.nodes
+        parts = state.fresh(self._on_the_example(start, serial) if rec.is_real else last)
+        trips = rec.compute("sub", self._trips, start.count) if start.count else self._trips
+        body = Block(argument_of(inputs), last.attempt.nodes, [*argument_of(conditions), *outputs])
+        args = [None if self._trips == _ENDLESS else trips, start.condition, *initial]
+        rec.emit(LOOP, args, argument_of(parts), [body])
+        return state.install(rec, parts)
+
+    def _on_the_example(self, start: _Progress, serial: int) -> _Outcome:
+        def run() -> list[Any]:
+            return list(self._unrolled(start).values)
+
+        return _tried(self._rec, run, serial=serial, keeps_elements=True, follows_example=True)
