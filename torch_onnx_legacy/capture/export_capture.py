@@ -66,7 +66,8 @@ def _run_at_a_fit_size(
 
     result, guards = run({})
     small = {place for place in guards.declared if guards.examples[place] < 2}
-    if not (stuck := small & guards.fixed.keys()):
+    narrowed = (place for branch in guards.branches if branch.narrows for place in branch.places)
+    if not (stuck := small.intersection([*guards.fixed, *narrowed])):
         return result, guards
     labels = {interface.input_axes[position][axis or 0] for position, axis in stuck}
     tied = {(position, axis) for position, axis in small if interface.input_axes[position][axis or 0] in labels}

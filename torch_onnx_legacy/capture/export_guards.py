@@ -25,7 +25,7 @@ from torch_onnx_legacy.source.location import format_stack, is_users
 
 _LAYERS = ("torch.nn.", "torch.functional", "torch._export.non_strict_utils")
 _FAR = (2**10, 2**20)
-_MOST_TRIALS = 4000
+_MOST_TRIALS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,15 +133,14 @@ class Guards:
         def holds(sizes: Mapping[Place, int]) -> bool:
             return _outcome(condition, {symbol: sizes[self._places[symbol]] for symbol in symbols}) == outcome
 
-        found = None
-        for sizes in itertools.islice(self._trials(places, condition), _MOST_TRIALS):
-            if _outcome(condition, dict(zip(symbols, sizes))) not in (outcome, None):
-                found = Branch(tuple(places), "", holds, sizes)
-                if found.narrows:
-                    break
-        if found is not None:
+        trials = dict.fromkeys(itertools.islice(self._trials(places, condition), _MOST_TRIALS))
+        others = [sizes for sizes in trials if _outcome(condition, dict(zip(symbols, sizes))) not in (outcome, None)]
+        if len(places) == 1 and len(others) == len(trials) - 1 > 1 and isinstance(condition, (sympy.Eq, sympy.Ne)):
+            self._fix(places, frame)
+        elif others:
             is_suspect = len(places) == 1 and "-packages" not in frame.f_code.co_filename
-            self.branches.append(dataclasses.replace(found, stack=format_stack(frame), is_suspect=is_suspect))
+            counter_example = next((sizes for sizes in others if min(sizes) > 1), others[0])
+            self.branches.append(Branch(tuple(places), format_stack(frame), holds, counter_example, is_suspect))
 
     def _trials(self, places: list[Place], condition: Any) -> Iterator[tuple[int, ...]]:
         """Sizes for `places` that the user allows, near the example's and near the condition's numbers."""

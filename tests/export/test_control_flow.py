@@ -1,0 +1,83 @@
+"""`torch.cond`, `while_loop`, `scan` and `map` become If and Loop."""
+
+import pytest
+import torch
+from torch import nn
+from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops.map import map as map_rows
+
+from tests.harness import export, op_types, run
+
+INPUTS = torch.rand(3, 4) + 0.5, -torch.rand(6, 4), torch.rand(1, 4) + 0.5
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        (y := x * 2)[:, 0] += 1
+        return torch.cond(x.sum() > 0, lambda y: self.first(y).relu_(), lambda y: self.second(y) + x, (y,))
+
+
+def gate(model, x):
+    (y := x * 2)[:, 0] += 1
+    return model.first(y).relu() if x.sum() > 0 else model.second(y) + x
+
+
+def nested(x):
+    def inner(x):
+        return torch.cond(x.shape[0] > 2, lambda x: (x + 1, x.sum()), lambda x: (x - 1, x.mean()), (x,))
+
+    return torch.cond(x.sum() > 0, inner, lambda x: (x[:1].clone(), x.max()), (x,))
+
+
+def plain_nested(x):
+    return ((x + 1, x.sum()) if len(x) > 2 else (x - 1, x.mean())) if x.sum() > 0 else (x[:1], x.max())
+
+
+def doubles(x):
+    return while_loop(lambda n, y: y.abs().sum() < 9, lambda n, y: (n + 1, y * 2 + x), (torch.tensor(0), x.clone()))
+
+
+def plain_doubles(x):
+    n, y = torch.tensor(0), x
+    while y.abs().sum() < 9:
+        n, y = n + 1, y * 2 + x
+    return n, y
+
+
+def sums(x):
+    return scan(lambda total, row: (total + row, total * row), torch.zeros(4), x, reverse=True)
+
+
+def plain_sums(x):
+    return x.sum(0), (x.flip(0).cumsum(0).flip(0) - x) * x
+
+
+GATE = Gate()
+CASES = {
+    "cond": (GATE, lambda x: [gate(GATE, x)], "If"),
+    "nested": (nested, plain_nested, "If"),
+    "while_loop": (doubles, plain_doubles, "Loop"),
+    "scan": (sums, plain_sums, "Loop"),
+    "map": (lambda x: map_rows(lambda row, y: row * y.sum(), x, x.clone()), lambda x: [x * x.sum()], "Loop"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_file_takes_the_way_that_each_input_decides(name):
+    model, plain, op_type = CASES[name]
+    proto = export(model, *INPUTS, capture="export")
+    assert op_type in op_types(proto)
+    for x in INPUTS:
+        torch.testing.assert_close(run(proto, x), list(plain(x)))
+
+
+def test_a_program_with_a_branch_keeps_its_weights_names():
+    program = torch.export.export(GATE, INPUTS[:1], dynamic_shapes=({0: torch.export.Dim("n")},))
+    proto = export(program, *INPUTS)
+    assert {x.name for x in proto.graph.initializer} == set(GATE.state_dict())
+    for x in INPUTS:
+        torch.testing.assert_close(run(proto, x), [gate(GATE, x)])
