@@ -1,6 +1,6 @@
 """Export PyTorch models to ONNX at the opset you ask for.
 
-The public interface is `__all__` here and in `symbolic_helper`; every other name is internal.
+The public interface is `__all__` here, in `symbolic_helper` and in `expressions`; every other name is internal.
 """
 
 import importlib
@@ -14,7 +14,9 @@ from torch_onnx_legacy.errors import (
     FrozenValueError,
     FrozenValueWarning,
     InvalidArgumentError,
+    InvalidExportOptionsError,
     RunError,
+    UnsatisfiedDependencyError,
     UnsupportedOperatorError,
     VerificationError,
     WriteError,
@@ -22,8 +24,15 @@ from torch_onnx_legacy.errors import (
 from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
-    from torch_onnx_legacy import symbolic_helper
+    from torch_onnx_legacy import expressions, symbolic_helper
     from torch_onnx_legacy.capture.script.archives import save_archive
+    from torch_onnx_legacy.compat.dynamo.exporting import (
+        dynamo_export,
+        export_without_kwargs,
+        export_without_parameters_and_buffers,
+    )
+    from torch_onnx_legacy.compat.dynamo.options import DiagnosticOptions, ExportOptions, ONNXRuntimeOptions
+    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
     from torch_onnx_legacy.compat.patch import patch_torch
     from torch_onnx_legacy.compat.registrations import (
         is_in_onnx_export,
@@ -42,24 +51,34 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CaptureError",
+    "DiagnosticOptions",
     "ExportError",
+    "ExportOptions",
     "ExportWarning",
     "FrozenValueError",
     "FrozenValueWarning",
     "InvalidArgumentError",
+    "InvalidExportOptionsError",
     "ONNXFakeContext",
     "ONNXProgram",
+    "ONNXRuntimeOptions",
+    "OnnxRegistry",
     "OperatorExportTypes",
     "RunError",
     "TrainingMode",
+    "UnsatisfiedDependencyError",
     "UnsupportedOperatorError",
     "VerificationError",
     "VerificationReport",
     "WriteError",
     "__version__",
+    "dynamo_export",
     "enable_fake_mode",
     "export",
     "export_to_pretty_string",
+    "export_without_kwargs",
+    "export_without_parameters_and_buffers",
+    "expressions",
     "is_in_onnx_export",
     "patch_torch",
     "register_custom_op_symbolic",
@@ -73,6 +92,13 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    "dynamo_export": "compat.dynamo.exporting",
+    "export_without_kwargs": "compat.dynamo.exporting",
+    "export_without_parameters_and_buffers": "compat.dynamo.exporting",
+    "DiagnosticOptions": "compat.dynamo.options",
+    "ExportOptions": "compat.dynamo.options",
+    "ONNXRuntimeOptions": "compat.dynamo.options",
+    "OnnxRegistry": "compat.dynamo.registry",
     "export": "exporter",
     "export_to_pretty_string": "printing",
     "patch_torch": "compat.patch",
@@ -93,7 +119,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "symbolic_helper":
+    if name in ("expressions", "symbolic_helper"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -30,6 +30,10 @@ class InvalidArgumentError(ExportError, ValueError, TypeError):
     """An argument has the wrong type or value, or names something that does not exist."""
 
 
+class InvalidExportOptionsError(InvalidArgumentError):
+    """An option of the `dynamo_export` interface has the wrong type or value, or contradicts another."""
+
+
 class CaptureError(ExportError):
     """The model could not be traced. Its own exception, if it raised one, is the cause."""
 
@@ -52,6 +56,17 @@ class WriteError(ExportError, OSError):
 
 class RunError(ExportError):
     """ONNX Runtime is missing, or could not run the program on these arguments."""
+
+
+class UnsatisfiedDependencyError(RunError):
+    """Something that is needed is not installed. `package_name` says what."""
+
+    def __init__(self, package_name: str, message: str) -> None:
+        super().__init__(message)
+        self.package_name = package_name
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.package_name, str(self))
 
 
 class VerificationError(ExportError):

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -33,6 +33,9 @@ from torch_onnx_legacy.options import (
 from torch_onnx_legacy.program import Destination, ONNXProgram
 from torch_onnx_legacy.verification import sarif
 
+if TYPE_CHECKING:
+    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
+
 
 def export(
     model: "torch.nn.Module | Callable[..., Any] | torch.export.ExportedProgram | str | os.PathLike[str]",
@@ -59,6 +62,7 @@ def export(
     strip_doc_string: bool = True,
     strict_names: bool = True,
     keep_unused_inputs: bool = True,
+    onnx_registry: "OnnxRegistry | None" = None,
     verbose: bool | None = False,
     external_data: bool | None = None,
     defer_weight_export: bool = False,
@@ -97,6 +101,7 @@ def export(
         strip_doc_string: With False, each node's doc string is the source line that it comes from.
         strict_names: With False, names go by position alone, and one that fits nothing is a warning and no error.
         keep_unused_inputs: With False, a tensor that no output depends on is no input of the file.
+        onnx_registry: An `OnnxRegistry`, whose symbolics and ONNX functions this export alone uses.
         verbose: With True, print the graph.
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
@@ -114,6 +119,12 @@ def export(
         model, args, kwargs = opened(model, args, kwargs)
         require_model(model)
         profile = checked_target(target)
+        foreign = Registered()
+        if onnx_registry is not None:
+            from torch_onnx_legacy.compat.dynamo.registry import WithRegistry
+
+            foreign = WithRegistry(onnx_registry)
+            opset_version = onnx_registry.opset_for(opset_version)
         options = Options(
             opset=checked_opset(opset_version, profile),
             target=profile,
@@ -131,7 +142,7 @@ def export(
             autograd_inlining=bool(autograd_inlining),
             doc_strings=not strip_doc_string,
             keep_unused_inputs=bool(keep_unused_inputs),
-            foreign=Registered(),
+            foreign=foreign,
         )
         if export_modules_as_functions is not False and export_modules_as_functions is not None:
             from torch_onnx_legacy.module_functions import checked_functions

@@ -75,6 +75,8 @@ class Options:
     keep_unused_inputs: bool = True
     functions: Mapping[str, ModuleFunction] = dataclasses.field(default_factory=dict)
     """By the modules' paths."""
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    """What `torch.export` is to break up, by overload."""
     foreign: ForeignSymbolics | None = None
 
     @property

@@ -14,7 +14,7 @@ import torch
 from torch_onnx_legacy.blueprint import Blueprint, File
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
-from torch_onnx_legacy.runtime import Calling, Runner
+from torch_onnx_legacy.runtime import Calling, Runner, SessionSettings
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
 
 if TYPE_CHECKING:
@@ -128,12 +128,14 @@ class ONNXProgram:
             weight.supplied = self._loads.get(weight.state_name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model in ONNX Runtime on the CPU. Arguments and results nest as the PyTorch model's do."""
-        return self._runner.run(args, kwargs)
+        """Run the model in ONNX Runtime on the CPU. Arguments and results nest as the PyTorch model's do.
 
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._model, self._weights, self._calling)
+        `options=ONNXRuntimeOptions(...)` chooses other providers and session options.
+        """
+        settings = kwargs.pop("options") if isinstance(kwargs.get("options"), SessionSettings) else None
+        if (runner := vars(self).get("_runner")) is None or runner.settings is not settings:
+            self._runner = runner = Runner(self._model, self._weights, self._calling, settings)
+        return runner.run(args, kwargs)
 
     def __str__(self) -> str:
         return text.to_text(self._model)

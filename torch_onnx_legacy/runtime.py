@@ -13,7 +13,7 @@ import torch
 
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.encoding import files, writer
-from torch_onnx_legacy.errors import InvalidArgumentError, RunError
+from torch_onnx_legacy.errors import InvalidArgumentError, RunError, UnsatisfiedDependencyError
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.structure import Structure
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
@@ -81,23 +81,42 @@ def installed_runtime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise RunError("Running a model needs ONNX Runtime: pip install onnxruntime.") from error
+        message = "Running a model needs ONNX Runtime: pip install onnxruntime."
+        raise UnsatisfiedDependencyError("onnxruntime", message) from error
     return onnxruntime
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SessionSettings:
+    session_options: Any = None
+    execution_providers: Sequence[Any] | None = None
+    """In order of preference. The default is the CPU's."""
+    execution_provider_options: Sequence[dict[Any, Any]] | None = None
 
 
 class Session:
     """A model or a file, loaded into this process's ONNX Runtime."""
 
-    def __init__(self, model: ir.Model | Path, optimize: bool = True) -> None:
+    def __init__(self, model: ir.Model | Path, optimize: bool = True, settings: SessionSettings | None = None) -> None:
         self._runtime = runtime = installed_runtime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # Its errors are raised.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch needs the cores in between.
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings = settings or SessionSettings()
+        providers = list(settings.execution_providers or ["CPUExecutionProvider"])
+        for name in (provider if isinstance(provider, str) else provider[0] for provider in providers):
+            if name not in (available := runtime.get_available_providers()):  # It would fall back on the CPU.
+                raise UnsatisfiedDependencyError(name, f"This ONNX Runtime has no {name}. It has {available}.")
         source = self._loadable(model)
         try:
-            self._session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+            self._session = runtime.InferenceSession(
+                source,
+                settings.session_options or options,
+                providers=providers,
+                provider_options=settings.execution_provider_options or None,
+            )
         except Exception as error:
             raise RunError(f"ONNX Runtime could not load the model: {error}") from error
 
@@ -136,9 +155,12 @@ def weight_feeds(graph: ir.Graph, weights: Mapping[str, Weight]) -> dict[str, to
 
 
 class Runner:
-    def __init__(self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling) -> None:
+    def __init__(
+        self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling, settings: SessionSettings | None = None
+    ) -> None:
+        self.settings = settings
         self._graph, self._weights, self._calling = model.graph, weights, calling
-        self._session = Session(model)
+        self._session = Session(model, settings=settings)
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         calling, graph = self._calling, self._graph

@@ -23,8 +23,9 @@ class Model(nn.Module):
 
     def forward(self, x, power, *, shift):
         self.calls += 1
+        y = self.body(x)
         with torch.no_grad():
-            y = self.body(x) ** power + shift
+            y = y**power + shift
         return {"y": y.reshape(x.shape[0] * 2, 2) + self.calls, "none": None, "rows": x.shape[0]}
 
 

@@ -60,9 +60,7 @@ def _run_at_a_fit_size(
 
     def run(other_sizes: dict[Place, int]) -> tuple[Trace, Guards]:
         guards = Guards(interface.declared())
-        return run_export(
-            model, example.leaves, example.structure, inputs, options.training, guards, other_sizes
-        ), guards
+        return run_export(model, example.leaves, example.structure, inputs, options, guards, other_sizes), guards
 
     result, guards = run({})
     small = {place for place in guards.declared if guards.examples[place] < 2}

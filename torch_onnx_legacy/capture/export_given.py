@@ -58,7 +58,7 @@ def capture_program(program: Any, example: Arguments, interface: Interface) -> T
         else:
             interface.make_static([(position, axis)])
     args = [variables.get(position, fake) if position is not None else fake for fake, position in zip(fakes, places)]
-    graph = read_program(program, args, _tensors(program), Examples())
+    graph, _ = read_program(program, args, _tensors(program), Examples())
     positions = sorted(variables)
     graph.inputs = [variables[position] for position in positions]
     # Results nest as our own `flatten` has it, whose order need not be torch's.

@@ -34,8 +34,8 @@ def read_program(
     examples: Examples,
     path_of: Callable[[str], str | None] = str,
     autocasts: bool = False,
-) -> Graph:
-    """The graph, with `args` for the program's flattened arguments, and with its inputs yet to be named.
+) -> tuple[Graph, list[Any]]:
+    """The graph, whose inputs are yet to be named, and what stands for each placeholder: `args` for the arguments.
 
     `known` has the model's tensors in their order, each with what the graph is to store for it.
     """
@@ -65,7 +65,26 @@ def read_program(
         operands.append(stored[key])
     results = zip(reader.read(program.graph_module, operands), program.graph_signature.output_specs)
     reader.graph.outputs = [result for result, spec in results if spec.kind.name == "USER_OUTPUT"]
-    return reader.graph
+    return reader.graph, operands
+
+
+def with_weights_as_inputs(program: Any, graph: Graph, operands: list[Any], names: Sequence[str]) -> Any:
+    """The program as an FX module that takes the graph's inputs, and then the stored tensors of these names."""
+    copy, stored = torch.fx.Graph(), {found.name: var for var, found in graph.stored.items()}
+    held = {name: child for name, child in program.graph_module.named_modules() if name}
+    nodes = {var: copy.placeholder(f"input_{index}") for index, var in enumerate(graph.inputs)}
+    nodes.update({stored.get(name, Var()): copy.placeholder(f"weight_{index}") for index, name in enumerate(names)})
+    known: dict[Any, Any] = {}
+    for placeholder, var in zip(program.graph.find_nodes(op="placeholder"), operands):
+        if var in graph.stored and var not in nodes:
+            held[placeholder.name], nodes[var] = graph.stored[var].tensor, copy.get_attr(placeholder.name)
+        known[placeholder] = nodes.get(var)
+        if var in graph.inputs and isinstance(var.number, (float, bool)):  # Export was given a tensor for it.
+            options = {"dtype": placeholder.meta["val"].dtype}
+            known[placeholder] = copy.call_function(torch.ops.aten.scalar_tensor.default, (nodes[var],), options)
+    results = zip(copy.graph_copy(program.graph, known), program.graph_signature.output_specs)  # type: ignore[arg-type]
+    copy.output(tuple(result for result, spec in results if spec.kind.name == "USER_OUTPUT"))
+    return torch.fx.GraphModule(held, copy)
 
 
 def _identity(tensor: torch.Tensor) -> Any:

@@ -1,6 +1,7 @@
 """One call of a model under `torch.export`, after which the model and torch are as they were."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
 from torch_onnx_legacy.capture.export_guards import Guards
-from torch_onnx_legacy.capture.export_patches import patch_for_export
-from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program
+from torch_onnx_legacy.capture.export_patches import patch_for_export, silence
+from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program, with_weights_as_inputs
 from torch_onnx_legacy.capture.export_python import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.export_shapes import loosen_shape_rules
 from torch_onnx_legacy.capture.fx_examples import Examples
@@ -23,7 +24,7 @@ from torch_onnx_legacy.capture.recorder import in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace import ONE_AT_A_TIME, Trace
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
 from torch_onnx_legacy.interface import Place
-from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.source.graph import Stored
 from torch_onnx_legacy.source.location import failing_line
 from torch_onnx_legacy.structure import Structure, flatten
@@ -66,7 +67,7 @@ def run_export(
     leaves: Sequence[Any],
     structure: Structure,
     numbers: Collection[int],
-    training: TrainingMode,
+    options: Options,
     guards: Guards,
     other_sizes: Mapping[Place, int],
 ) -> Trace:
@@ -81,7 +82,7 @@ def run_export(
     positions = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) or i in numbers]
     inputs = tuple(_example(position, leaves[position], other_sizes) for position in positions)
     shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)
-    state, autocasts = ModelState(training), any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    state, autocasts = ModelState(options.training), any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         _running.is_active = True
         undo.callback(setattr, _running, "is_active", False)
@@ -102,12 +103,25 @@ def run_export(
             raise
         except Exception as error:
             raise _as_capture_error(error) from error
+    if options.decompositions:
+        program = _decomposed(program, options.decompositions)
     variables, examples = [input_for(leaves[position]) for position in positions], Examples()
     if other_sizes:
         examples.start_guessing()
-    graph = read_program(program, variables, stored, examples, paths.get, autocasts)
+    graph, operands = read_program(program, variables, stored, examples, paths.get, autocasts)
     graph.inputs = variables
-    return Trace(graph, positions, blank_results(graph), flat.result_structure())
+    as_fx = functools.partial(with_weights_as_inputs, program, graph, operands)
+    return Trace(graph, positions, blank_results(graph), flat.result_structure(), as_fx)
+
+
+def _decomposed(program: Any, table: Mapping[Any, Any]) -> Any:
+    with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+        silence(undo)
+        try:
+            return program.run_decompositions(table if hasattr(table, "materialize") else dict(table))
+        except Exception as error:
+            where = failing_line(error)
+            raise CaptureError(f"The decomposition_table failed.{where}\n  {type(error).__name__}: {error}") from error
 
 
 def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tuple[torch.Tensor, Stored]]:

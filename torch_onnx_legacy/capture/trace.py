@@ -39,6 +39,8 @@ class Trace:
     """For each of the graph's inputs, its position among the arguments' leaves."""
     results: list[Any]
     result_structure: Structure
+    as_fx: Callable[[Sequence[str]], torch.fx.GraphModule] | None = None
+    """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
 
 
 class _Finished(Exception):

@@ -49,6 +49,11 @@ _IN_PLACE_SYNONYMS = {
 _renamed: dict[Operator, Operator] = {}
 
 
+def usual_name(name: str) -> str:
+    """The name under which the source graph has an operator."""
+    return f"aten::{_SYNONYMS[name]}" if name in _SYNONYMS else name
+
+
 def normalize(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
     """For the tracer's nodes."""
     name = operator.name

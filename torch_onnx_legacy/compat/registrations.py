@@ -80,6 +80,11 @@ class Registered:
     def takes_functions(self, opset: int) -> bool:
         return any(_newest(table, PYTHON_OP, opset) for table in (self._ours, self._torchs))
 
+    def function_for(self, name: str, opset: int) -> Callable[..., Any] | None:
+        """For an operator, or one of its overloads."""
+        keys = name, name.partition(".")[0]
+        return next(filter(None, (_newest(t, key, opset) for t in (self._ours, self._torchs) for key in keys)), None)
+
     def find(self, operator: Operator, opset: int) -> Callable[..., Any] | None:
         if isinstance(operator, FunctionCall):
             if (method := getattr(operator.owner, "symbolic", None)) is not None:

@@ -27,10 +27,12 @@ _UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
 Fallback = Callable[[Node, list[Any]], Sequence[Any]]
 
 
-def lower_call(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
-    """The values of the node's outputs."""
+def lower_call(
+    g: GraphContext, node: Node, args: list[Any], fallback: Fallback, entry: Entry | None = None
+) -> Sequence[Any]:
+    """The values of the node's outputs, through `entry` if that is given."""
     operator = node.operator
-    entry = g.entry_for(operator.name, operator.overload, args)
+    entry = entry or g.entry_for(operator.name, operator.overload, args)
     result = _computed(g, node, args) if entry is None or entry.is_built_in else None
     if result is None:
         if entry is None:

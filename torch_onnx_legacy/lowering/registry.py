@@ -101,6 +101,11 @@ def built_in_table() -> dict[str, dict[int, Entry]]:
     return _built_in
 
 
+def names() -> list[str]:
+    """The operators and overloads that have a symbolic at some opset."""
+    return [*built_in_table(), *_users]
+
+
 def current_index() -> str:
     """What `INDEX` must hold."""
     _load(_all_files())
