@@ -146,6 +146,10 @@ CALLS = {
     "unbind": (lambda x: x[:, 1], lambda g, x: symbolic_opset11.unbind(g, x, 1, _outputs=3)[1]),
     "topk": (lambda x: x.topk(2, 1)[0], lambda g, x: symbolic_helper._topk_helper(g, x, constant(g, [2]), 1)[0]),
     "zeros": (torch.zeros_like, lambda g, x: symbolic_opset9.zeros(g, symbolic_opset9.size(g, x), 6, None, None)),
+    "var": (lambda x: x.var(1, correction=2), lambda g, x: symbolic_opset9.var(g, x, [1], 2, False)),
+    "to": (torch.Tensor.double, lambda g, x: symbolic_opset9.to(g, x, 7, False, False, None)),
+    "repeat": (lambda x: x.repeat_interleave(2, 1), lambda g, x: symbolic_opset13.repeat_interleave(g, x, 2, 1)),
+    "chunk": (lambda x: x[:, 2:], lambda g, x: symbolic_opset11.chunk(g, x, 2, 1)[1]),
     "gelu": (F.gelu, lambda g, x: torch.onnx.symbolic_opset9.gelu(g, x, "none")),
     "reshape": (
         lambda x: x.reshape(-1, len(x)),

@@ -7,6 +7,7 @@ from typing import Any
 from torch_onnx_legacy.compat.graph import ForeignGraph
 from torch_onnx_legacy.compat.redirecting import redirected
 from torch_onnx_legacy.compat.values import ForeignValue
+from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
@@ -22,7 +23,11 @@ def call_operator(function: Symbolic, g: GraphContext, node: Node, args: list[An
     """Each of the schema's arguments is a graph value, and goes by position."""
     counts = node.operator.returns_list and "_outputs" in inspect.signature(function).parameters
     keywords = {"_outputs": len(node.outputs)} if counts else {}
-    return _call(function, ForeignGraph(g, node, args, fallback), [ForeignValue(g, arg) for arg in args], keywords)
+    results = _call(function, ForeignGraph(g, node, args, fallback), [ForeignValue(g, arg) for arg in args], keywords)
+    is_bare = all(isinstance(result, Value) and not result.has_rank for result in results)
+    if is_bare and all(output.hint is None for output in node.outputs):  # As in a script, which has no traced types.
+        return verbatim.with_types(g, node, args, results)
+    return results
 
 
 def call_convolution(function: Symbolic, g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> list[Any]:
@@ -57,6 +62,8 @@ def _call(function: Symbolic, graph: ForeignGraph, args: list[Any], keywords: di
     if result is None:
         refuse("Its symbolic returned None, and so has no form for these arguments.")
     results = list(result) if isinstance(result, (list, tuple)) else [result]
+    if len(results) > len(outputs):  # A Function may also return what is no tensor.
+        results = [item for item in results if item is not None]
     if len(results) != len(outputs):
         refuse(f"Its symbolic returned {len(results)} results, but it has {len(outputs)}.")
     for item in results:

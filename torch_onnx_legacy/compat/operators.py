@@ -14,7 +14,7 @@ from torch_onnx_legacy.capture import vocabulary
 from torch_onnx_legacy.capture.operators import decode_enums, operator_of
 from torch_onnx_legacy.compat.graph import ForeignGraph
 from torch_onnx_legacy.compat.values import ForeignValue, wrap_tensors
-from torch_onnx_legacy.lowering import dims, unchecked
+from torch_onnx_legacy.lowering import dims, unchecked, verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size
@@ -66,7 +66,7 @@ def call(graph: ForeignGraph, name: str, args: Sequence[Any], count: int | None 
         refuse(f"Its symbolic calls {name} with {given}, which fit no overload of aten::{name}.")
     _, bound, overload = min(fits, key=lambda fit: fit[0])
     operator, bound = vocabulary.rename(operator_of(overload), decode_enums(operator_of(overload), bound))
-    if operator.returns_list and count is None:
+    if operator.returns_list and not (count := count or len(verbatim.on_meta_device(operator, bound) or ())):
         refuse(f"Its symbolic calls {name} without _outputs, the number of results.")
     outputs = [Var() for _ in range(count if count and operator.returns_list else len(overload._schema.returns))]
     source = graph.original_node.source
@@ -81,8 +81,8 @@ def _plain(g: GraphContext, arg: Any) -> Any:
     return g.constant(arg) if isinstance(arg, torch.Tensor) else arg
 
 
-def _bound(g: GraphContext, overload: Any, given: list[Any]) -> tuple[int, list[Any]]:
-    """How many arguments change their kind, and all of them in the schema's order."""
+def _bound(g: GraphContext, overload: Any, given: list[Any]) -> tuple[tuple[int, int], list[Any]]:
+    """How badly the arguments fit, by their kinds and then by their number, and all of them in the schema's order."""
     arguments, parameters = overload._schema.arguments, operator_of(overload).parameters
     if any(arg is not None and arg is not False for arg in given[len(arguments) :]):
         raise _Misfit
@@ -91,17 +91,18 @@ def _bound(g: GraphContext, overload: Any, given: list[Any]) -> tuple[int, list[
         if (arg := given[position] if position < len(given) else None) is not None:
             bound.append(_converted(g, parameter, arg))
             changes += isinstance(arg, (Value, Compound)) != (parameter.type == "Tensor")
+            changes += isinstance(arg, bool) != (parameter.type == "bool")
         elif argument.has_default_value() or str(argument.type).startswith("Optional"):
             bound.append(argument.default_value)
         else:
             raise _Misfit
-    return changes, bound
+    return (changes, abs(len(given) - len(arguments))), bound
 
 
 def _converted(g: GraphContext, parameter: Parameter, arg: Any) -> Any:
     kind = parameter.type
-    if kind in ("Device", "Layout", "MemoryFormat", "Generator"):
-        return None
+    if kind in ("Device", "Layout", "MemoryFormat"):
+        return _fitting(None, isinstance(arg, (torch.device, str)) == (kind == "Device"))
     if kind.startswith("List") and "Tensor" in kind:
         return _fitting(arg, isinstance(arg, list))
     if kind == "Tensor":
@@ -162,9 +163,10 @@ def squeeze(g: ForeignGraph, self: Any, dim: Any = None) -> Any:
     """A size that only the run can tell is taken to be 1."""
     if dim is None:
         return call(g, "squeeze", [self]) if _is_known(self) else g.op("Squeeze", self)
-    if _is_known(self) and dims.example(self.shape[int(dim)]) is not None:
-        return call(g, "squeeze", [self, int(dim)])
-    return change_axes(g, "Squeeze", self, [dim])
+    axes = [int(axis) for axis in sizes_of(g.native, unwrapped(dim))]
+    if _is_known(self) and (not self.rank or all(dims.example(self.shape[axis]) is not None for axis in axes)):
+        return call(g, "squeeze", [self, axes[0] if len(axes) == 1 else axes])
+    return change_axes(g, "Squeeze", self, axes)
 
 
 def change_axes(graph: ForeignGraph, op_type: str, value: Any, axes: Any) -> Any:

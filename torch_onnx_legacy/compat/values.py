@@ -136,11 +136,14 @@ class ForeignValue(Wrapper):
         return [ForeignValue(self.g, item) for item in items]
 
     def fixed(self) -> Any:
-        """The value as a `torch.Tensor`, or as a string or None. It is refused unless the export fixes it."""
+        """The value as a `torch.Tensor`, or as a string or None. It is refused unless the export fixes it.
+
+        A weight counts, and its values are then built into the file.
+        """
         if self.native is None or isinstance(self.native, (str, torch.device)):
             return self.native
-        self.g.require_constant(self.native)
-        return verbatim.as_input(self.g, self.native).const  # type: ignore[union-attr]
+        self.g.require_constant(settled := self.g.settled(self.native))
+        return verbatim.as_input(self.g, settled).const  # type: ignore[union-attr]
 
     def is_list(self) -> bool:
         """A list of fixed numbers counts as a constant tensor."""

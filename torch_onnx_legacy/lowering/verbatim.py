@@ -13,7 +13,7 @@ from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, python_type
-from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque, Var
+from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque, Operator, Var
 from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS, NUMBER_DTYPES
 
 
@@ -94,8 +94,13 @@ def _emit(
     if kind_of(args) or any(var.hint and var.hint.dtype.is_complex for var in node.outputs):
         refuse("It cannot be written as it is, since a file holds complex and quantized tensors in several parts.")
     results = unchecked.emit(g, name, inputs, attributes, len(node.outputs))
-    examples: Sequence[Any] = _on_meta_device(node, args) or [None] * len(results)
-    is_static = _is_static(args)
+    return with_types(g, node, args, results)
+
+
+def with_types(g: GraphContext, node: Node, args: list[Any], results: Sequence[Value]) -> list[Any]:
+    """The results of a node that has no inference, with what PyTorch knows of them."""
+    examples: Sequence[Any] = on_meta_device(node.operator, args) or ()
+    examples, is_static = examples if len(examples) == len(results) else [None] * len(results), _is_static(args)
     return [_typed(g, *triple, is_static) for triple in zip(results, node.outputs, examples)]
 
 
@@ -113,14 +118,14 @@ def _is_static(arg: Any) -> bool:
     return arg.has_rank and dims.is_static(arg.shape) if isinstance(arg, Value) else not isinstance(arg, (Dim, Number))
 
 
-def _on_meta_device(node: Node, args: list[Any]) -> Sequence[torch.Tensor] | None:
+def on_meta_device(operator: Operator, args: list[Any]) -> Sequence[torch.Tensor] | None:
     """PyTorch's results without elements, which exist only if the arguments' sizes decide theirs."""
-    if node.operator.function is None:
+    if operator.function is None:
         return None
     with contextlib.suppress(Exception):  # Any kernel may be missing or may need the elements.
-        result = node.operator.run([_example(arg) for arg in args])
+        result = operator.run([_example(arg) for arg in args])
         results = result if isinstance(result, (list, tuple)) else [result]
-        if len(results) == len(node.outputs) and all(isinstance(item, torch.Tensor) for item in results):
+        if all(isinstance(item, torch.Tensor) for item in results):
             return results
     return None
 
