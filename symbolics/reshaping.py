@@ -29,6 +29,16 @@ def reshape_as(g: GraphContext, x: Value, other: Value) -> Value:
     return g.reshape(x, other.shape)
 
 
+@symbolic("aten::_shape_as_tensor")
+def shape_as_tensor(g: GraphContext, x: Value) -> Value:
+    return g.tensor(list(x.shape), torch.int64)
+
+
+@symbolic("aten::_reshape_from_tensor")
+def reshape_from_tensor(g: GraphContext, x: Value, shape: Value) -> Value:
+    return g.reshape(x, [g.as_size(g.gather(shape, 0, axis)) for axis in range(shape.shape[0])])
+
+
 @symbolic("aten::flatten", "aten::ravel")
 @parse_args("v", "i", "i")
 def flatten(g: GraphContext, x: Value, start: int = 0, end: int = -1) -> Value:

@@ -148,6 +148,16 @@ def test_dynamo_true_captures_with_torch_export_at_the_opset_asked_for(patched):
     assert_runs_like(proto, Model(), torch.ones(4, 3), -torch.ones(5, 3))
 
 
+def test_a_translation_table_of_onnx_functions_is_used(patched):
+    class Doubling:
+        def to_function_proto(self):
+            return onnx.parser.parse_function('<domain: "d", opset_import: ["": 18]> F (x) => (y) {y = Add(x, x)}')
+
+    table = {torch.ops.aten.relu.default: Doubling()}
+    proto = through_torch(nn.ReLU(), X, dynamo=True, opset_version=11, custom_translation_table=table)
+    assert (harness.op_types(proto), imports(proto)) == (["Add"], {"": 11})
+
+
 def test_symbolics_registered_through_torch_are_honoured_under_the_patch_only():
     domains = lambda: [node.domain for node in through_torch(lambda x: F.silu(x.relu()), X).graph.node]  # noqa: E731
     torch.onnx.register_custom_op_symbolic("::relu", lambda g, x: g.op("before::Relu", x), 1)

@@ -150,6 +150,7 @@ CALLS = {
     "to": (torch.Tensor.double, lambda g, x: symbolic_opset9.to(g, x, 7, False, False, None)),
     "repeat": (lambda x: x.repeat_interleave(2, 1), lambda g, x: symbolic_opset13.repeat_interleave(g, x, 2, 1)),
     "chunk": (lambda x: x[:, 2:], lambda g, x: symbolic_opset11.chunk(g, x, 2, 1)[1]),
+    "attribute type": (lambda x: F.elu(x, 2), lambda g, x: g.op("Elu", x, alpha_i=2)),
     "gelu": (F.gelu, lambda g, x: torch.onnx.symbolic_opset9.gelu(g, x, "none")),
     "reshape": (
         lambda x: x.reshape(-1, len(x)),
@@ -172,6 +173,9 @@ def test_calls_into_torchs_modules(name, opset):
         (lambda g, x: symbolic_helper._unimplemented("custom", "no such mode"), "no such mode"),
         (lambda g, x: g.op("If", x), "subgraphs"),
         (lambda g, x: g.op("Plugin", x), "vendor::Plugin"),
+        (lambda g, x: g.op("Softmax", x, axis_f=0.5), "'axis' is of the type INT"),
+        (lambda g, x: g.op("Cast", x, to_i=onnx.TensorProto.FLOAT8E4M3FN), "type number 17"),
+        (lambda g, x: g.op("v::Op", x, count_i=2**70), "count_i"),
         (lambda g, x: None, "returned None"),
         (lambda g, x: (x, x), "2 results"),
         (lambda g, x: torch.ones(1), "returned a Tensor"),
@@ -184,6 +188,26 @@ def test_what_is_not_supported_fails_by_name(symbolic, name):
     with pytest.raises(torch_onnx_legacy.UnsupportedOperatorError, match=name):
         export(function_of(lambda x: x, symbolic), INPUTS[0])
     assert symbolic_helper._is_none.__code__ is before
+
+
+def test_a_symbolic_can_use_sequences():
+    symbolic = lambda g, x: g.op("SequenceAt", g.op("SplitToSequence", x), constant(g, 1))  # noqa: E731
+    assert_matches_eager(function_of(lambda x: x[1:2], symbolic), *INPUTS)
+
+
+def test_an_empty_list_keeps_its_type():
+    (node,) = export(function_of(lambda x: x, lambda g, x: g.op("v::Op", x, a_f=[], b_i=[])), INPUTS[0]).graph.node
+    assert [attribute.type for attribute in node.attribute] == [onnx.AttributeProto.FLOATS, onnx.AttributeProto.INTS]
+
+
+def test_torchs_shape_operators_stay_dynamic():
+    from torch.onnx import operators
+
+    def model(x):
+        shape = operators.shape_as_tensor(x)
+        return operators.reshape_from_tensor_shape(x.T, shape), operators.reshape_from_tensor_shape(x, shape.flip(0))
+
+    assert_matches_eager(model, *INPUTS)
 
 
 def test_a_plug_in_without_a_domain_falls_through():

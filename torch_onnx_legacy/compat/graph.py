@@ -15,9 +15,11 @@ from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
 from torch_onnx_legacy.lowering.promotion import common
 from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.schemas import Schema, schema_at
 from torch_onnx_legacy.lowering.values import Value, Wrapper, unwrapped
 from torch_onnx_legacy.options import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Var
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 # The built-in exporter casts these operators' inputs to one dtype afterwards, and its symbolics count on that.
 _PROMOTED_FROM = {
@@ -66,8 +68,10 @@ class ForeignGraph(Wrapper):
                 )
             tensors = [g.constant(x) if isinstance(x, torch.Tensor) else verbatim.as_input(g, x) for x in inputs]
             results: Any = unchecked.emit(g, name, tensors, attributes, outputs)
+        elif (schema := schema_at(name, g.opset)) and not schema.allowed[schema.outputs[0]]:  # Such as a sequence.
+            results = unchecked.emit(g, name, [*map(g.tensor, inputs)], _as_specified(schema, attributes), outputs)
         else:
-            results = g.node(name, self._promoted(name, inputs), attributes, outputs)
+            results = g.node(name, self._promoted(name, inputs), _as_specified(schema, attributes), outputs)
         return wrap_tensors(g, results[0] if outputs == 1 else tuple(results))
 
     def aten_op(self, operator: str, *args: Any, overload_name: str = "", **kwargs: Any) -> Any:
@@ -93,6 +97,8 @@ class ForeignGraph(Wrapper):
         if isinstance(value, (list, tuple)):
             return [self._attribute(key, item) for item in value]
         value = value.fixed() if isinstance(value, ForeignValue) else value
+        if isinstance(value, int) and key.endswith("_i") and not -(2**63) <= value < 2**63:
+            raise OverflowError(f"the attribute {key!r} does not fit into int64")
         if key.endswith("_t"):
             return value if value is None else torch.as_tensor(value)
         return value.tolist() if isinstance(value, (torch.Tensor, np.ndarray)) else value
@@ -104,6 +110,22 @@ class ForeignGraph(Wrapper):
             return inputs
         inputs = [g.tensor(x) if isinstance(x, (list, tuple)) else x for x in inputs]
         return common(*range(_PROMOTED_FROM[name], len(inputs))).apply(g, inputs)[0]
+
+
+def _as_specified(schema: Schema | None, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes in the types that the operator has for them, whatever their suffixes said."""
+    specified = schema.onnx_schema.attributes if schema else {}
+    for name, value in attributes.items():
+        if name in ("to", "dtype") and value not in FROM_ONNX:
+            refuse(f"Its symbolic asks for the ONNX type number {value}, which is not supported.")
+        kind = specified[name].type.name if name in specified else ""
+        if (convert := {"INT": int, "FLOAT": float}.get(kind.removesuffix("S"))) is None:
+            continue
+        items = value if isinstance(value, tuple) else (value,)
+        if isinstance(value, tuple) != kind.endswith("S") or (convert is int and items != tuple(map(int, items))):
+            raise TypeError(f"the attribute {name!r} is of the type {kind}, which {value!r} is not")
+        attributes[name] = tuple(map(convert, value)) if isinstance(value, tuple) else convert(value)
+    return attributes
 
 
 class OriginalNode:

@@ -62,10 +62,8 @@ def _translate(options: dict[str, Any], f: Any) -> list[str]:
     """Turn the options that only torch has into ours. Returns warnings for what will not happen."""
     for name in _IGNORED:
         options.pop(name, None)
-    if options.pop("custom_translation_table", None):
-        raise InvalidArgumentError(
-            "custom_translation_table is not supported. Register a symbolic with register_custom_op_symbolic instead."
-        )
+    if table := options.pop("custom_translation_table", None):
+        options["onnx_registry"] = _registry_of(table)
     wants_data_file = options.pop("use_external_data_format", None) or options.get("external_data")
     options["external_data"] = True if wants_data_file and isinstance(f, (str, os.PathLike)) else None
     options["dynamic_shapes"] = options.get("dynamic_shapes") or None
@@ -81,6 +79,20 @@ def _translate(options: dict[str, Any], f: Any) -> list[str]:
             "so the replacement is not called, and the file lacks whatever it would have changed."
         )
     return messages
+
+
+def _registry_of(table: Mapping[Any, Any]) -> Any:
+    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
+
+    registry = OnnxRegistry()
+    for operator, function in table.items():
+        if not isinstance(operator, torch._ops.OpOverload) or not hasattr(function, "to_function_proto"):
+            raise InvalidArgumentError(
+                f"custom_translation_table must map overloads of torch.ops to @onnxscript.script functions, unlike its "
+                f"entry for {operator}. Register a symbolic with register_custom_op_symbolic instead."
+            )
+        registry.register_op(function, *operator._schema.name.split("::"), operator._overloadname)
+    return registry
 
 
 def _with_defaults(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -22,6 +22,17 @@ _TYPES: dict[type, tuple[_Type, _Type]] = {
 }
 
 
+class _NoFloats(tuple[float, ...]):
+    """An empty list, which has no item to show its type."""
+
+
+class _NoStrings(tuple[str, ...]):
+    pass
+
+
+_EMPTY = {"f": _NoFloats(), "s": _NoStrings()}
+
+
 def parse(keywords: dict[str, Any]) -> dict[str, Any]:
     """The attributes by their ONNX names, lists as tuples. A keyword whose value is None is left out."""
     attributes = {}
@@ -31,7 +42,8 @@ def parse(keywords: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"the attribute {keyword!r} needs a suffix for its type: _i, _f, _s or _t")
         if value is not None:
             convert = _CONVERSIONS[suffix]
-            attributes[name] = tuple(map(convert, value)) if isinstance(value, (list, tuple, range)) else convert(value)
+            is_list = isinstance(value, (list, tuple, range))
+            attributes[name] = (tuple(map(convert, value)) or _EMPTY.get(suffix, ())) if is_list else convert(value)
     return attributes
 
 
@@ -50,6 +62,8 @@ def to_ir(attributes: dict[str, Any]) -> list[ir.Attr]:
 def _attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, torch.Tensor):
         return ir.Attr(name, _Type.TENSOR, Weight.of(value, is_constant=True))
+    if isinstance(value, (_NoFloats, _NoStrings)):
+        return ir.Attr(name, _Type.FLOATS if isinstance(value, _NoFloats) else _Type.STRINGS, ())
     if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):
         return ir.Attr(name, _Type.TENSORS, [Weight.of(item, is_constant=True) for item in value])
     if isinstance(value, tuple):

@@ -75,7 +75,7 @@ class Findings:
     def _way_out(self, found: Unsupported) -> str:
         if found.works_from is not None:
             return f"Supported from opset {found.works_from}: pass opset_version={found.works_from}."
-        if found.reason and found.cause is None:
+        if found.reason and (found.cause is None or found.name.startswith("prim::PythonOp")):
             return ""
         register = f'@torch_onnx_legacy.symbolic("{found.name}", since={self._opset})'
         return f"Supported at no opset: use other operators here, or register a symbolic with {register}."
