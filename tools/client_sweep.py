@@ -84,12 +84,14 @@ def yolo(configuration: str, simplify: bool) -> str:
     return f"difference {worst:.1e}; {len(names) - concats} Conv and {concats} Concat names are the built-in exporter's"
 
 
-def brevitas_qcdq(bits: int, per_channel: bool) -> str:
+def brevitas_qcdq(bits: int, per_channel: bool, dynamo: bool = False) -> str:
     from brevitas import nn as qnn
     from brevitas.export import export_onnx_qcdq
     from brevitas.quant import Int32Bias
 
-    layer = {"weight_bit_width": bits, "weight_scaling_per_output_channel": per_channel, "bias_quant": Int32Bias}
+    layer = {"weight_bit_width": bits, "weight_scaling_per_output_channel": per_channel}
+    # Under torch.export Brevitas takes no quantized bias, and ONNX Runtime's optimizer would round a float one.
+    layer.update({"bias": False} if dynamo else {"bias_quant": Int32Bias})
     activation = {"bit_width": bits, "return_quant_tensor": True}
     model = nn.Sequential(
         qnn.QuantIdentity(**activation),
@@ -107,7 +109,7 @@ def brevitas_qcdq(bits: int, per_channel: bool) -> str:
         expected = [model.eval()(x)]
     names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
     with torch_onnx_legacy.patch_torch():
-        export_onnx_qcdq(model, args=example, export_path="qcdq.onnx", opset_version=13, dynamo=False, **names)
+        export_onnx_qcdq(model, args=example, export_path="qcdq.onnx", opset_version=13, dynamo=dynamo, **names)
     proto = ours("qcdq.onnx", 13)
     counts = {name: sum(n.op_type == name for n in proto.graph.node) for name in ("QuantizeLinear", "Clip")}
     assert counts["QuantizeLinear"] >= 3 and (counts["Clip"] >= 3 or bits == 8), counts
@@ -121,6 +123,7 @@ CASES = {
     "yolov8n-seg-slimmed": functools.partial(yolo, "yolov8n-seg.yaml", simplify=True),
     "brevitas-8-bit": functools.partial(brevitas_qcdq, 8, per_channel=False),
     "brevitas-4-bit-per-channel": functools.partial(brevitas_qcdq, 4, per_channel=True),
+    "brevitas-dynamo": functools.partial(brevitas_qcdq, 4, per_channel=True, dynamo=True),
 }
 
 

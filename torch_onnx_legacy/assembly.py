@@ -82,7 +82,7 @@ def _declare_domains(graph: ir.Graph, g: Builder, labels: "_Labels") -> list[ir.
             labels.describe(handle, value, handle.name or "", {})
     functions = {}
     for node in nodes:  # It grows by the functions' own nodes.
-        graph.opset_imports.setdefault(node.domain, g.options.custom_opsets.get(node.domain, 1))
+        graph.opset_imports.setdefault(node.domain, g.domain_versions.get(node.domain, 1))
         if (key := (node.domain, node.op_type)) in g.functions and key not in functions:
             functions[key] = g.functions[key]
             nodes += [inner for inner in functions[key].all_nodes() if inner.domain]

@@ -31,6 +31,7 @@ from torch_onnx_legacy.options import (
     checked_training,
 )
 from torch_onnx_legacy.program import Destination, ONNXProgram
+from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.verification import sarif
 
 if TYPE_CHECKING:
@@ -170,12 +171,12 @@ def export(
         conversion = Conversion(model, signature, example, interface, options)
         program = conversion.program(bool(defer_weight_export))
         for warning in conversion.warnings():
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, stacklevel=users_stack_level())
         if verbose:
             print(program)
         if settings is not None:
             for warning in verify_conversion(conversion, program, settings, bool(op_level_debug)):
-                warnings.warn(warning, stacklevel=2)
+                warnings.warn(warning, stacklevel=users_stack_level())
         if f is not None:
             program.save(f, external_data=external_data)
         return program

@@ -119,7 +119,7 @@ def test_what_fits_nothing_only_warns(patched, options, message):
     model = nn.Linear(3, 2)
     with pytest.warns(ExportWarning, match=message) as caught:
         proto = through_torch(model, X, **{"input_names": ["x0"], **options})
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     assert_runs_like(proto, model, X)
 
 
@@ -156,6 +156,19 @@ def test_a_translation_table_of_onnx_functions_is_used(patched):
     table = {torch.ops.aten.relu.default: Doubling()}
     proto = through_torch(nn.ReLU(), X, dynamo=True, opset_version=11, custom_translation_table=table)
     assert (harness.op_types(proto), imports(proto)) == (["Add"], {"": 11})
+
+
+def test_nodes_that_the_model_asks_for_are_built(patched):
+    def model(x):
+        ask, like = torch.onnx.ops.symbolic, {"dtype": x.dtype, "shape": x.shape}
+        y = ask("com.microsoft::Gelu", (ask("LeakyRelu", (x,), {"alpha": 0.5}, **like),), version=1, **like)
+        parts = {"dtypes": [x.dtype] * 2, "shapes": [(x.size(0), 1), (x.size(0), 2)]}
+        pieces = torch.onnx.ops.symbolic_multi_out("Split", (y,), {"axis": 1, "split": [1, 2]}, **parts)
+        return *pieces, ask("Softmax", (x,), {"axis": 0}, version=13, **like)
+
+    proto = through_torch(model, (X,), dynamo=True, opset_version=11, input_names=["x0"], dynamic_axes={"x0": [0]})
+    assert imports(proto) == {"": 11, "com.microsoft": 1}
+    assert_runs_like(proto, lambda x: (*F.gelu(F.leaky_relu(x, 0.5)).split([1, 2], 1), x.softmax(0)), torch.randn(4, 3))
 
 
 def test_symbolics_registered_through_torch_are_honoured_under_the_patch_only():

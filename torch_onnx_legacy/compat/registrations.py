@@ -91,6 +91,10 @@ class Registered:
                 return _adapted("call_method", method)
             handler = _newest(self._ours, PYTHON_OP, opset) or _newest(self._torchs, PYTHON_OP, opset)
             return handler and _adapted("call_python_op", handler)
+        if operator.name.startswith("onnx_symbolic::"):
+            from torch_onnx_legacy.compat.onnx_ops import lower_requested
+
+            return lower_requested
         if not self._ours and not self._torchs:
             return None
         for table in (self._ours, self._torchs):

@@ -15,6 +15,7 @@ from torch_onnx_legacy.compat import torch_state
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.options import MAX_OPSET, checked_export_type, checked_opset, checked_target, checked_training
 from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.source.location import users_stack_level
 
 _POSITIONAL = (
     "export_params verbose training input_names output_names operator_export_type opset_version do_constant_folding "
@@ -23,7 +24,6 @@ _POSITIONAL = (
 # They change nothing that the file computes.
 _IGNORED = ("example_outputs", "_retain_param_name", "enable_onnx_checker", "optimize", "fallback")
 _UNWRITTEN = {"profile": "profile", "dump_exported_program": "dump of the exported program"}
-_CALLER = 4  # Past the frames of the patch.
 
 
 def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **options: Any) -> ONNXProgram:
@@ -35,7 +35,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
     options.update(zip(_POSITIONAL, positional))
     is_dynamo = bool(options.pop("dynamo", False))
     for message in _translate(options, f):
-        warnings.warn(message, ExportWarning, stacklevel=_CALLER)
+        warnings.warn(message, ExportWarning, stacklevel=users_stack_level())
     if unknown := sorted(set(options) - set(inspect.signature(exporter.export).parameters)):
         raise InvalidArgumentError(f"torch.onnx.export has no argument {unknown[0]!r}.")
     if options.get("opset_version") is None and options.get("target") is None:

@@ -51,6 +51,8 @@ class Builder:
         """The names of the model's weights whose values have become constants."""
         self.unchecked: list[Value] = []
         """The results of nodes that no schema vouches for: see `unchecked.py`."""
+        self.domain_versions = dict(options.custom_opsets)
+        """Any other custom domain has the version 1."""
         self.functions: dict[tuple[str, str], ir.Function] = {}
         """Model-local functions that nodes may call, by domain and name."""
         self.pinned: set[Value] = set()

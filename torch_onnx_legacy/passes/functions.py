@@ -44,11 +44,12 @@ def with_functions(graph: ir.Graph, options: Options) -> tuple[ir.Graph, list[ir
     """The graph with calls in place of the modules in `options.functions`, and the functions that it calls."""
     outliner = _Outliner(options.functions)
     steps = outliner.steps(graph, 0)
-    functions = [_function(calls, options) for calls in outliner.calls.values()]
+    imports = dict(graph.opset_imports)
+    for first, *_ in outliner.calls.values():
+        imports.setdefault(first.domain, options.custom_opsets.get(first.domain, 1))
+    functions = [_function(calls, imports) for calls in outliner.calls.values()]
     result = _graph(graph, steps)
-    result.opset_imports.update(graph.opset_imports)
-    for function in functions:
-        result.opset_imports.setdefault(function.domain, options.custom_opsets.get(function.domain, 1))
+    result.opset_imports.update(imports)
     return result, functions
 
 
@@ -161,7 +162,7 @@ def _contents(value: Any) -> Hashable:
     return (str(value.shape), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
 
 
-def _function(calls: list[_Step], options: Options) -> ir.Function:
+def _function(calls: list[_Step], versions: Mapping[str, int]) -> ir.Function:
     """The first call's steps, in which each attribute that differs between the calls is one that they pass."""
     first, names = calls[0], Namer()
     for alike in zip(*(call.body for call in calls)) if len(calls) > 1 else ():
@@ -173,7 +174,7 @@ def _function(calls: list[_Step], options: Options) -> ir.Function:
                 alike[0].attributes[key] = ir.RefAttr(key, passed, attribute.type)
     values = {name: ir.Value(name=name) for name in first.inputs}
     nodes = _nodes(first.body, values)
-    imports = {node.domain: options.custom_opsets.get(node.domain, 1) for node in walk(nodes)} | {"": options.opset}
+    imports = {domain: versions[domain] for domain in ("", *(node.domain for node in walk(nodes)))}
     edges = ([values[name] for name in side] for side in (first.inputs, first.outputs))
     declared = {name: ir.Attr(name, a.type, None) for call in calls for name, a in call.attributes.items()}
     body = ir.Graph(*edges, nodes=nodes, opset_imports=imports)

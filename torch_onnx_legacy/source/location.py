@@ -5,6 +5,7 @@ import copy
 import linecache
 import os
 import re
+import sys
 import threading
 import traceback
 import warnings
@@ -42,6 +43,14 @@ def user_location(stack: str) -> Location | None:
         if is_users(file):
             return Location(file, int(line))
     return None
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's line."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and not is_users(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def is_users(file: str) -> bool:
