@@ -71,7 +71,9 @@ def yolo(configuration: str, simplify: bool) -> str:
     with torch.no_grad():
         model.model.train()(torch.rand(4, 3, 128, 128))
         result = model.model.eval()(x)[0]
-    expected = list(result) if isinstance(result, tuple) else [result]
+        other = model.model(torch.rand_like(x))[0]
+    expected, others = (list(y) if isinstance(y, tuple) else [y] for y in (result, other))
+    assert all((a - b).abs().max() > 0.1 for a, b in zip(expected, others)), "the results hardly depend on the image"
 
     export = functools.partial(model.export, format="onnx", opset=11, imgsz=128, simplify=simplify, device="cpu")
     with torch_onnx_legacy.patch_torch():

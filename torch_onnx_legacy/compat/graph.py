@@ -114,7 +114,7 @@ class ForeignGraph(Wrapper):
 
 def _as_specified(schema: Schema | None, attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes in the types that the operator has for them, whatever their suffixes said."""
-    specified = schema.onnx_schema.attributes if schema else {}
+    specified: Any = schema.onnx_schema.attributes if schema else {}
     for name, value in attributes.items():
         if name in ("to", "dtype") and value not in FROM_ONNX:
             refuse(f"Its symbolic asks for the ONNX type number {value}, which is not supported.")

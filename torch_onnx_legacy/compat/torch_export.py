@@ -91,7 +91,8 @@ def _registry_of(table: Mapping[Any, Any]) -> Any:
                 f"custom_translation_table must map overloads of torch.ops to @onnxscript.script functions, unlike its "
                 f"entry for {operator}. Register a symbolic with register_custom_op_symbolic instead."
             )
-        registry.register_op(function, *operator._schema.name.split("::"), operator._overloadname)
+        namespace, name = operator._schema.name.split("::")
+        registry.register_op(function, namespace, name, operator._overloadname)
     return registry
 
 
