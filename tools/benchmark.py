@@ -46,7 +46,7 @@ class FirstResult(torch.nn.Module):
         self.inner = inner
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.inner(x)[0]
+        return self.inner(x, **{} if x.is_floating_point() else {"attention_mask": x > 0})[0]
 
 
 def build(name: str) -> tuple[torch.nn.Module, torch.Tensor, list[int]]:
