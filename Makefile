@@ -1,15 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLIENTS ?= .clients
+RELEASES ?= .releases
+TORCH_RELEASES ?= 2.13.0 2.14.1 newest
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint runtimes clients clean
+.PHONY: demo test test-releases lint runtimes clients clean
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n auto -rfEs
+
+# The tests on each release of PyTorch, each in an environment of its own.
+test-releases: $(TORCH_RELEASES:%=test-torch-%)
+
+test-torch-%:
+	TORCH_VERSION=$* $(MAKE) test VENV=$(RELEASES)/$*
+	$(RELEASES)/$*/bin/python -c "import torch; print('Passed on torch', torch.__version__)"
 
 # Old ONNX Runtime and OpenCV releases, for the tests of targets: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
 runtimes:
@@ -36,4 +45,4 @@ $(VENV)/.ready: pyproject.toml setup.py tools/install_torch.py
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(CLIENTS) .runtimes build dist *.egg-info
+	rm -rf $(VENV) $(CLIENTS) $(RELEASES) .runtimes build dist *.egg-info

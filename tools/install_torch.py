@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-VERSION = os.environ.get("TORCH_VERSION", "2.13.0")
+VERSION = os.environ.get("TORCH_VERSION", "2.13.0")  # Or "newest".
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -18,11 +18,17 @@ def main() -> int:
     if importlib.util.find_spec("torch") is not None:
         return 0
     print(f"Installing torch {VERSION}")
+    if VERSION == "newest":
+        return 0 if install("--retries=1", "--index-url", CPU_INDEX, "torch") else _install_default("torch")
     cpu_build = f"torch=={VERSION}+cpu"
     # From pip's own sources first, then from PyTorch's. macOS has only one build, without the suffix.
     if install(cpu_build) or install("--retries=1", "--extra-index-url", CPU_INDEX, cpu_build):
         return 0
-    return subprocess.run([sys.executable, "-m", "pip", "install", f"torch=={VERSION}"]).returncode
+    return _install_default(f"torch=={VERSION}")
+
+
+def _install_default(requirement: str) -> int:
+    return subprocess.run([sys.executable, "-m", "pip", "install", requirement]).returncode
 
 
 if __name__ == "__main__":
