@@ -112,7 +112,7 @@ def matrix_power(g: GraphContext, x: Value, n: int) -> Value:
     return matmul(g, even, x) if n % 2 else even
 
 
-@symbolic("aten::_grouped_mm")
+@symbolic("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_mm(
     g: GraphContext, a: Value, b: Value, ends: Value | None = None, bias: Value | None = None, dtype: Any = None
 ) -> Value:

@@ -106,7 +106,12 @@ def test_a_shortcut_for_size_one_warns_or_is_refused():
 
 @pytest.mark.parametrize(
     ("model", "expected"),
-    [(nn.Linear(4, 2), ["x_dim_0", 4]), (branches, [6, "x_dim_1"]), (lambda x: x.T.split(4, 1), [6, "x_dim_1"])],
+    [
+        (nn.Linear(4, 2), ["x_dim_0", 4]),
+        (branches, [6, "x_dim_1"]),
+        (lambda x: x.flatten() @ torch.ones(24), [6, 4]),
+        (lambda x: x.T.split(4, 1), [6, "x_dim_1"]),
+    ],
 )
 def test_an_automatic_axis_is_static_where_it_must_be(model, expected):
     program = export(model, X, capture="export", input_names=["x"], dynamic_shapes=([Dim.AUTO, Dim.AUTO],))

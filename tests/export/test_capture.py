@@ -16,6 +16,7 @@ from tests.harness import op_types, randn
 from torch_onnx_legacy import (
     CaptureError,
     FrozenValueError,
+    FrozenValueWarning,
     InvalidArgumentError,
     TrainingMode,
     UnsupportedOperatorError,
@@ -91,6 +92,12 @@ def checks(x):
     return x + 1
 
 
+def assigns(x):
+    table = torch.zeros(8, 3)
+    table[: x.shape[0]] = x
+    return table
+
+
 def writes(x):
     y = x.mul_(2) + 1
     y[:, 1:] += x[:, :-1]
@@ -126,11 +133,33 @@ def test_sizes_and_data_dependent_sizes_follow_the_input(model):
         (nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten()), [(1, 2, 9, 9), (2, 2, 12, 7)]),
         (nn.Sequential(nn.Upsample(scale_factor=1.5), nn.GroupNorm(1, 2)), [(1, 2, 4, 4), (2, 2, 5, 3)]),
         (lambda x: (torch.broadcast_tensors(x, x[-1:])[1], x.sum_to_size(1, 3), x * 2), [(1, 3), (5, 3)]),
+        (lambda x: torch.zeros(8, 3).slice_scatter(x, 0, 0, x.shape[0]) + assigns(x), [(1, 3), (5, 3)]),
         (lambda x: (y := torch.kron(x, x)) / y.shape[0], [(1, 3), (4, 2)]),
     ],
 )
 def test_axes_stay_free_where_export_alone_would_fix_them(model, shapes):
     assert_matches_eager(model, *randn(*shapes))
+
+
+def test_sizes_that_broadcast_on_the_example_are_both_free():
+    examples = [randn((a, 2), (b, 2)) for a, b in [(3, 1), (1, 4), (5, 5)]]
+    assert_matches_eager(lambda x, y: (z := x + y) / z.shape[0], *examples)
+
+
+def test_a_decoder_s_step_of_one_token_serves_for_longer_ones():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes)).eval()
+
+    def step(ids, mask, past):
+        (cache := transformers.DynamicCache()).update(past[0], past[1], 0)
+        return model(ids, mask, past_key_values=cache).logits
+
+    def call(batch, past, new):
+        return torch.randint(20, (batch, new)), torch.ones(batch, past + new).long(), torch.randn(2, batch, 2, past, 8)
+
+    with pytest.warns(FrozenValueWarning, match="padding_length"):  # It pads a mask that is shorter than the keys.
+        assert_matches_eager(step, call(1, 3, 1), call(2, 5, 3), call(3, 2, 1))
 
 
 @pytest.mark.parametrize("training", [TrainingMode.EVAL, TrainingMode.TRAINING])

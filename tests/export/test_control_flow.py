@@ -6,6 +6,7 @@ from torch import nn
 from torch._higher_order_ops import scan, while_loop
 from torch._higher_order_ops.map import map as map_rows
 
+import torch_onnx_legacy as legacy
 from tests.harness import export, op_types, run
 
 INPUTS = torch.rand(3, 4) + 0.5, -torch.rand(6, 4), torch.rand(1, 4) + 0.5
@@ -73,6 +74,21 @@ def test_the_file_takes_the_way_that_each_input_decides(name):
     assert op_type in op_types(proto)
     for x in INPUTS:
         torch.testing.assert_close(run(proto, x), list(plain(x)))
+
+
+def test_control_flow_is_verified_and_the_trace_says_what_it_needs():
+    for model in GATE, doubles, sums:
+        assert legacy.export(model, INPUTS[0], capture="export", op_level_debug=True).verification.passed
+    with pytest.raises(legacy.CaptureError, match=r'(?s)return torch.cond.*Pass capture="export"'):
+        legacy.export(GATE, INPUTS[0])
+
+
+def test_a_branch_on_a_size_is_noticed_inside_a_branch_on_data():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: x * (2 if x.shape[0] > 4 else 3), lambda x: -x, (x,))
+
+    with pytest.raises(legacy.FrozenValueError, match=r"(?s)x.shape\[0\] > 4.*'x0' is 5"):
+        export(model, *INPUTS, capture="export")
 
 
 def test_a_program_with_a_branch_keeps_its_weights_names():

@@ -5,6 +5,7 @@
 
 import ast
 import contextlib
+import importlib
 import json
 import os
 import zipfile
@@ -21,6 +22,12 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 _ARITHMETIC = (ast.Expression, ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.Load)
 _SIGNS = (ast.operator, ast.unaryop, ast.cmpop)
 _LOWER_CASE = ("floor", "ceiling", "sqrt")  # SymPy's other functions start with a capital.
+# What defines operators that a file may use, and that a fresh process has not imported.
+_LIBRARIES = {
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "torchvision": "torchvision",
+    "torch_onnx_legacy": "torch_onnx_legacy.expressions",
+}
 
 
 def load_archive(path: str | os.PathLike[str]) -> Any:
@@ -29,7 +36,9 @@ def load_archive(path: str | os.PathLike[str]) -> Any:
         raise InvalidArgumentError(f"There is no file {name!r}.")
     load = torch.load
     try:
-        _require_only_data(name)
+        for namespace in _checked_namespaces(name) & _LIBRARIES.keys():
+            with contextlib.suppress(ImportError):  # Loading then names the operator that is missing.
+                importlib.import_module(_LIBRARIES[namespace])
         with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
             silence(undo)
             set_attribute(undo, torch, "load", lambda *args, **kwargs: load(*args, **{**kwargs, "weights_only": True}))
@@ -44,7 +53,9 @@ def load_archive(path: str | os.PathLike[str]) -> Any:
     return program
 
 
-def _require_only_data(path: str) -> None:
+def _checked_namespaces(path: str) -> set[str]:
+    """Those of the file's operators. Raises unless it holds only data."""
+    namespaces = set()
     with zipfile.ZipFile(path) as archive:
         entries = archive.namelist()
         if not any(entry.endswith("/models/model.json") for entry in entries):
@@ -55,6 +66,9 @@ def _require_only_data(path: str) -> None:
             if entry.lower().endswith(".json") and "/extra/" not in entry:
                 for key, text in _texts(json.loads(archive.read(entry))):
                     _require_harmless(key, text)
+                    if key == "target":
+                        namespaces.add(text.removeprefix("torch.ops.").partition(".")[0])
+    return namespaces
 
 
 def _texts(nest: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -73,8 +87,10 @@ def _require_harmless(key: str, text: str) -> None:
         raise ValueError(f"{text!r} is a pickled object")
     if key == "expr_str" and not _is_arithmetic(ast.parse(text, mode="eval")):
         raise ValueError(f"the size {text!r} is not arithmetic")
-    if key in ("name", "as_name", "forward_arg_names") and text and not text.isidentifier():
-        raise ValueError(f"{text!r} is not a name")  # Names become part of the graph's Python source.
+    # Names become part of the graph's Python source, those of tensors between quotes.
+    is_bare = key in ("name", "as_name", "forward_arg_names")
+    if (is_bare and text and not text.isidentifier()) or (key.endswith("_name") and set(text) & set("\"'\\\n")):
+        raise ValueError(f"{text!r} is not a name")
 
 
 def _is_arithmetic(tree: ast.AST) -> bool:

@@ -35,11 +35,12 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
             stuck = set(guards.fixed)
             for branch in guards.branches:
                 stuck.update(place for place in branch.places if branch.narrows or place[0] in further)
-            optional = {place for place in stuck if place[1] is not None and guards.declared[place].is_optional}
+            optional = {place for place, axis in guards.declared.items() if axis.is_optional}
+            optional &= stuck | (confined := guards.confined() if optional else set())
             if further and (optional or any(position in further for position, _ in stuck)):
                 raise CaptureError("The model needs one of these numbers to be fixed.")
             interface.make_static(optional)
-            if optional <= guards.fixed.keys():
+            if optional <= guards.fixed.keys() | confined:
                 break
         _require_dynamic(guards, interface)
         for branch in (branch for branch in guards.branches if optional.isdisjoint(branch.places)):
@@ -62,19 +63,37 @@ def _run_at_a_fit_size(
         guards = Guards(interface.declared())
         return run_export(model, example.leaves, example.structure, inputs, options, guards, other_sizes), guards
 
-    result, guards = run({})
-    small = {place for place in guards.declared if guards.examples[place] < 2}
-    narrowed = (place for branch in guards.branches if branch.narrows for place in branch.places)
-    if not (stuck := small.intersection([*guards.fixed, *narrowed])):
-        return result, guards
-    labels = {interface.input_axes[position][axis or 0] for position, axis in stuck}
-    tied = {(position, axis) for position, axis in small if interface.input_axes[position][axis or 0] in labels}
-    for enlarged in dict.fromkeys(map(frozenset, (tied, small))):
+    sizes = {place: example.leaves[place[0]].shape[place[1]] for place in interface.declared()}
+    small = {place for place, size in sizes.items() if size < 2}
+    try:
+        first = run({})
+    except CaptureError as error:
+        stuck, first, failure = small, None, error
+    else:
+        guards, small = first[1], small - first[1].pinned
+        stuck = small.intersection([*guards.fixed, *(x for b in guards.branches if b.narrows for x in b.places)])
+    for other_sizes in _enlargements(sizes, stuck, small, interface) if stuck else ():
         with contextlib.suppress(CaptureError):
-            other, others = run(dict.fromkeys(enlarged, 2))
-            if enlarged.isdisjoint(others.fixed) and all(branch.holds(guards.examples) for branch in others.branches):
-                return other, others
-    return result, guards
+            result, guards = run(other_sizes)
+            if other_sizes.keys().isdisjoint(guards.fixed) and all(
+                branch.holds({**guards.examples, **sizes}) for branch in guards.branches
+            ):
+                return result, guards
+    if first is None:
+        raise failure
+    return first
+
+
+def _enlargements(
+    sizes: dict[Place, int], stuck: set[Place], small: set[Place], interface: Interface
+) -> list[dict[Place, int]]:
+    """The stuck sizes and those of their labels, or all small ones. Then also with the sums that they are part of."""
+    labels = {place: axis.label for place, axis in interface.declared().items()}
+    tied = {place for place in small if any(labels[place] == labels[other] is not None for other in stuck)} | stuck
+    # As a decoder's mask spans its cache and its one new token.
+    sums = {place: size + 1 for place, size in sizes.items() if size > 1 and size - 1 in sizes.values()}
+    options = [{**dict.fromkeys(sorted(group), 2), **more} for more in ({}, sums) for group in (tied, small)]
+    return [option for index, option in enumerate(options) if option not in options[:index]]
 
 
 def _agree(disguised: Trace, plain: Trace) -> bool:

@@ -41,7 +41,7 @@ def capture_program(program: Any, example: Arguments, interface: Interface) -> T
             _require_fit(example.names[position], example.leaves[position], fake)
             if isinstance(fake, (torch.Tensor, *SYMBOLIC)):
                 variables[position] = input_for(example.leaves[position])
-    sizes = {
+    sizes: dict[tuple[int, int], Any] = {
         (position, axis): size
         for fake, position in zip(fakes, places)
         if position is not None and torch.is_tensor(fake)

@@ -6,7 +6,9 @@ the operator's shapes anew.
 
 import dataclasses
 import itertools
+import linecache
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from types import FrameType
@@ -15,13 +17,15 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._guards import TracingContext
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from torch_onnx_legacy.capture import branches
 from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.interface import Axis, Place
-from torch_onnx_legacy.source.location import format_stack, is_users
+from torch_onnx_legacy.source.location import format_stack, is_users, written_stack
 
 _LAYERS = ("torch.nn.", "torch.functional", "torch._export.non_strict_utils")
 _FAR = (2**10, 2**20)
@@ -53,8 +57,12 @@ class Guards:
         self.branches: list[Branch] = []
         self.fixed: dict[Place, str] = {}
         """The sizes that have become constants, each with the stack at which it did."""
+        self.pinned: set[Place] = set()
+        """Those among them on whose being 1 the rank of a result depends."""
         self._places: dict[Any, Place] = {}
         self._derived: dict[Any, list[Place]] = {}
+        self._compiled_branch = ""
+        self._environment: Any = None
         self._seen: set[Any] = set()
 
     def enter(self, inputs: Mapping[int, Any]) -> None:
@@ -64,6 +72,7 @@ class Guards:
         for place, size in sizes.items():
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self._places[size.node.expr], self.examples[place] = place, int(size.node.hint)
+                self._environment = size.node.shape_env
             else:
                 self.fixed[place], self.examples[place] = "", int(size)
 
@@ -77,8 +86,28 @@ class Guards:
         self._derived[symbol] = self._behind(symbols)
         return environment.create_symintnode(symbol, hint=example)
 
+    def confined(self) -> set[Place]:
+        """The sizes that operators hold near the example's, as a linear layer does with a flattened image's."""
+        if self._environment is None:
+            return set()
+        example = {symbol: self.examples[place] for symbol, place in self._places.items()}
+        equations = {guard.expr for guard in self._environment.guards if isinstance(guard.expr, sympy.Eq)}
+        return {
+            self._places[symbol]
+            for equation in equations
+            if any(side.is_number for side in equation.args) and equation.free_symbols <= example.keys()
+            for symbol in equation.free_symbols
+            if not any(_outcome(equation, {**example, symbol: example[symbol] * factor}) for factor in (2, 64))
+        }
+
+    def pin(self, size: Any) -> None:
+        """A size that is 1 on the example must stay so."""
+        if (place := self._places.get(size.node.expr)) is not None:
+            self.pinned.add(place)
+        torch._check(size == 1)
+
     def watch(self, undo: ExitStack) -> None:
-        decide, replace = torch.SymBool.__bool__, ShapeEnv._set_replacement
+        decide, replace, interpret = torch.SymBool.__bool__, ShapeEnv._set_replacement, SymNodeVariable.evaluate_expr
 
         def note_branch(condition: torch.SymBool) -> bool:
             expression, frame = condition.node.expr, sys._getframe(1)
@@ -88,14 +117,26 @@ class Guards:
             if is_of_data and (passing := branches.passing_outcome(frame)) is not None:
                 return passing
             outcome = decide(condition)
-            if expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
-                self._note_branch(expression, outcome, frame)
+            if frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("torch._dynamo"):
+                # It checks its guards on our sizes. They count if one is from a branch, and not all from shape rules.
+                if self._compiled_branch:
+                    self._note_branch(expression, outcome, self._compiled_branch)
+            elif expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
+                self._note_branch(expression, outcome, format_stack(frame))
             return outcome
+
+        def note_compiled_branch(variable: Any, *args: Any) -> Any:
+            """Dynamo interprets the functions of `torch.cond` and its like, with symbols of its own."""
+            if (frames := TracingContext.extract_stack()) and is_users((last := frames[-1]).filename):
+                following = linecache.getline(last.filename, (last.lineno or 0) + 1).strip()
+                if not (last.line or "").startswith("assert ") and not following.startswith("raise "):
+                    self._compiled_branch = f"{last.filename}({last.lineno}): {last.name}\n"
+            return interpret(variable, *args)
 
         def noting_reads(read: Callable[..., Any]) -> Callable[..., Any]:
             def note_read(node: SymNode, *args: Any) -> Any:
                 if (places := self._behind(node.expr.free_symbols)) and not _in_an_operator(sys._getframe(1)):
-                    self._fix(places, sys._getframe(1))
+                    self._fix(places, _stack())
                 return read(node, *args)
 
             return note_read
@@ -103,31 +144,33 @@ class Guards:
         def note_replacement(environment: Any, symbol: Any, value: Any, *args: Any) -> None:
             replace(environment, symbol, value, *args)
             if value.is_number:
-                table = environment.replacements
-                self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], sys._getframe(1))
+                table = {**environment.replacements, symbol: value}  # Export keeps the symbol of a size that is 0 or 1.
+                self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], _stack())
 
         set_attribute(undo, torch.SymBool, "__bool__", note_branch)
+        set_attribute(undo, SymNodeVariable, "evaluate_expr", note_compiled_branch)
         set_attribute(undo, ShapeEnv, "_set_replacement", note_replacement)
         for name in ("guard_int", "guard_float"):
             set_attribute(undo, SymNode, name, noting_reads(getattr(SymNode, name)))
 
-    def _fix(self, places: Iterable[Place], frame: FrameType) -> None:
-        self.fixed.update({place: format_stack(frame) for place in places if place not in self.fixed})
+    def _fix(self, places: Iterable[Place], stack: str) -> None:
+        self.fixed.update({place: stack for place in places if place not in self.fixed})
 
     def _behind(self, symbols: Iterable[Any]) -> list[Place]:
         """The inputs' sizes that these symbols stand for or follow from."""
         found = ([self._places[s]] if s in self._places else self._derived.get(s, []) for s in sorted(symbols, key=str))
         return list(dict.fromkeys(itertools.chain(*found)))
 
-    def _note_branch(self, condition: Any, outcome: bool, frame: FrameType) -> None:
-        if (key := (condition, outcome, frame.f_code, frame.f_lineno)) in self._seen:
+    def _note_branch(self, condition: Any, outcome: bool, stack: str) -> None:
+        innermost = stack.partition("\n")[0]
+        if (key := (condition, outcome, innermost)) in self._seen:
             return
         self._seen.add(key)
         symbols = sorted(condition.free_symbols, key=str)
         if not (places := self._behind(symbols)):
             return  # The data decides it, and export would have raised unless `torch._check` had settled it.
         if any(symbol not in self._places for symbol in symbols):
-            self.branches.append(Branch(tuple(places), format_stack(frame), lambda sizes: False))
+            self.branches.append(Branch(tuple(places), stack, lambda sizes: False))
             return
 
         def holds(sizes: Mapping[Place, int]) -> bool:
@@ -136,11 +179,11 @@ class Guards:
         trials = dict.fromkeys(itertools.islice(self._trials(places, condition), _MOST_TRIALS))
         others = [sizes for sizes in trials if _outcome(condition, dict(zip(symbols, sizes))) not in (outcome, None)]
         if len(places) == 1 and len(others) == len(trials) - 1 > 1 and isinstance(condition, (sympy.Eq, sympy.Ne)):
-            self._fix(places, frame)
+            self._fix(places, stack)
         elif others:
-            is_suspect = len(places) == 1 and "-packages" not in frame.f_code.co_filename
+            is_suspect = len(places) == 1 and "-packages" not in innermost
             counter_example = next((sizes for sizes in others if min(sizes) > 1), others[0])
-            self.branches.append(Branch(tuple(places), format_stack(frame), holds, counter_example, is_suspect))
+            self.branches.append(Branch(tuple(places), stack, holds, counter_example, is_suspect))
 
     def _trials(self, places: list[Place], condition: Any) -> Iterator[tuple[int, ...]]:
         """Sizes for `places` that the user allows, near the example's and near the condition's numbers."""
@@ -157,7 +200,11 @@ class Guards:
         # One size at a time comes first, since there may be too many combinations to try them all.
         alone = ({**example, key: size} for key in choices for size in choices[key] if len(example) == len(choices))
         for chosen in itertools.chain(alone, (dict(zip(choices, x)) for x in itertools.product(*choices.values()))):
-            yield tuple(axis.derive(chosen[key]) if axis.derive else chosen[key] for axis, key in zip(axes, keys))
+            yield tuple(int(axis.derive(chosen[key]) if axis.derive else chosen[key]) for axis, key in zip(axes, keys))
+
+
+def _stack() -> str:
+    return written_stack(traceback.walk_stack(sys._getframe(1)))
 
 
 def _resolved(expression: Any, replacements: Mapping[Any, Any]) -> Any:

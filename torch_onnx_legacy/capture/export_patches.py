@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch._dynamo.utils
 import torch.export._trace
 import torch.fx.experimental._config
 import torch.onnx
@@ -46,10 +47,12 @@ def patch_for_export(undo: ExitStack) -> None:
     # `Guards` does this step's work, in the user's own terms, and without a slow solver.
     set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
     set_attribute(undo, torch.fx.proxy.TracerBase, "_filter_traceback_frames", _users_frame)
+    # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
+    set_attribute(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
     silence(undo)
 
 
-def _without_assertions(module: torch.fx.GraphModule, signature: Any) -> tuple[torch.fx.GraphModule, Any]:
+def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:
     module.recompile()
     signature.user_outputs = [getattr(node, "name", node) for node in module.graph.output_node().args[0]]
     return module, signature

@@ -79,6 +79,9 @@ def run_export(
         raise CaptureError("export() was called by a model that is itself being exported.")
     if any(getattr(leaf, "is_quantized", False) for leaf in leaves):
         raise CaptureError(_EAGERLY_QUANTIZED)
+    for path, module in reachable_modules(model):
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(f'torch.export cannot take {path!r}, which is TorchScript. Pass capture="trace".')
     positions = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) or i in numbers]
     inputs = tuple(_example(position, leaves[position], other_sizes) for position in positions)
     shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)

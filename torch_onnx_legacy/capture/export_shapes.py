@@ -5,6 +5,7 @@ and a result's size that varies gets a symbol. The graph reads every size from i
 """
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -47,11 +48,13 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
         return record(mode, operator, *args)
 
     def run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(state, "recorded", None) is not operator:
+        if id(getattr(state, "recorded", None)) != id(operator):
             return call(operator, *args, **kwargs)
         state.recorded = None
         if operator._schema.name in _RECURRENT and operator._overloadname == "input" and not kwargs:
             return _recurrent(*args)
+        if operator._schema.name == "aten::squeeze" and any(isinstance(size, SYMBOLIC) for size in args[0].shape):
+            return _squeezed(guards, *args, **kwargs)
         state.is_trying = True
         try:
             return _apart(operator, args, call(operator, *args, **kwargs))
@@ -83,6 +86,17 @@ def _apart(operator: Any, args: Any, result: Any) -> Any:
     return own(result) if isinstance(result, FakeTensor) else type(result)([own(item) for item in result])
 
 
+def _squeezed(guards: Guards, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
+    """Export would keep a symbolic axis that is 1 on the example."""
+    kept = list(range(x.dim()))
+    for axis in kept.copy() if dim is None else dim if isinstance(dim, (list, tuple)) else [dim]:
+        if isinstance(size := x.shape[axis], torch.SymInt) and size.node.hint == 1:
+            guards.pin(size)
+        if (size.node.hint if isinstance(size, torch.SymInt) else size) == 1:
+            kept.remove(axis % x.dim())
+    return x.as_strided([x.shape[axis] for axis in kept], [x.stride()[axis] for axis in kept])
+
+
 def _recurrent(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:
     """PyTorch's own rule runs each step, which is slow, too."""
     states, bidirectional = initial if isinstance(initial, (list, tuple)) else [initial], options[-2]
@@ -109,7 +123,7 @@ class _Probe:
         if (first := self._run(example)) is None:
             return None
         results, nest = pytree.tree_flatten(first)
-        trials, moved = [(example, results)], set()
+        trials, moved = [(example, results)], set[Any]()
         for changed in self._changes(example):
             others = pytree.tree_leaves(self._run(sizes := {**example, **changed}))
             if list(map(_rank, others)) == list(map(_rank, results)):
@@ -126,6 +140,9 @@ class _Probe:
             for move in _MOVES:
                 if all(move(example[symbol]) not in (0, example[symbol]) for symbol in group):
                     yield {symbol: move(example[symbol]) for symbol in group}
+        for one, other in itertools.permutations(example, 2):
+            if example[one] == 1 < example[other]:  # They may broadcast, and then do so the other way round too.
+                yield {one: example[other], other: 1}
 
     def _run(self, sizes: dict[Any, int]) -> Any:
         def blank(x: Any) -> Any:
@@ -150,7 +167,7 @@ class _Probe:
             if (size := next((x for x in same if isinstance(x, (int, torch.SymInt))), None)) is None:
                 size = self._guards.new_size(self._sizes[0].node.shape_env, self._symbols, seen[0])
             shape.append(size)
-        order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+        order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
         return like.new_empty([shape[axis] for axis in order]).permute([order.index(i) for i in range(like.dim())])
 
 

@@ -20,7 +20,7 @@ class Examples:
         if isinstance(symbolic, SYMBOLIC):
             expression = symbolic.node.expr.xreplace(self._values)
             if len(symbols := getattr(expression, "free_symbols", ())) == 1:
-                (symbol,) = symbols
+                symbol = next(iter(symbols))
                 offset = expression.subs(symbol, 0)
                 self._values[symbol] = (value - offset) / (expression.subs(symbol, 1) - offset)
 

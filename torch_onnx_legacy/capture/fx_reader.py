@@ -112,8 +112,11 @@ class FxReader:
             if (read := READERS.get(target.name())) is not None:
                 return read(self, example, *args, **kwargs)
         if target is torch.sym_sum:
-            add = _NUMBERS["add"]
-            return functools.reduce(lambda a, b: self.append(add, [a, b], [self.examples.var(example)])[0], *args)
+            return functools.reduce(functools.partial(self._compute, "add"), args[0])
+        if target is torch.sym_ite and isinstance(example, torch.SymInt):
+            condition, then, otherwise = args
+            step = self._compute("mul", self._compute("sub", then, otherwise), condition)
+            return self._compute("add", otherwise, step)
         called, args = _bind(target, args, kwargs)
         if called.name.startswith(_WITHOUT_EFFECT):
             return None
@@ -123,6 +126,11 @@ class FxReader:
         items = example if is_sequence else [] if example is None and _returns_nothing(target) else [example]
         outputs = self.append(called, args, [self.examples.var(item) for item in items])
         return outputs if is_sequence else outputs[0] if outputs else None
+
+    def _compute(self, name: str, *operands: Any) -> Var:
+        function: Any = _NUMBERS[name].function
+        result = Var(number=function(*(x.number if isinstance(x, Var) else x for x in operands)))
+        return self.append(_NUMBERS[name], list(operands), [result])[0]
 
     def _autocast(self, called: Operator, args: list[Any], dtype: torch.dtype) -> list[Any]:
         """The graph lacks the casts that autocast makes, but the result's dtype shows them."""
@@ -156,7 +164,7 @@ def _bind(target: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Operato
     if target in _NUMBER_FUNCTIONS:
         return _NUMBER_FUNCTIONS[target], [arg for arg in args if arg is not None]  # As in round(x, None).
     if not isinstance(target, torch._ops.OpOverload):
-        return Operator(f"python::{getattr(target, '__name__', target)}"), args
+        return Operator(f"{getattr(target, 'namespace', 'python')}::{getattr(target, '__name__', target)}"), args
     called = operator_of(target)
     for argument in target._schema.arguments[len(args) :]:
         args.append(kwargs.get(argument.name, argument.default_value))

@@ -8,8 +8,7 @@ import torch
 from torch_onnx_legacy.capture.fx_reader import FxReader
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import IF, LOOP, Block, Graph, Node, Operator, Var
-from torch_onnx_legacy.source.mutation import resolve_mutation
+from torch_onnx_legacy.source.graph import IF, LOOP, Block, Node, Operator, Var
 
 
 def _grad_mode(reader: FxReader, example: Any, is_enabled: bool, body: Any, *args: Any) -> Any:
@@ -37,17 +36,9 @@ def _block(reader: FxReader, inputs: list[Var], build: Callable[..., list[Any]])
     block, graph = Block(inputs), reader.graph
     outer = graph.nodes, reader.scope, reader.stack
     graph.nodes = block.nodes
-    body = Graph(nodes=block.nodes, outputs=build(*inputs))
-    resolve_mutation(body)  # A block may write only to what it has made itself.
-    block.nodes, block.outputs = body.nodes, body.outputs
+    block.outputs = build(*inputs)
     graph.nodes, reader.scope, reader.stack = outer
     return block
-
-
-def _as_they_are_now(reader: FxReader, operands: list[Any]) -> list[Any]:
-    """Copies for a block to read, in which the writes that came before it are resolved."""
-    clone = operator_of(torch.ops.aten.clone.default)
-    return [reader.append(clone, [x, None], [Var(x.hint)])[0] if getattr(x, "hint", None) else x for x in operands]
 
 
 def _control(reader: FxReader, example: Any, called: Operator, args: list[Any], *blocks: Block) -> Any:
@@ -58,7 +49,6 @@ def _control(reader: FxReader, example: Any, called: Operator, args: list[Any], 
 
 def _cond(reader: FxReader, example: Any, condition: Any, then: Any, otherwise: Any, operands: list[Any]) -> Any:
     reader.examples.start_guessing()
-    operands = _as_they_are_now(reader, operands)
     first = _block(reader, [], lambda: reader.read(then, operands))
     second = _block(reader, [], lambda: reader.read(otherwise, operands))
     return _control(reader, example, IF, [condition], first, second)
@@ -76,7 +66,6 @@ def _while_loop(reader: FxReader, example: Any, test: Any, body: Any, carried: l
         return [*reader.read(test, [*results, *others]), *results]
 
     reader.examples.start_guessing()
-    others = _as_they_are_now(reader, others)
     block = _block(reader, _inputs(reader, body, len(carried)), trip)
     origin = reader.scope, reader.stack
     starts = reader.read(test, [*carried, *others])
@@ -88,7 +77,6 @@ def _scan(reader: FxReader, example: Any, body: Any, initial: list[Any], xs: lis
     def trip(iteration: Var, *values: Var) -> list[Any]:
         return [True, *reader.read(body, [*values, *_rows(reader, xs, iteration), *others])]
 
-    xs, others = _as_they_are_now(reader, xs), _as_they_are_now(reader, others)
     assert xs[0].hint is not None
     length = reader.append(numbers.SIZE, [xs[0], 0], [Var(number=xs[0].hint.sizes[0])])
     block = _block(reader, _inputs(reader, body, len(initial)), trip)

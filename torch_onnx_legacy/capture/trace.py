@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 import torch
@@ -160,4 +162,6 @@ def _describe(error: Exception) -> str:
             f"The model uses a tensor that requires grad and belongs to none of its modules.{where}\n"
             "  Register it as a parameter of the model, or detach it."
         )
+    if any(Path(frame.filename).parent.name == "_higher_order_ops" for frame in extract_tb(error.__traceback__)):
+        return f'The tracer cannot record torch.cond, while_loop or scan.{where}\n  Pass capture="export".'
     return f"The model raised an error on the example arguments.{where}\n  {type(error).__name__}: {error}"

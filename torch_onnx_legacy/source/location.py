@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -59,6 +60,14 @@ def is_users(file: str) -> bool:
 
 def failing_line(error: BaseException) -> str:
     """The user's line in the error's traceback, as a line to append to a message. Empty if there is none."""
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    location = user_location("".join(f"{frame.filename}({frame.lineno}): {frame.name}\n" for frame in frames))
+    location = user_location(written_stack(reversed(list(traceback.walk_tb(error.__traceback__)))))
     return f"\n  {location}" if location else ""
+
+
+def written_stack(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """As `format_stack` has it, but without code that PyTorch has generated."""
+    return "".join(
+        f"{frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n"
+        for frame, line in frames
+        if frame.f_code.co_filename != "<string>" or frame.f_globals.get("__name__", "torch").split(".")[0] != "torch"
+    )

@@ -113,7 +113,9 @@ def export_without_parameters_and_buffers(
     if op_level_debug:
         require_values_of(module, example.leaves)
     # Not through `export`, whose program keeps nothing of the FX graph.
-    conversion = Conversion(module, signature, example, Interface(example.names, example.leaves, *[None] * 3), options)
+    conversion = Conversion(
+        module, signature, example, Interface(example.names, example.leaves, None, None, None), options
+    )
     program, trace = conversion.program(False), conversion.trace
     found = list(conversion.warnings())
     if op_level_debug:

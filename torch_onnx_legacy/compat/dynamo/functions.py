@@ -29,7 +29,7 @@ class OnnxFunction:
         if not isinstance(given, onnx.FunctionProto) or not given.output:
             raise InvalidArgumentError(f"{function!r} does not give an onnx.FunctionProto that has outputs.")
         self._proto = onnx.FunctionProto.FromString(given.SerializeToString())
-        called = getattr(getattr(function, "function_ir", None), "get_called_functions", dict)()
+        called: Any = getattr(getattr(function, "function_ir", None), "get_called_functions", dict)()
         protos = (x if isinstance(x, onnx.FunctionProto) else x.to_function_proto() for x in called.values())
         self._called = {(proto.domain, proto.name): proto for proto in protos}
 
