@@ -65,12 +65,13 @@ def _run_at_a_fit_size(
 
     sizes = {place: example.leaves[place[0]].shape[place[1]] for place in interface.declared()}
     small = {place for place, size in sizes.items() if size < 2}
+    first: tuple[Trace, Guards] | CaptureError
     try:
-        first = run({})
+        result, guards = run({})
     except CaptureError as error:
-        stuck, first, failure = small, None, error
+        first, stuck = error, small
     else:
-        guards, small = first[1], small - first[1].pinned
+        first, small = (result, guards), small - guards.pinned
         stuck = small.intersection([*guards.fixed, *(x for b in guards.branches if b.narrows for x in b.places)])
     for other_sizes in _enlargements(sizes, stuck, small, interface) if stuck else ():
         with contextlib.suppress(CaptureError):
@@ -79,8 +80,8 @@ def _run_at_a_fit_size(
                 branch.holds({**guards.examples, **sizes}) for branch in guards.branches
             ):
                 return result, guards
-    if first is None:
-        raise failure
+    if isinstance(first, CaptureError):
+        raise first
     return first
 
 
