@@ -57,6 +57,10 @@ def int_repr(g: GraphContext, x: Quantized) -> Value:
     return x.integers
 
 
+symbolic("quantized_tensor::q_scale")(lambda g, x: g.as_scalar(x.scale))
+symbolic("quantized_tensor::q_zero_point")(lambda g, x: g.as_scalar(x.zero_point))
+
+
 @symbolic("quantized_tensor::size")
 def size(g: GraphContext, x: Quantized, dim: int) -> Size:
     return x.shape[dim]

@@ -34,7 +34,8 @@ def _plain(g: GraphContext, item: Any) -> Value:
 
 def _held(g: GraphContext, tensors: list[Value]) -> Held:
     sequence = sequence_node(g, "SequenceConstruct", tensors, tensors[0].dtype, tensors[0].rank)
-    return Held((sequence,), tensors[0].rank, functools.reduce(common_sizes, (x.shape for x in tensors)))
+    shapes: list[Any] = [x.shape for x in tensors]
+    return Held((sequence,), tensors[0].rank, functools.reduce(common_sizes, shapes))
 
 
 @symbolic("sequence::of")

@@ -1,3 +1,5 @@
+import collections
+
 import onnxruntime
 import pytest
 import torch
@@ -10,3 +12,10 @@ onnxruntime.set_default_logger_severity(4)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", ())
+    if outcomes := [value for report in reports for name, value in report.user_properties if name == "scripted"]:
+        counts = ", ".join(f"{count} {what}" for what, count in collections.Counter(outcomes).most_common())
+        terminalreporter.write_line(f"As TorchScript, of the operator tests' {len(outcomes)} models: {counts}.")

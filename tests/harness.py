@@ -1,5 +1,6 @@
 """Export through the public API, check the file, run it in ONNX Runtime, and compare with eager PyTorch."""
 
+import contextvars
 import copy
 import io
 
@@ -9,10 +10,14 @@ import pytest
 import torch
 
 import torch_onnx_legacy
+from tests.scripting import compiled
 from torch_onnx_legacy.runtime import from_arrays
 from torch_onnx_legacy.structure import flatten
 
 LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
+ALSO_SCRIPTED = contextvars.ContextVar("also_scripted", default=None)
+"""Set for the operator tests, to a function that is told what became of each model as TorchScript."""
+_already_scripted = set()
 
 
 def randn(*shapes):
@@ -82,13 +87,45 @@ def eager(model, args):
 def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, **options):
     """The file must give eager PyTorch's dtypes, shapes and values on `args` and on each of `others`.
 
-    It runs with the runtime's optimizer off and on. Integers must be equal. Returns the `ModelProto`.
+    It runs with the runtime's optimizer off and on. Integers must be equal. Returns the `ModelProto`. In the
+    operator tests the same is then asked of the model as TorchScript, if that can compile and run it.
     """
-    proto = export(model, args, *others, opset=opset, **options)
-    expected = [eager(model, example) for example in (args, *others)]
+    examples = args, *others
+    proto = export(model, *examples, opset=opset, **options)
+    _compare(proto, examples, [eager(model, example) for example in examples], rtol, atol)
+    if (record := ALSO_SCRIPTED.get()) is not None:
+        record(_assert_matches_scripted(model, examples, rtol, atol, {"opset": opset, **options}))
+    return proto
+
+
+def _assert_matches_scripted(model, examples, rtol, atol, options):
+    """Compares with the scripted model's own results, which are not always Python's. Returns what became of it."""
+    if (found := compiled(model, as_args(examples[0]))) is None:
+        return "did not compile"
+    scripted, text, is_whole = found
+    # Capture does not know the opset, so one is enough.
+    if (key := (text, str([getattr(x, "dtype", x) for x in flatten(examples[0])[0]]))) in _already_scripted:
+        return "repeated another at a new opset or size"
+    _already_scripted.add(key)
+    try:
+        with torch.jit.optimized_execution(False):
+            expected = [eager(scripted, example) for example in examples]
+    except (RuntimeError, torch.jit.Error):
+        return "did not run in TorchScript"
+    try:
+        proto = export(scripted, *examples, **options)
+    except torch_onnx_legacy.UnsupportedOperatorError as error:
+        if "no sequences at this opset" not in str(error):
+            raise
+        proto = export(scripted, *examples, **options | {"opset": 11})  # A trace fixes the number of chunks.
+    _compare(proto, examples, expected, rtol, atol)
+    return "matched" if is_whole else "matched in the cases that compile"
+
+
+def _compare(proto, examples, expected, rtol, atol):
     for level in LEVELS:
         runner = session(proto.SerializeToString(), level)
-        for example, wanted in zip((args, *others), expected):
+        for example, wanted in zip(examples, expected):
             results = [
                 (leaf, output.type.sequence_type.elem_type if isinstance(result, list) else output.type)
                 for result, output in zip(run(runner, example), proto.graph.output)
@@ -103,7 +140,6 @@ def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, *
                     size.dim_value if size.HasField("dim_value") else n
                     for size, n in zip(sizes, want.shape, strict=True)
                 ] == list(want.shape)
-    return proto
 
 
 def assert_refused(model, args, *others, match, opset=11, **options):

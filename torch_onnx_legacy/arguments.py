@@ -25,9 +25,10 @@ class Signature:
     @classmethod
     def of(cls, model: Any) -> "Signature":
         model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
-        function = model.forward if isinstance(model, torch.nn.Module) else model
+        function: Any = model.forward if isinstance(model, torch.nn.Module) else model
         if isinstance(function, (torch._C.ScriptFunction, torch._C.ScriptMethod)):
-            names = tuple(a.name for a in function.schema.arguments[isinstance(function, torch._C.ScriptMethod) :])
+            schema: Any = function.schema
+            names = tuple(a.name for a in schema.arguments[isinstance(function, torch._C.ScriptMethod) :])
             return cls(names, all_names=names)
         try:
             parameters = inspect.signature(function).parameters

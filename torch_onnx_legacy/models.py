@@ -21,6 +21,11 @@ def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         from torch_onnx_legacy.capture.script import archives
 
         model = archives.load_archive(model)
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, "forward"):
+        raise InvalidArgumentError(
+            "The scripted module has no forward method, or an overloaded one as an LSTM has. "
+            "Export one of its methods, or script a module that calls it."
+        )
     if isinstance(model, torch.export.ExportedProgram):
         from torch_onnx_legacy.capture.export_given import as_module
 

@@ -158,6 +158,14 @@ def containers(x):
     return state, pair, x[0].sum() * sizes[1]
 
 
+def counts_down_in_place(x):
+    left = torch.tensor(x.size(0))
+    while int(left) > 0:
+        x = x + int(left)
+        left -= 1
+    return x
+
+
 def compares(x):
     if torch.equal(x, x.abs()) or torch.allclose(x, x * 0):
         return x * 3
@@ -167,7 +175,7 @@ def compares(x):
 FLOWS = [
     *(on_values, on_a_size, early_returns, break_and_continue, nested, doubling, writes_in_blocks),
     *(accumulates_in_place, residual, scalars, fails_on_the_other_branch, no_trip_on_the_example, largest_if_any),
-    *(convolves_only_long_inputs, optional_best, containers, compares),
+    *(convolves_only_long_inputs, optional_best, containers, counts_down_in_place, compares),
 ]
 
 

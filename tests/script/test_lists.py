@@ -16,7 +16,7 @@ def stacked(x):
     rows = []
     for i in range(x.size(0)):
         rows.append(x[i] * i)
-    return torch.stack(rows, 1), torch.cat(rows), rows[-1], rows[1], len(rows)
+    return torch.stack(rows, 1), torch.cat(rows), torch.vstack(rows), torch.hstack(rows), rows[-1], rows[1], len(rows)
 
 
 def uneven(x):

@@ -164,8 +164,8 @@ class Features(nn.Module):
             if name.startswith("a") or box.value.sum() > 0:
                 box.grow(step(box.value))
         with torch.no_grad():
-            later = torch.jit.fork(torch.relu, self.in_python(box.value))
-        value = torch.jit.wait(later) + pair[0] * pair[1] + (0.0 if bias is None else float(bias.sum()))
+            later = torch.jit._async.fork(torch.relu, self.in_python(box.value))
+        value = torch.jit._async.wait(later) + pair[0] * pair[1] + (0.0 if bias is None else float(bias.sum()))
         print("never in the file")
         return {"result": Result(value.mean(0) if self.mode == Mode.MEAN else value.sum(0), value.size(0))}
 
@@ -236,6 +236,26 @@ def test_wrong_arguments_are_named(args, message):
 def test_an_error_on_the_example_names_the_script_s_line():
     with pytest.raises(torch_onnx_legacy.CaptureError, match=r"(?s)test_modules.py:\d+ +return self.up.*shapes"):
         torch_onnx_legacy.export(script(Gate()), torch.rand(2, 5))
+
+
+def test_a_module_without_a_forward_is_turned_away():
+    with pytest.raises(torch_onnx_legacy.InvalidArgumentError, match="no forward method"):
+        torch_onnx_legacy.export(script(nn.LSTM(4, 4)), INPUTS[0])
+
+
+def doubled_input(module, given: tuple[Tensor]) -> tuple[Tensor]:
+    return (given[0] * 2,)
+
+
+def shifted_output(module, given: tuple[Tensor], result: Tensor) -> Tensor:
+    return result + 1
+
+
+def test_scripted_hooks_run():
+    for module in (model := nn.Sequential(nn.Linear(4, 4)), model[0]):
+        module.register_forward_pre_hook(doubled_input)
+        module.register_forward_hook(shifted_output)
+    torch.testing.assert_close(torch_onnx_legacy.export(script(model), INPUTS[0])(INPUTS[0]), model(INPUTS[0]))
 
 
 def test_weights_can_be_inputs_and_operators_can_be_compared():

@@ -43,7 +43,7 @@ def patch_layers(undo: ExitStack) -> None:
         replace_body(undo, layer.check_forward_args, _only_checks)
     replace_body(undo, nn.utils.rnn.pack_sequence, _pack_sequence)
     # The argument parser reads the length as a number, and then traces it after all.
-    replace_body(undo, nn.utils.rnn.pad_packed_sequence, functools.partial(_forgiving, Frozen.NUMBER))
+    replace_body(undo, nn.utils.rnn.pad_packed_sequence, functools.partial(forgiving, Frozen.NUMBER))
     replace_body(undo, F.multi_head_attention_forward, _multi_head_attention)
     set_attribute(undo, torch, "gradient", functools.partial(_gradient, torch.gradient))
     for pattern, parameters in _CONVOLUTIONS.items():
@@ -91,10 +91,10 @@ def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: An
 
     names = {**original.__globals__, "scaled_dot_product_attention": attend}
     general = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
-    return _forgiving(Frozen.BRANCH, general, *args, **kwargs)
+    return forgiving(Frozen.BRANCH, general, *args, **kwargs)
 
 
-def _forgiving(kind: Frozen, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def forgiving(kind: Frozen, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function of PyTorch's whose reads of this kind are known to freeze nothing."""
     nodes = recorder.reader.graph.nodes if (recorder := active()) else []
     start = len(nodes)
@@ -118,7 +118,8 @@ def _interpolate(
     if recorder and size is None and scale_factor is not None and (recompute_scale_factor or mode == "area"):
         scales = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * (input.dim() - 2)
         sizes = [input.size(axis) * scale for axis, scale in enumerate(scales, 2)]
-        size = [recorder.compute("trunc", length, frame=sys._getframe()) for length in sizes]
+        trunc = functools.partial(recorder.compute, "trunc", frame=sys._getframe())
+        size = [length.long() if recorder.number(length) is None else trunc(length) for length in sizes]
         scale_factor = recompute_scale_factor = None
     elif recorder and scale_factor is not None:  # The operator takes no traced factor. Reading one warns if need be.
         scale_factor = [*map(float, scale_factor)] if isinstance(scale_factor, (list, tuple)) else float(scale_factor)

@@ -10,6 +10,7 @@ import torch
 import torch.onnx
 from torch import nn
 
+from torch_onnx_legacy.capture.detection_patches import patch_detectors
 from torch_onnx_legacy.capture.layer_patches import patch_layers
 from torch_onnx_legacy.capture.number_methods import shadow_builtins
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
@@ -23,6 +24,7 @@ def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
     patch_layers(undo)
+    patch_detectors(undo)
     replace_body(undo, torch._check_with, _check)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())

@@ -225,7 +225,8 @@ class Builder:
         """Build into `nodes`. They may use what has been built so far, and nothing built afterwards uses them."""
         outer, self.nodes = self.nodes, nodes
         counts = [(table, len(table)) for table in self._scoped_tables()]
-        token = dims.TRAIL.set(trail := [])
+        trail: list[tuple[Any, str, Any]] = []
+        token = dims.TRAIL.set(trail)
         try:
             yield
         finally:

@@ -116,7 +116,7 @@ class Inference:
         def value(var: Var) -> Any:
             if not isinstance(known := self._known[var], _Tensor):
                 return known
-            shape = [g.symbol().dim() for _ in known.shape] if forgets_sizes else list(known.shape)
+            shape: list[Size] = [g.symbol().dim() for _ in known.shape] if forgets_sizes else list(known.shape)
             return edges.leaf(g, known.hint, shape, Origin.DATA)[1]
 
         def run() -> list[Any]:

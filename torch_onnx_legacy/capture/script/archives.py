@@ -28,15 +28,14 @@ def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
     from torch.jit._recursive import wrap_cpp_module
 
     try:
-        loaded = torch._C.import_ir_module(torch._C.CompilationUnit(), os.fspath(path), torch.device("cpu"), {}, False)
+        read: Any = torch._C.import_ir_module
+        loaded = read(torch._C.CompilationUnit(), os.fspath(path), torch.device("cpu"), {}, False)
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         advice = " Import the library that defines it first." if "Unknown builtin op" in str(error) else ""
         raise InvalidArgumentError(
             f"PyTorch could not load the archive {name}: {''.join(lines[:1])}{advice}"
         ) from error
-    if not loaded._has_method("forward"):
-        raise InvalidArgumentError(f"The archive {name} has no forward method. Load it, and export one of its methods.")
     return wrap_cpp_module(loaded)
 
 
@@ -59,7 +58,8 @@ def save_archive(
         raise InvalidArgumentError("extra_files must be a dict from file names to their contents, as text or bytes.")
     destination = files.checked_destination(f, None)
     try:
-        contents = getattr(module, "_c", module).save_to_buffer(_extra_files=dict(extra_files))
+        owner: Any = getattr(module, "_c", module)
+        contents = owner.save_to_buffer(_extra_files=dict(extra_files))
     except RuntimeError as error:
         raise InvalidArgumentError(f"PyTorch could not serialize the module: {str(error).strip()}") from error
     with files.as_write_error(repr(str(destination)) if isinstance(destination, Path) else "the file"):

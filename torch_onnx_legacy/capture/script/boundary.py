@@ -25,6 +25,7 @@ from torch_onnx_legacy.capture.script.values import (
     Weights,
     example_of,
     is_number,
+    next_serial,
 )
 from torch_onnx_legacy.capture.script_state import is_unchanged
 from torch_onnx_legacy.source.graph import Frozen, Var
@@ -51,17 +52,17 @@ class Boundary:
         if not isinstance(value, _CONTAINERS.get(wanted, object)):
             raise TypeError(f"{name} must be {kind.annotation_str}, not {type(value).__name__}")
         inner = kind.containedTypes() if wanted in _CONTAINERS else [None]
-        age = {} if serial is None else {"serial": serial}
+        age = next_serial() if serial is None else serial
         if isinstance(value, WholeList) and value.is_intact:
-            return List(value.content, **age)
+            return List(value.content, age)
         if isinstance(value, Mapping):
-            return Dict({key: self.enter(x, inner[-1], f"{name}.{key}", serial) for key, x in value.items()}, **age)
+            return Dict({key: self.enter(x, inner[-1], f"{name}.{key}", serial) for key, x in value.items()}, age)
         if isinstance(value, (list, tuple)):
             if wanted == "TupleType" and len(value) != len(inner):
                 raise TypeError(f"{name} must be {kind.annotation_str}, and has {len(value)} items")
             items = [self.enter(x, inner[min(i, len(inner) - 1)], f"{name}.{i}", serial) for i, x in enumerate(value)]
             is_list = wanted == "ListType" or (isinstance(value, list) and wanted != "TupleType")
-            return List(items, **age) if is_list else tuple(items)
+            return List(items, age) if is_list else tuple(items)
         result = self._enter_leaf(value, name, serial)
         if wanted in _NUMBER_KINDS and (is_number(result) or isinstance(result, Tensor)):
             if wanted == "IntType" and isinstance(example_of(result), float):

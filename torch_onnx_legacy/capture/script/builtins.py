@@ -27,7 +27,7 @@ BUILTINS: dict[str, Builtin] = {}
 # What these tell of a tensor is the same for all inputs.
 FIXED_FACTS = frozenset(
     [f"aten::{name}" for name in "dim is_floating_point is_complex is_signed element_size get_device".split()]
-    + [f"aten::{name}" for name in "result_type is_conj is_neg is_inference is_leaf q_scale q_zero_point".split()]
+    + [f"aten::{name}" for name in "result_type is_conj is_neg is_inference is_leaf".split()]
     + [f"prim::{name}" for name in "dtype device layout requires_grad itemsize name grad".split()]
 )
 
@@ -64,7 +64,9 @@ def _item(rec: Recording, statement: Statement, x: Any) -> Any:
 
 @_builtin("prim::NumToTensor")
 def _number_to_tensor(rec: Recording, _: Statement, number: Any) -> Any:
-    return scalars.as_tensor(rec, number)
+    tensor = scalars.as_tensor(rec, number)
+    tensor.number = number if type(example_of(number)) is int else None
+    return tensor
 
 
 @_builtin("equal")

@@ -107,7 +107,10 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
         return other()
     except Unmergeable as error:
         rec.take_back(whole)
-        rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
+        if _excludes_only_empty(rec, condition):
+            rec.emit(Frozen.BRANCH.operator, [condition], [])
+        else:
+            rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
         return taken()
     rec.keep(whole)
     outcomes = (first, second) if condition.number else (second, first)
@@ -116,6 +119,14 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
     blocks = [Block([], outcome.attempt.nodes, outputs) for outcome, outputs in zip(outcomes, results)]
     rec.emit(IF, [condition], argument_of(parts), blocks)
     return state.install(rec, [_flag(rec, condition, *triple) for triple in zip(parts, *results)])
+
+
+def _excludes_only_empty(rec: Recording, condition: Var) -> bool:
+    """Whether it asks if a size is 0, which the example's is not. As in a trace, a warning is then enough."""
+    node = condition.producer
+    if node is None or node.operator.name not in ("number::gt", "number::eq", "number::ne") or node.args[1] != 0:
+        return False
+    return isinstance(size := node.args[0], Var) and size.number != 0 and rec.recorder.foresight.is_natural(size)
 
 
 def _flag(rec: Recording, condition: Var, part: Any, if_true: Any, if_false: Any) -> Any:

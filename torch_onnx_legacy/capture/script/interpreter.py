@@ -23,6 +23,7 @@ from torch_onnx_legacy.capture.script.values import (
     example_of,
     is_number,
     of_example,
+    with_fixed_numbers,
 )
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.source.graph import Scope
@@ -115,9 +116,14 @@ class Interpreter:
         raise ScriptRaised(f"{kind[0].rpartition('.')[2]}: {message}" if kind and kind[0] else message)
 
     def _call_function(self, statement: Statement, _: None, *args: Any) -> Any:
-        if statement.node.inputsAt(0).type().annotation_str.endswith(".get_fastpath_enabled"):
+        name = statement.node.inputsAt(0).type().annotation_str
+        if name.endswith(".get_fastpath_enabled"):
             return False  # As in a trace: attention's fast paths are fused operators on nested tensors.
-        return self.call(self.body(statement, lambda: inlined_call(statement.node)), args)
+        body = self.body(statement, lambda: inlined_call(statement.node))
+        if ".torchvision.ops.poolers." in name and name.endswith("._setup_scales"):
+            with self.rec.setting(follows_example=True):  # The pooler keeps the scales of its first call for good.
+                return with_fixed_numbers(self.call(body, args))
+        return self.call(body, args)
 
     def _call_method(self, statement: Statement, owner: Any, *args: Any) -> Any:
         name = statement.node.s("name")
@@ -151,7 +157,11 @@ class Interpreter:
         kind = statement.types[0]
         if statement not in self._memo:
             name, fields = kind.annotation_str.rpartition(".")[2], named_fields(kind)
-            self._memo[statement] = collections.namedtuple(name, fields) if fields else tuple
+            self._memo[statement] = (
+                collections.namedtuple(name if name.isidentifier() else "Result", fields, rename=True)
+                if fields
+                else tuple
+            )
         return tuple.__new__(self._memo[statement], items)
 
     def _tuple_index(self, _: Statement, items: tuple[Any, ...], index: Any) -> Any:

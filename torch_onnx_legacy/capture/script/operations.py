@@ -29,6 +29,8 @@ def run(rec: Recording, statement: Statement, values: list[Any]) -> list[Any]:
     kind = statement.kind
     if any(value is UNSET for value in values):
         raise Unreachable
+    if "mkldnn" in kind.lower() and kind != "prim::is_mkldnn":
+        raise TypeError(f"{kind} comes from optimize_for_inference. Export the module as it was before that")
     if kind in ("aten::format", "aten::str", "aten::percentFormat"):
         return [_text(statement, values)]
     if (handler := _container_handler(statement, values)) is not None:

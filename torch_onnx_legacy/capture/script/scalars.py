@@ -31,9 +31,7 @@ _NEEDS_LENGTH = "It needs to know how long a list of numbers is, which depends o
 def as_tensor(rec: Recording, number: Any, dtype: torch.dtype | None = None) -> Tensor:
     """A 0-d tensor, by default of the dtype that holds the number exactly."""
     example = number_tensor(example_of(number)).to(dtype)
-    tensor = rec.derive(_SCALAR_TENSOR, [number, example.dtype, None, None, None], example)
-    tensor.number = number if example.dtype == torch.int64 and type(example_of(number)) is int else None
-    return tensor
+    return rec.derive(_SCALAR_TENSOR, [number, example.dtype, None, None, None], example)
 
 
 def converted(rec: Recording, number: Any, kind: str) -> Any:

@@ -26,7 +26,13 @@ from torch_onnx_legacy.source.graph import Node, Operator, Var, hint_of
 
 _PLACEHOLDERS = {"BoolType": False, "IntType": 1, "FloatType": 1.0, "NumberType": 1.0}
 _ON_SIZES = {"aten::add": "add", "aten::sub": "sub", "aten::mul": "mul", "aten::floor_divide": "floordiv"}
-_JOINING = {"aten::cat": sequences.CAT, "aten::stack": sequences.STACK}
+# Given the rank of the list's tensors, and the operator's other arguments.
+_JOINING: dict[str, Callable[..., tuple[Operator, Any] | None]] = {
+    "aten::cat": lambda rank, axis: (sequences.CAT, axis),
+    "aten::stack": lambda rank, axis: (sequences.STACK, axis),
+    "aten::vstack": lambda rank: (sequences.CAT if rank > 1 else sequences.STACK, 0) if rank else None,
+    "aten::hstack": lambda rank: (sequences.CAT if rank else sequences.STACK, int(rank > 1)),
+}
 
 
 def call(
@@ -34,8 +40,9 @@ def call(
 ) -> list[Any]:
     """The operator's results, which have the TorchScript types `kinds`. A list among them has `count` items."""
     operator, values = vocabulary.rename(operator, decode_enums(operator, list(values)))
-    if operator.name in _JOINING and operator.overload == "" and isinstance(values[0].read(), Varying):
-        return [_joined(rec, operator, values[0].read(), values[1])]
+    if operator.full_name in _JOINING and isinstance(values[0].read(), Varying):
+        if (joined := _joined(rec, operator, values[0].read(), *values[1:])) is not None:
+            return [joined]
     if kinds == ["ListType"] and count is None and (pieces := _pieces(rec, operator, values)) is not None:
         return [pieces]
     values = [rec.items(value, NEEDS_LENGTH) if isinstance(value, List) else value for value in values]
@@ -49,7 +56,7 @@ def call(
         if rec.is_real:
             raise
         result = _made_up(rec, operator, values, kinds, count, example_of(written), error)
-    results = [x if x is None else of_example(x) for x in _listed(result)] if kinds else []
+    results: list[Any] = [x if x is None else of_example(x) for x in _listed(result)] if kinds else []
     if kinds == ["ListType"] and count not in (None, len(results)) and not rec.is_real:
         results = [of_example(x) for x in _made_up(rec, operator, values, kinds, count, [], None)]
     rec.emit(operator, values, [Var() if x is None else argument_of(x) for x in results])
@@ -125,9 +132,14 @@ def _relabels(result: Tensor) -> bool:
     return node is not None and torch.Tag.inplace_view in getattr(node.operator.function, "tags", ())
 
 
+def _held(rec: Recording, x: Tensor) -> Any:
+    """In a block, a tensor from outside may hold another int by now: an earlier trip may have written it."""
+    return x.number if x.serial >= rec.block_serial else None
+
+
 def _held_size(rec: Recording, operator: Operator, values: list[Any]) -> Any:
     """The int in the result, if the operands hold ints."""
-    operands = [value.number if isinstance(value, Tensor) else value for value in values[:2]]
+    operands = [_held(rec, value) if isinstance(value, Tensor) else value for value in values[:2]]
     if not all(type(example_of(operand)) is int for operand in operands):
         return None
     if operator.name != "aten::div":
@@ -147,19 +159,22 @@ def size(rec: Recording, x: Any, axis: Any) -> Any:
 
 
 def item(rec: Recording, x: Any) -> Any:
-    if is_number(x) or x.number is not None:
+    if is_number(x) or _held(rec, x) is not None:
         return x if is_number(x) else x.number
     example = x.example if rec.is_real or x.example.numel() == 1 else x.example.new_ones(())
     return rec.derive(numbers.ITEM, [x], example.item())
 
 
-def _joined(rec: Recording, operator: Operator, content: Varying, axis: Any) -> Tensor:
-    examples = content.examples
-    if not rec.is_real:
-        with contextlib.suppress(RuntimeError, ValueError):
-            return rec.derive(_JOINING[operator.name], [content, axis], operator.run([examples, example_of(axis)]))
-        examples = [content.sample]
-    return rec.derive(_JOINING[operator.name], [content, axis], operator.run([examples, example_of(axis)]))
+def _joined(rec: Recording, operator: Operator, content: Varying, *rest: Any) -> Tensor | None:
+    if (found := _JOINING[operator.name](content.sample.dim(), *rest)) is None:
+        return None
+    try:
+        example = operator.run([content.examples, *example_of(rest)])
+    except (RuntimeError, ValueError):
+        if rec.is_real:
+            raise
+        example = operator.run([[content.sample], *example_of(rest)])
+    return rec.derive(found[0], [content, found[1]], example)
 
 
 def _chunk_size(rec: Recording, length: Any, chunks: Any) -> Any:
@@ -168,20 +183,20 @@ def _chunk_size(rec: Recording, length: Any, chunks: Any) -> Any:
 
 _PIECE_SIZES: dict[str, Callable[..., Any]] = {
     "aten::unbind.int": lambda rec, length: None,
-    **dict.fromkeys(("aten::split.Tensor", "aten::unsafe_split.Tensor"), lambda rec, length, each: each),
-    **dict.fromkeys(("aten::chunk", "aten::unsafe_chunk"), _chunk_size),
+    "aten::split.Tensor": lambda rec, length, each: each,
+    "aten::chunk": _chunk_size,
 }
 
 
 def _pieces(rec: Recording, operator: Operator, values: list[Any]) -> List | None:
     """The result of cutting a tensor, if the number of pieces depends on the inputs."""
-    if operator.full_name not in _PIECE_SIZES:
+    if (piece_size := _PIECE_SIZES.get(operator.full_name.replace("unsafe_", ""))) is None:
         return None
     x, *how, axis = values
     length = size(rec, x, axis)
     if all(rec.known(number) is not None for number in (length, *how)):
         return None
-    each = _PIECE_SIZES[operator.full_name](rec, length, *how)
+    each = piece_size(rec, length, *how)
     if "chunk" in operator.name:  # An empty axis gives as many chunks as were asked for.
         fewest = rec.compute("mul", rec.compute("eq", length, 0), how[0])
     else:

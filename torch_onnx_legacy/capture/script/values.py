@@ -147,6 +147,17 @@ def of_example(example: Any) -> Any:
     return Tensor.like(example) if isinstance(example, torch.Tensor) else Var(number=example)
 
 
+def with_fixed_numbers(value: Any) -> Any:
+    """A copy that holds the example's numbers as constants."""
+    if isinstance(value, Box):
+        return type(value)(with_fixed_numbers(value.read()))
+    if isinstance(value, Object):
+        return Object(value.class_name, {name: with_fixed_numbers(cell) for name, cell in value.cells.items()})
+    if type(value) in (list, tuple):
+        return type(value)(map(with_fixed_numbers, value))
+    return value.number if isinstance(value, Var) else value
+
+
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.example.dtype).removeprefix('torch.')} tensor of rank {value.example.dim()}"
