@@ -24,11 +24,6 @@ def numel(g: GraphContext, x: Value) -> Size:
     return g.tensor(x).numel
 
 
-@symbolic("aten::_shape_as_tensor")
-def shape_as_tensor(g: GraphContext, x: Value) -> Value:
-    return g.tensor(list(x.shape), torch.int64)
-
-
 @symbolic("number::item", "aten::item", "aten::_local_scalar_dense")
 def item(g: GraphContext, x: Any) -> Scalar:
     return g.as_scalar(x) if isinstance(x, Value) else x

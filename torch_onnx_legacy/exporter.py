@@ -78,7 +78,8 @@ def export(
 
     Args:
         model: A module or a plain function. It is called on the example, and left as it was. Or an
-            `ExportedProgram` or the path of a `.pt2` file, which bring their own example and dynamic axes.
+            `ExportedProgram` or the path of a `.pt2` file, which bring their own example and dynamic axes. Or
+            TorchScript, or the path of its archive, which is a program: take it from trusted sources only.
         args: The example: a tensor, or a tuple of arguments. A dict in its last position holds keyword arguments.
         f: A path or a binary file to write to. With None, nothing is written.
         kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.harness import assert_refused, randn
+from tests.script import test_control_flow as flows
+from tests.script import test_lists as lists
+from tests.script.support import script
 from tests.targets.support import ONNX_RUNTIMES, assert_matches_on, python_of
 from tools.measure_runtimes import error_on
 from tools.networks import NETWORKS
@@ -98,3 +101,9 @@ def test_a_quantized_network_is_within_one_step(form, target):
 def test_the_shipped_kernel_table_is_what_the_probe_finds(target):
     python_of(target)
     assert (SHIPPED / f"{target}.toml").read_text(encoding="utf-8").partition(MARKER)[2] == probe(target)
+
+
+@pytest.mark.parametrize("target", ONNX_RUNTIMES)
+@pytest.mark.parametrize("function", [flows.nested, flows.early_returns, flows.writes_in_blocks, lists.uneven])
+def test_control_flow(function, target):
+    assert_matches_on(target, script(function), *flows.INPUTS[:2])

@@ -49,7 +49,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2")
+    add(
+        "model",
+        help="package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2 file; "
+        "or a TorchScript archive, which is a program, so take it from trusted sources only",
+    )
     add("-o", "--output", required=True, metavar="FILE", help="the file to write")
     add(
         "--weights",

@@ -40,9 +40,9 @@ def call(
 ) -> list[Any]:
     """The operator's results, which have the TorchScript types `kinds`. A list among them has `count` items."""
     operator, values = vocabulary.rename(operator, decode_enums(operator, list(values)))
-    if operator.full_name in _JOINING and isinstance(values[0].read(), Varying):
-        if (joined := _joined(rec, operator, values[0].read(), *values[1:])) is not None:
-            return [joined]
+    is_joining = operator.full_name in _JOINING and isinstance(values[0].read(), Varying)
+    if is_joining and (joined := _joined(rec, operator, values[0].read(), *values[1:])) is not None:
+        return [joined]
     if kinds == ["ListType"] and count is None and (pieces := _pieces(rec, operator, values)) is not None:
         return [pieces]
     values = [rec.items(value, NEEDS_LENGTH) if isinstance(value, List) else value for value in values]
