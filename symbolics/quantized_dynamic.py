@@ -11,6 +11,7 @@ from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.quantization import Grid
 
+from .cells import STEPS, apply_cell
 from .quantized_layers import convolve, multiply, with_rank
 from .quantized_weights import dequantize_weight, float_bias, load_weight
 
@@ -82,38 +83,9 @@ for _spatial in (1, 2, 3):
     symbolic(*_names)(partial(_convolution, _spatial))
 
 
-def _products(g: GraphContext, x: Value, state: Value, for_input: Packed, for_state: Packed) -> tuple[Value, Value]:
-    return linear(g, x, for_input, True), linear(g, state, for_state, True)
-
-
-def _gates(g: GraphContext, x: Value, count: int) -> list[Value]:
-    return g.split(x, [x.shape[-1] // count] * count, -1)
-
-
-@symbolic("quantized::quantized_lstm_cell_dynamic")
-def lstm_cell(
-    g: GraphContext, x: Value, states: list[Value], ih: Packed, hh: Packed, *biases: Any
-) -> tuple[Value, Value]:
-    from_input, from_state = _products(g, x, states[0], ih, hh)
-    admit, forget, candidate, emit = _gates(g, from_input + from_state, 4)
-    cell = g.op("Sigmoid", forget) * states[1] + g.op("Sigmoid", admit) * g.op("Tanh", candidate)
-    return g.op("Sigmoid", emit) * g.op("Tanh", cell), cell
-
-
-@symbolic("quantized::quantized_gru_cell_dynamic")
-def gru_cell(g: GraphContext, x: Value, state: Value, ih: Packed, hh: Packed, *biases: Any) -> Value:
-    from_input, from_state = (_gates(g, product, 3) for product in _products(g, x, state, ih, hh))
-    reset, keep = (g.op("Sigmoid", from_input[gate] + from_state[gate]) for gate in (0, 1))
-    candidate = g.op("Tanh", from_input[2] + reset * from_state[2])
-    return (state - candidate) * keep + candidate
-
-
-def _plain_cell(op_type: str, g: GraphContext, x: Value, state: Value, ih: Packed, hh: Packed, *biases: Any) -> Value:
-    return g.op(op_type, g.op("Add", *_products(g, x, state, ih, hh)))
-
-
-for _op_type in ("Tanh", "Relu"):
-    symbolic(f"quantized::quantized_rnn_{_op_type.lower()}_cell_dynamic")(partial(_plain_cell, _op_type))
+for _name, _step in STEPS.items():
+    _cell = partial(apply_cell, lambda g, x, packed, bias: linear(g, x, packed, True), _step)
+    symbolic(f"quantized::quantized_{_name}_cell_dynamic")(_cell)
 
 
 def _recurrent(

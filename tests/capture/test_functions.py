@@ -82,7 +82,7 @@ def halves(x, scale: float = 2.0):
     return x[: x.size(0) // 2] * scale
 
 
-def test_scripted_functions_are_traced_through_their_python():
+def test_scripted_functions_work_within_a_trace():
     scripted, lazy = torch.jit._script.script(halves), torch.jit._trace._script_if_tracing(halves)
     assert_matches_eager(lambda x: scripted(x, scale=3.0) + lazy(x), *INPUTS)
 

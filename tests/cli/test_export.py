@@ -125,7 +125,7 @@ def test_a_bad_input(cli, spec, words):
     ("command", "words"),
     [
         (f"nets.py {X}", "names no model"),
-        (f"model.ckpt {X}", "--weights"),
+        (f"model.pt {X}", "--weights"),
         (f"absent.py:Net {X}", "There is no file"),
         (f"zoo.absent:Net {X}", "failed: ModuleNotFoundError"),
         (f"nets.py:Nett {X}", "Did you mean 'Net'?"),

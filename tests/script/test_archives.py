@@ -81,7 +81,7 @@ def test_other_files_are_turned_away_unread(archive, tmp_path):
     with zipfile.ZipFile(tmp_path / "hollow.pt", "w") as hollow:
         hollow.writestr("hollow/constants.pkl", b"?")
     messages = {
-        "checkpoint": "a checkpoint",
+        "checkpoint": "A checkpoint holds no program",
         "cut": "truncated",
         "hollow": "could not load",
         "absent": "Could not read",

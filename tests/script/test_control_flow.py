@@ -288,6 +288,25 @@ def test_a_write_that_reaches_a_tensor_on_some_paths_only_is_refused():
     assert_refused(script(function), INPUTS[0], match=r"b.add_\(1\).*for some inputs")
 
 
+def test_a_result_that_is_none_on_some_paths_is_refused():
+    def function(x) -> tuple[Tensor, Tensor | None]:
+        return x, (x * 2 if x.sum() > 0 else None)
+
+    for example in INPUTS[:2]:
+        assert_refused(script(function), example, match="None for some inputs")
+
+
+def test_a_change_that_reaches_a_list_on_some_paths_only_is_refused():
+    def function(x):
+        first = [x]
+        second = first if x.sum() > 0 else [x, x]
+        second.append(x)
+        return torch.cat(first)
+
+    with pytest.raises(torch_onnx_legacy.CaptureError, match=r"(?s)torch.cat\(first\).*through another name"):
+        export(script(function), INPUTS[0])
+
+
 def test_an_unsupported_operator_in_a_block_names_its_line():
     def function(x):
         for _ in range(x.size(0)):

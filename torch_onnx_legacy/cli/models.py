@@ -25,7 +25,7 @@ def split_reference(reference: str) -> tuple[str, str]:
         not source and os.path.isfile(reference) and zipfile.is_zipfile(reference)
     ):
         if not os.path.isfile(reference):
-            raise InvalidArgumentError(f"There is no file {reference!r}.")
+            raise InvalidArgumentError(f"There is no file {reference!r}. {_FORM} A checkpoint goes in --weights.")
         return reference, ""
     if reference.endswith((".ckpt", ".safetensors")):
         raise InvalidArgumentError(f"{reference!r} is not a model's code. {_FORM} A checkpoint goes in --weights.")

@@ -4,11 +4,11 @@ What a branch, a loop or a list gives may be a tensor that also has another name
 changes the other for some inputs, which no pure graph can say. So a later read of the other is refused.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch_onnx_legacy.source import sequences, views
-from torch_onnx_legacy.source.graph import IF, Graph, Node, Operator, Var, all_nodes, substitute, variables
+from torch_onnx_legacy.source.graph import IF, Graph, Node, Operator, Var, all_nodes, reads, substitute, variables
 from torch_onnx_legacy.source.numbers import NUMEL, SIZE
 
 _AMBIGUOUS = Operator("alias::ambiguous")
@@ -30,22 +30,32 @@ class Owners:
 
     def written_from_within(self, node: Node) -> list[Var]:
         """The owners outside the node's blocks to which those write."""
-        inner = list(all_nodes([node]))
-        made = {var for other in inner for block in other.blocks for var in block.inputs}
-        made.update(var for other in inner for var in other.outputs)
-        written = dict.fromkeys(self.of(target) for other in inner for target in views.targets(other))
+        made = set(_made(node))
+        written = dict.fromkeys(self.of(target) for other in all_nodes([node]) for target in views.targets(other))
         return [var for var in written if var not in made]
 
 
+def _made(node: Node) -> Iterator[Var]:
+    """The variables that a node and its blocks define."""
+    for inner in all_nodes([node]):
+        yield from inner.outputs
+        yield from (var for block in inner.blocks for var in block.inputs)
+
+
 def mark_ambiguous_reads(graph: Graph, owners: Owners) -> None:
-    marker = _Marker(owners)
+    marker = _Marker(graph, owners)
     graph.nodes, graph.outputs = marker.run(graph.nodes, graph.outputs)
 
 
 class _Marker:
-    def __init__(self, owners: Owners) -> None:
+    def __init__(self, graph: Graph, owners: Owners) -> None:
         self._owners = owners
-        self._memories: dict[Var, set[Any]] = {}  # For an owner that may be others, which memory it may be.
+        last_users = {owners.of(var): node for node in graph.nodes for var in (*_made(node), *reads(node))}
+        results = set(map(owners.of, variables(graph.outputs)))
+        self._dying: dict[Node, list[Var]] = {}
+        for var, node in last_users.items():
+            self._dying.setdefault(node, []).extend(() if var in results else [var])
+        self._memories: dict[Var, set[Any]] = {}  # For an owner, which memory it may be.
         self._sharers: dict[Any, set[Var]] = {}
         self._stale: dict[Var, Node] = {}  # With the write that may have reached it.
         self._marks = True
@@ -72,12 +82,26 @@ class _Marker:
             for target in written:
                 self._write(self._owners.of(target), node)
             marked.append(node)
+            self._forget(self._dying.get(node, []), node)
         results = substitute(results, read)
         return marked, results
 
     def _memories_of(self, args: Iterable[Any]) -> set[Any]:
-        owners = (self._owners.of(var) for var in variables(args) if var.number is None)
-        return {memory for owner in owners for memory in self._memories.get(owner, (owner,))}
+        owners = [self._owners.of(var) for var in variables(args) if var.number is None]
+        for owner in owners:
+            if owner not in self._memories:
+                self._share(owner, {owner})
+        return {memory for owner in owners for memory in self._memories[owner]}
+
+    def _forget(self, dead: list[Var], node: Node) -> None:
+        """Drop what nothing reads any more, so that a long chain of branches takes linear time."""
+        for var in dead:
+            self._stale.pop(var, None)
+            for memory in self._memories.pop(var, ()):
+                self._sharers[memory].discard(var)
+        for var in (output for output in node.outputs if dead and output in self._memories):
+            self._memories[var] = {memory for memory in self._memories[var] if len(self._sharers[memory]) > 1}
+            self._share(var, {var})
 
     def _share(self, var: Var, memories: set[Any]) -> None:
         self._memories.setdefault(var, set()).update(memories)
@@ -86,9 +110,7 @@ class _Marker:
 
     def _write(self, owner: Var, node: Node) -> None:
         for memory in self._memories_of([owner]):
-            self._stale.update(
-                (other, node) for other in (memory, *self._sharers.get(memory, ())) if other is not owner
-            )
+            self._stale.update((other, node) for other in self._sharers[memory] if other is not owner)
 
     def _branch(self, node: Node) -> None:
         before, after = self._stale, {}

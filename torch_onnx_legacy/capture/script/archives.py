@@ -11,6 +11,8 @@ import torch
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import InvalidArgumentError
 
+_CHECKPOINTS = "A checkpoint holds no program: load it into its model, or give it to the command as --weights."
+
 
 def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
     """Nothing is unpickled from a file that is not an archive, such as a checkpoint."""
@@ -19,12 +21,11 @@ def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
         with zipfile.ZipFile(path) as archive:
             members = {member.partition("/")[2] for member in archive.namelist()}
     except zipfile.BadZipFile:
-        raise InvalidArgumentError(f"{name} is not a TorchScript archive, or is truncated.") from None
+        raise InvalidArgumentError(f"{name} is not a TorchScript archive, or is truncated. {_CHECKPOINTS}") from None
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"Could not read {name}: {getattr(error, 'strerror', None) or error}.") from None
     if "constants.pkl" not in members:
-        what = "a checkpoint, which holds no program. Load it into its model" if "data.pkl" in members else ""
-        raise InvalidArgumentError(f"{name} is not a TorchScript archive{f': it is {what}' if what else ''}.")
+        raise InvalidArgumentError(f"{name} is not a TorchScript archive. {_CHECKPOINTS}")
     from torch.jit._recursive import wrap_cpp_module
 
     try:

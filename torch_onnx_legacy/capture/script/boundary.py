@@ -10,7 +10,7 @@ import torch
 
 from torch_onnx_legacy.capture import quantized
 from torch_onnx_legacy.capture.recorder import active, number_tensor
-from torch_onnx_legacy.capture.script import operations, scalars, tensors
+from torch_onnx_legacy.capture.script import scalars, tensors
 from torch_onnx_legacy.capture.script.merging import Maybe
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import (
@@ -34,6 +34,7 @@ from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
 
 _NUMBER_KINDS = ("BoolType", "IntType", "FloatType", "NumberType")
 _CONTAINERS: dict[str, Any] = {"ListType": (list, tuple), "TupleType": (tuple, list), "DictType": Mapping}
+_SOMETIMES_NONE = "A script's result is None for some inputs only, and a file's outputs are fixed. Return a tensor too."
 _ALWAYS = -1  # The serial of what existed before the call.
 
 
@@ -191,7 +192,7 @@ class Boundary:
         rec = self._rec
         if isinstance(value, Maybe):
             if keeps_numbers:
-                return self.leave(operations.unwrapped(rec, value))
+                return self.leave(value.value) if rec.pin(value.is_present, _SOMETIMES_NONE) else None
             return self.leave(value.value, False) if example_of(value.is_present) else None
         if isinstance(value, Tensor):
             known = self._tensors.get(id(value.example))

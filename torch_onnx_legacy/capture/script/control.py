@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch_onnx_legacy.capture.journal import Interrupted
 from torch_onnx_legacy.capture.script import lists, merging
 from torch_onnx_legacy.capture.script.merging import Pattern, Same, Slot
 from torch_onnx_legacy.capture.script.recording import Attempt, Recording
@@ -172,6 +173,8 @@ class Loop:
         return self._rec.compute("and", progress.condition, self._rec.compute("lt", progress.count, self._trips))
 
     def _step(self, progress: _Progress) -> _Progress:
+        if self._rec.recorder.journal.interrupted:  # A loop on numbers alone runs no operator that would notice.
+            raise Interrupted
         condition, *values = self._body(progress.count, *progress.values)
         return _Progress(progress.count + 1, condition, values)
 
