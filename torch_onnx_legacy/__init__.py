@@ -26,20 +26,20 @@ from torch_onnx_legacy.version import __version__
 if TYPE_CHECKING:
     from torch_onnx_legacy import expressions, symbolic_helper
     from torch_onnx_legacy.capture.script.archives import save_archive
-    from torch_onnx_legacy.compat.dynamo.exporting import (
+    from torch_onnx_legacy.compat.dynamo_export import (
         dynamo_export,
         export_without_kwargs,
         export_without_parameters_and_buffers,
     )
-    from torch_onnx_legacy.compat.dynamo.options import DiagnosticOptions, ExportOptions, ONNXRuntimeOptions
-    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
+    from torch_onnx_legacy.compat.dynamo_options import DiagnosticOptions, ExportOptions, ONNXRuntimeOptions
     from torch_onnx_legacy.compat.patch import patch_torch
-    from torch_onnx_legacy.compat.registrations import (
+    from torch_onnx_legacy.exporter import export
+    from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry
+    from torch_onnx_legacy.foreign.registrations import (
         is_in_onnx_export,
         register_custom_op_symbolic,
         unregister_custom_op_symbolic,
     )
-    from torch_onnx_legacy.exporter import export
     from torch_onnx_legacy.lowering.registry import symbolic
     from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
     from torch_onnx_legacy.printing import export_to_pretty_string
@@ -92,19 +92,19 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
-    "dynamo_export": "compat.dynamo.exporting",
-    "export_without_kwargs": "compat.dynamo.exporting",
-    "export_without_parameters_and_buffers": "compat.dynamo.exporting",
-    "DiagnosticOptions": "compat.dynamo.options",
-    "ExportOptions": "compat.dynamo.options",
-    "ONNXRuntimeOptions": "compat.dynamo.options",
-    "OnnxRegistry": "compat.dynamo.registry",
+    "dynamo_export": "compat.dynamo_export",
+    "export_without_kwargs": "compat.dynamo_export",
+    "export_without_parameters_and_buffers": "compat.dynamo_export",
+    "DiagnosticOptions": "compat.dynamo_options",
+    "ExportOptions": "compat.dynamo_options",
+    "ONNXRuntimeOptions": "compat.dynamo_options",
+    "OnnxRegistry": "foreign.onnx_registry",
     "export": "exporter",
     "export_to_pretty_string": "printing",
     "patch_torch": "compat.patch",
-    "is_in_onnx_export": "compat.registrations",
-    "register_custom_op_symbolic": "compat.registrations",
-    "unregister_custom_op_symbolic": "compat.registrations",
+    "is_in_onnx_export": "foreign.registrations",
+    "register_custom_op_symbolic": "foreign.registrations",
+    "unregister_custom_op_symbolic": "foreign.registrations",
     "save_archive": "capture.script.archives",
     "symbolic": "lowering.registry",
     "TrainingMode": "options",

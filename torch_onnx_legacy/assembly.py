@@ -10,10 +10,11 @@ from torch_onnx_legacy.lowering.builder import Builder
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.lower import Lowered
 from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
 from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
-from torch_onnx_legacy.passes.names import Namer, name_nodes, note_passed_over
+from torch_onnx_legacy.passes.names import name_nodes, note_passed_over
 from torch_onnx_legacy.passes.pipeline import clean_up
 from torch_onnx_legacy.targets.profile import ir_version_for
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX

@@ -28,8 +28,8 @@ from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.lower import Lowered, lower
 from torch_onnx_legacy.models import program_of
+from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import Options
-from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.runtime import Calling
 from torch_onnx_legacy.source.concatenations import merge_concatenations

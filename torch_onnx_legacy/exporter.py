@@ -12,9 +12,9 @@ import torch
 from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.capture.stand_ins import require_values_of
 from torch_onnx_legacy.collection import without_full_collections
-from torch_onnx_legacy.compat.registrations import Registered
 from torch_onnx_legacy.conversion import Conversion, require_model
 from torch_onnx_legacy.encoding import files, writer
+from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.models import checked_capture, opened
 from torch_onnx_legacy.options import (
@@ -35,7 +35,7 @@ from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.verification import sarif
 
 if TYPE_CHECKING:
-    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
+    from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry
 
 
 def export(
@@ -123,7 +123,7 @@ def export(
         profile = checked_target(target)
         foreign = Registered()
         if onnx_registry is not None:
-            from torch_onnx_legacy.compat.dynamo.registry import WithRegistry
+            from torch_onnx_legacy.foreign.onnx_registry import WithRegistry
 
             foreign = WithRegistry(onnx_registry)
             opset_version = onnx_registry.opset_for(opset_version)

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch_onnx_legacy.errors import Finding, InvalidArgumentError
-from torch_onnx_legacy.lowering.findings import describe_axis
+from torch_onnx_legacy.naming import Namer, describe_axis
 from torch_onnx_legacy.options import is_text
-from torch_onnx_legacy.passes.names import Namer
 
 Axes = dict[int, str]
 Place = tuple[int, int | None]

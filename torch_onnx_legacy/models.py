@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture import PROGRAM
 from torch_onnx_legacy.errors import InvalidArgumentError
-
-PROGRAM = "_torch_onnx_legacy_program"
-"""The attribute by which the module that runs an exported program leads back to it."""
 
 
 def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:

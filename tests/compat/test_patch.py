@@ -17,7 +17,7 @@ from tests import harness
 from tests.compat.support import assert_runs_like, imports, sizes
 from torch_onnx_legacy import ExportWarning, FrozenValueWarning, InvalidArgumentError, patch_torch
 from torch_onnx_legacy.cli.main import main
-from torch_onnx_legacy.compat import torch_state
+from torch_onnx_legacy.foreign import torch_state
 
 X = torch.randn(2, 3)
 OURS = "torch_onnx_legacy"

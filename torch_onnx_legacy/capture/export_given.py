@@ -7,12 +7,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy.arguments import Arguments
+from torch_onnx_legacy.capture import PROGRAM
 from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program, user_inputs
 from torch_onnx_legacy.capture.fx_examples import SYMBOLIC, Examples
 from torch_onnx_legacy.capture.trace import Trace
 from torch_onnx_legacy.errors import CaptureError, InvalidArgumentError
 from torch_onnx_legacy.interface import Interface
-from torch_onnx_legacy.models import PROGRAM
 from torch_onnx_legacy.source.dead_code import remove_dead_code
 from torch_onnx_legacy.source.graph import Stored, Var
 from torch_onnx_legacy.source.mutation import resolve_mutation

@@ -1,1 +1,1 @@
-"""Other exporters' interfaces, as thin layers over ours. No stage of an export imports this package."""
+"""Other exporters' interfaces, as thin layers over `export`: the patch and `dynamo_export`."""

@@ -11,8 +11,8 @@ import torch.onnx
 
 from torch_onnx_legacy import symbolic_helper
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
-from torch_onnx_legacy.compat import registrations, torch_state
 from torch_onnx_legacy.compat.torch_export import export
+from torch_onnx_legacy.foreign import registrations, torch_state
 from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
 
 _open: set["Patch"] = set()
@@ -90,7 +90,7 @@ def _fill_gaps(undo: contextlib.ExitStack) -> None:
 
 
 def _stand_in(module: str, name: str) -> Any:
-    from torch_onnx_legacy.compat import helpers, redirecting
+    from torch_onnx_legacy.foreign import helpers, redirecting
 
     if name.startswith("__") and name.endswith("__"):
         raise AttributeError(name)

@@ -11,8 +11,8 @@ import torch
 
 from torch_onnx_legacy import exporter
 from torch_onnx_legacy.capture.recorder import in_tracing_thread
-from torch_onnx_legacy.compat import torch_state
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
+from torch_onnx_legacy.foreign import torch_state
 from torch_onnx_legacy.options import MAX_OPSET, checked_export_type, checked_opset, checked_target, checked_training
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.source.location import users_stack_level
@@ -82,7 +82,7 @@ def _translate(options: dict[str, Any], f: Any) -> list[str]:
 
 
 def _registry_of(table: Mapping[Any, Any]) -> Any:
-    from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry
+    from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry
 
     registry = OnnxRegistry()
     for operator, function in table.items():

@@ -9,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.lowering import attributes as attrs
 from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing, unchecked
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
@@ -19,6 +18,7 @@ from torch_onnx_legacy.lowering.shortcuts import SHORTCUTS
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value, known_ints
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, without_repeats
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of

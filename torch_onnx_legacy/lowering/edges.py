@@ -11,10 +11,10 @@ import torch
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Size
-from torch_onnx_legacy.lowering.findings import describe_axis
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.tensor_lists import TensorList
 from torch_onnx_legacy.lowering.values import Number, Origin, Value
+from torch_onnx_legacy.naming import describe_axis
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
 from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
 from torch_onnx_legacy.tensors.quantization import Grid

@@ -102,10 +102,6 @@ class Findings:
         return "\n".join(parts) or None
 
 
-def describe_axis(name: str, axis: int, label: str) -> str:
-    return f"axis {axis} ({label!r}) of {name!r}"
-
-
 def describe_axes(axes: Iterable[str]) -> str:
     return " and ".join(sorted(axes)) or "a size that is known only at run time"
 

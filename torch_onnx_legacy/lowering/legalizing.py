@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_onnx_legacy.lowering import attributes as attrs
 from torch_onnx_legacy.lowering import eager_folding, equivalents
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.schemas import Binding, Schema
 from torch_onnx_legacy.lowering.substitutes import substitute
 from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 
 _DEEPEST = 10  # Forms within forms. The search for one would otherwise take exponential time to fail.

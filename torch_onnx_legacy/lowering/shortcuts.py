@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import attributes as attrs
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.schemas import schema_at
 from torch_onnx_legacy.lowering.values import Origin, Value, known_ints
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES, without_repeats
 

@@ -10,13 +10,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.lowering import attributes as attrs
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.lowering.inference import Partial
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.schemas import schema_at
 from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 
 SINCE = 11

@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_legacy.lowering import attributes as attrs
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.schemas import Schema, schema_at
 from torch_onnx_legacy.lowering.values import Origin, Producer, Value
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 # ONNX Runtime knows PyTorch's own operators by this name.

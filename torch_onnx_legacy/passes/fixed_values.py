@@ -3,8 +3,8 @@
 import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import Options
-from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight, weight_of

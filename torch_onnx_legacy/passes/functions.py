@@ -12,11 +12,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_legacy.lowering import attributes as attrs
+from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import ModuleFunction, Options
-from torch_onnx_legacy.passes.names import Namer
 from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.source.graph import Scope
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.weights import Weight
 
 _LARGEST_COPY = 4096  # Bytes. Each use in a function gets its own copy of a constant up to this size.

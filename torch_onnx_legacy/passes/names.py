@@ -4,27 +4,13 @@ A node is `/module/submodule/OpType`, and its outputs are that plus `_output_0` 
 and a second node of one type in one call, add `_1`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.source.graph import Scope
-
-
-class Namer:
-    """Hands out each name once."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._counts = dict.fromkeys(taken, 0)
-
-    def unique(self, base: str) -> str:
-        name = base
-        while name in self._counts:
-            self._counts[base] += 1
-            name = f"{base}_{self._counts[base]}"
-        self._counts[name] = 0
-        return name
 
 
 def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]]) -> None:

@@ -12,8 +12,8 @@ import torch
 
 from torch_onnx_legacy.capture import vocabulary
 from torch_onnx_legacy.capture.operators import decode_enums, operator_of
-from torch_onnx_legacy.compat.graph import ForeignGraph
-from torch_onnx_legacy.compat.values import ForeignValue, wrap_tensors
+from torch_onnx_legacy.foreign.graph import ForeignGraph
+from torch_onnx_legacy.foreign.values import ForeignValue, wrap_tensors
 from torch_onnx_legacy.lowering import dims, unchecked, verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext

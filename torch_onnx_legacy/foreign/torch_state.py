@@ -11,7 +11,7 @@ from typing import Any
 import torch.onnx
 
 from torch_onnx_legacy.capture.patching import set_attribute
-from torch_onnx_legacy.compat.registrations import Table
+from torch_onnx_legacy.foreign.registrations import Table
 from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
 
 ONE_AT_A_TIME = threading.RLock()

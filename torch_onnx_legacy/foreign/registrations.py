@@ -92,7 +92,7 @@ class Registered:
             handler = _newest(self._ours, PYTHON_OP, opset) or _newest(self._torchs, PYTHON_OP, opset)
             return handler and _adapted("call_python_op", handler)
         if operator.name.startswith("onnx_symbolic::"):
-            from torch_onnx_legacy.compat.onnx_ops import lower_requested
+            from torch_onnx_legacy.foreign.onnx_ops import lower_requested
 
             return lower_requested
         if not self._ours and not self._torchs:
@@ -118,6 +118,6 @@ def _newest(table: Mapping[str, Mapping[int, Any]], name: str, opset: int) -> An
 
 
 def _adapted(convention: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    from torch_onnx_legacy.compat import calling
+    from torch_onnx_legacy.foreign import calling
 
     return functools.partial(getattr(calling, convention), function)

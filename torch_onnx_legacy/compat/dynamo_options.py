@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch_onnx_legacy.compat.dynamo.registry import OnnxRegistry, checked_version
 from torch_onnx_legacy.errors import InvalidExportOptionsError
+from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry, checked_version
 from torch_onnx_legacy.runtime import SessionSettings
 from torch_onnx_legacy.weightless.fake_mode import ONNXFakeContext
 

@@ -12,12 +12,12 @@ import torch
 
 from torch_onnx_legacy.arguments import Signature, example_arguments
 from torch_onnx_legacy.capture.stand_ins import require_values_of
-from torch_onnx_legacy.compat.dynamo.options import DiagnosticOptions, ExportOptions
-from torch_onnx_legacy.compat.dynamo.registry import checked_version
-from torch_onnx_legacy.compat.registrations import Registered
+from torch_onnx_legacy.compat.dynamo_options import DiagnosticOptions, ExportOptions
 from torch_onnx_legacy.conversion import Conversion
 from torch_onnx_legacy.errors import ExportError, ExportWarning, InvalidArgumentError, InvalidExportOptionsError
 from torch_onnx_legacy.exporter import export
+from torch_onnx_legacy.foreign.onnx_registry import checked_version
+from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.interface import Interface
 from torch_onnx_legacy.models import checked_capture
 from torch_onnx_legacy.options import Options

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch_onnx_legacy.compat.graph import ForeignGraph
-from torch_onnx_legacy.compat.redirecting import redirected
-from torch_onnx_legacy.compat.values import ForeignValue
+from torch_onnx_legacy.foreign.graph import ForeignGraph
+from torch_onnx_legacy.foreign.redirecting import redirected
+from torch_onnx_legacy.foreign.values import ForeignValue
 from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.compat.dynamo.restating import restate
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.foreign.restating import restate
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext

@@ -8,8 +8,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.compat.values import ForeignType, ForeignValue, unsupported, wrap_tensors
-from torch_onnx_legacy.lowering import attributes as attrs
+from torch_onnx_legacy.foreign.values import ForeignType, ForeignValue, unsupported, wrap_tensors
 from torch_onnx_legacy.lowering import unchecked, verbatim
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
@@ -19,6 +18,7 @@ from torch_onnx_legacy.lowering.schemas import Schema, schema_at
 from torch_onnx_legacy.lowering.values import Value, Wrapper, unwrapped
 from torch_onnx_legacy.options import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Var
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 # The built-in exporter casts these operators' inputs to one dtype afterwards, and its symbolics count on that.

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 
 from torch_onnx_legacy.capture.vocabulary import usual_name
-from torch_onnx_legacy.compat.dynamo.functions import OnnxFunction
-from torch_onnx_legacy.compat.registrations import Registered
 from torch_onnx_legacy.errors import InvalidArgumentError, InvalidExportOptionsError
+from torch_onnx_legacy.foreign.function_protos import OnnxFunction
+from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.lowering import compound, registry
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback, lower_call

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 
 from torch_onnx_legacy import symbolic_helper as ours
-from torch_onnx_legacy.compat import operators
-from torch_onnx_legacy.compat.graph import ForeignGraph
-from torch_onnx_legacy.compat.values import ForeignValue
+from torch_onnx_legacy.foreign import operators
+from torch_onnx_legacy.foreign.graph import ForeignGraph
+from torch_onnx_legacy.foreign.values import ForeignValue
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import unwrapped
 
