@@ -1,7 +1,9 @@
 """What an export keeps, so that its file can be built again in another form, or with other weights."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -37,11 +39,19 @@ class Blueprint:
     state_names: Mapping[str, Sequence[str]]
     """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
 
+    def __post_init__(self) -> None:
+        self._when_dropped(self.graph.stored.clear)
+
+    def _when_dropped(self, action: Callable[[], None]) -> None:
+        """Graphs are full of cycles, which would hold the model's memory until Python's next full collection."""
+        weakref.finalize(self, action).atexit = False
+
     @without_full_collections()
     def build(self, options: Options) -> tuple[Lowered, File]:
         with plain_torch():
             lowered = lower(self.graph, self.inputs, options, decompose, self.caller)
             model, weights = assemble(lowered, self.inputs, self.output_names, self.output_axes, options)
+        self._when_dropped(functools.partial(_let_go, lowered.g.model_weights))
         for value in () if options.export_params else model.graph.inputs:
             if isinstance(weight := weights.get(value.name or ""), ModelWeight):
                 value.doc_string = weight_inputs.describe(self.names_of(weight.state_name))
@@ -49,3 +59,8 @@ class Blueprint:
 
     def names_of(self, name: str) -> Sequence[str]:
         return self.state_names.get(name) or [name]
+
+
+def _let_go(weights: Sequence[ModelWeight]) -> None:
+    for weight in weights:
+        weight.let_go()

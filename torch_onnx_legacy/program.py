@@ -25,8 +25,9 @@ Destination = str | os.PathLike[str] | IO[bytes]
 
 
 class _Arrays(Mapping[str, np.ndarray]):
-    def __init__(self, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, weights: Mapping[str, Weight], owner: Blueprint) -> None:
         self._weights = weights
+        self._owner = owner  # The weights hold their tensors for as long as it lives.
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._weights[name].numpy()
@@ -79,7 +80,7 @@ class ONNXProgram:
 
         After `export_params=False`, the weights that the file takes as inputs.
         """
-        return _Arrays(self._weights)
+        return _Arrays(self._weights, self._blueprint)
 
     def apply_weights(self, *sources: "Source") -> None:
         """Take the weights from checkpoints, which are read one tensor at a time when the file is written.

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -82,3 +84,44 @@ def test_a_write_through_a_reshape_of_dense_rows_does_not_warn():
 
 def test_a_write_through_another_dtype_is_refused():
     assert_refused(lambda x: (x.view(torch.int32).zero_(), x)[1], normal(3), match="another dtype")
+
+
+@pytest.mark.parametrize("cut", [iter, lambda x: x.split(2), lambda x: x.split([1, 2] * 7), lambda x: x.chunk(11)])
+def test_writes_to_each_of_many_pieces(cut):
+    def model(x):
+        base = x + 1
+        pieces = list(cut(base))
+        base *= 2
+        for index, piece in enumerate(pieces):
+            piece += index + pieces[index - 1].sum()
+        return base, pieces[3]
+
+    assert_matches_eager(model, normal(21, 2), normal(21, 3), rtol=1e-3)
+
+
+def test_writes_to_the_rows_of_a_dynamic_axis_warn():
+    def model(x):
+        rows = list(base := x + 1)
+        base *= 2
+        return [row.zero_() for row in rows] and base
+
+    with pytest.warns(FrozenValueWarning):
+        export(model, normal(12, 2), normal(13, 2))
+
+
+STEPS = [torch.t, lambda v: v[:, :], lambda v: v[None][0], lambda v: v[1:] if len(v) > 2 else v.detach()]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_writes_and_reads_along_a_deep_tree_of_views(seed):
+    def model(x):
+        choose, views, seen = random.Random(seed), [x + 1], []
+        for step in range(60):
+            view = views[-1] if choose.random() < 0.85 else choose.choice(views)
+            views.append(choose.choice(STEPS)(view))
+            (views[-1] if choose.random() < 0.85 else choose.choice(views)).add_(step)
+            if choose.random() < 0.1:
+                seen.append(choose.choice(views) * 1.5)
+        return views[0], *seen
+
+    assert_matches_eager(model, normal(9, 8))

@@ -54,16 +54,17 @@ def choose(run: Callable[[frozenset[int]], Trace], numbers: list[int], agree: Ca
 
     def attempt(numbers: frozenset[int]) -> Trace | None:
         """A faithful trace in which those of `numbers` that reach the outputs, and no others, are inputs."""
-        if not numbers:
-            return plain
-        try:
-            result = run(numbers)
-        except CaptureError:
-            return None
-        if not agree(result, plain):
-            return None
-        used = numbers & _computed_with(result)
-        return result if used == numbers else attempt(used)
+        while numbers:
+            try:
+                result = run(numbers)
+            except CaptureError:
+                return None
+            if not agree(result, plain):
+                return None
+            if (used := numbers & _computed_with(result)) == numbers:
+                return result
+            numbers = used
+        return plain
 
     plain = run(frozenset())
     if (best := attempt(frozenset(numbers))) is not None:

@@ -47,6 +47,7 @@ class Builder:
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
         self.taken_names: list[tuple[Scope, str]] = []
         """Operator types that count as named although they have no node: see `name_counters.py`."""
+        self.model_weights: list[ModelWeight] = []
         self.built_in: set[str] = set()
         """The names of the model's weights whose values have become constants."""
         self.unchecked: list[Value] = []
@@ -144,7 +145,8 @@ class Builder:
             self.check_dtype(tensor.dtype)
         key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
         if key not in self._reusable:
-            self._reusable[key] = self.initializer(ModelWeight(tensor, name), name, origin)
+            self.model_weights.append(weight := ModelWeight(tensor, name))
+            self._reusable[key] = self.initializer(weight, name, origin)
         return self._reusable[key]
 
     def initializer(self, weight: Weight, name: str, origin: Origin) -> Value:

@@ -40,6 +40,7 @@ from torch_onnx_legacy.source.graph import (
     variables,
 )
 from torch_onnx_legacy.tensors.dtypes import dtype_name
+from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES
 
 
 @dataclasses.dataclass
@@ -86,6 +87,7 @@ class _Lowering:
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
         self._essential = needed_for(graph, graph.outputs)
         self._depth = 0  # Of blocks.
+        self._last_read_by: dict[Node | None, list[Var]] = {}
 
     def run(self, specs: Sequence[InputSpec], probes: Sequence[Var]) -> Lowered:
         g, graph, findings = self.g, self.graph, self.findings
@@ -94,6 +96,8 @@ class _Lowering:
             with progress_bar("Converting", len(graph.nodes), " operators") as advance:
                 for node in graph.nodes:
                     self._lower(node)
+                    if not probes:
+                        self._forget_large_constants(node)
                     advance(1)
             g.scope, g.doc_string = Scope(), None
             outputs = self._outputs(inputs)
@@ -108,6 +112,20 @@ class _Lowering:
             raise findings.frozen_data_error()
         self._name_stored()
         return Lowered(inputs, outputs, g.nodes, findings.warning(), findings.itemized(), self._probes(probes), g)
+
+    def _forget_large_constants(self, node: Node) -> None:
+        """After their last use. A loop that fills a table makes a new one for each write."""
+        for var in node.outputs:
+            tensor = getattr(self._values.get(var), "const", None)
+            if tensor is not None and tensor.untyped_storage().nbytes() > SMALL_BYTES:
+                self._last_read_by.setdefault(self._last_readers.get(var, node), []).append(var)
+        for var in self._last_read_by.pop(node, ()):
+            del self._values[var]
+
+    @functools.cached_property
+    def _last_readers(self) -> dict[Var, Node | None]:
+        readers: dict[Var, Node | None] = {var: node for node in self.graph.nodes for var in reads(node)}
+        return readers | dict.fromkeys(variables(self.graph.outputs))
 
     def _probes(self, wanted: Sequence[Var]) -> dict[Var, Edge]:
         probes = {}

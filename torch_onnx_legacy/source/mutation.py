@@ -1,7 +1,8 @@
 """Resolve in-place writes, so that every node only computes new values.
 
 Tensors that share memory form a tree of views below one root. A write replaces the written tensor's value and is
-carried up to the root at once; any other view in the tree is computed again from its base when it is next read.
+carried up to the root; any other view in the tree is computed again from its base when it is next read. Far below the
+root a write is carried up only when something above is read, so that a long chain of views and writes stays linear.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from torch_onnx_legacy.source import sequences, views
 from torch_onnx_legacy.source.ambiguity import Owners, mark_ambiguous_reads
 from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
 from torch_onnx_legacy.source.numbers import SIZE
+from torch_onnx_legacy.source.pieces import with_single_pieces
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
 
@@ -18,6 +20,7 @@ from torch_onnx_legacy.source.views import Sharing
 _OWN_FUNCTIONALS = {"aten::fill_diagonal_": Operator("aten::fill_diagonal")}
 _KEEP_TYPE = Operator("alias::assign")
 _UNKNOWN_WRITE = Operator("alias::unknown_write")
+_DEEP = 8  # Views between a tensor and its root.
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +30,8 @@ class _Memory:
     """Memory that other sizes would make the same as this one, each with the copy that separates the two."""
     doubt: tuple["_Tensor", Node] | None = None
     """The latest write to a twin."""
+    pending: tuple["_Tensor", Node] | None = None
+    """The tensor whose value its bases do not have yet, and the write that gave it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +46,9 @@ class _Tensor:
     source: Var | None = None
     index: int = 0
     sharing: Sharing = Sharing.NO
+    depth: int = 0
+    overlaps: bool = False
+    """Whether it, or a view above it, may hold one element of the root several times."""
 
 
 def resolve_mutation(graph: Graph) -> None:
@@ -55,7 +63,8 @@ def resolve_mutation(graph: Graph) -> None:
     owners = None
     if not operators.isdisjoint((IF, LOOP, *sequences.SHARING)):
         mark_ambiguous_reads(graph, owners := Owners(graph))
-    graph.nodes, graph.outputs = _Resolver(_written_variables(nodes), owners).run(graph.nodes, graph.outputs)
+    written = _written_variables(nodes)
+    graph.nodes, graph.outputs = _Resolver(written, owners).run(with_single_pieces(graph.nodes, written), graph.outputs)
 
 
 def _written_variables(nodes: list[Node]) -> set[Var]:
@@ -100,11 +109,11 @@ class _Resolver:
         written = self._owners.written_from_within(node)
         roots = [self._tensor(var) for var in written]
         args = substitute(node.args, self._read)
-        seen = [self._tensors[var] for var in reads(node) if var in self._tensors]
+        seen = [*roots, *(self._tensors[var] for var in reads(node) if var in self._tensors)]
         for tensor in seen:  # Out here, since a value that a block computes is of no use after it. It grows by bases.
             self._refresh(tensor)
             seen += [tensor.base] if tensor.base else []
-        saved = [(tensor, tensor.value) for tensor in (*seen, *roots)]
+        saved = [(tensor, tensor.value) for tensor in seen]
         firsts = [root.value for root in roots]
         place = len(node.outputs) if node.operator is IF else len(args) - 2  # A loop's scanned results come last.
         for block in node.blocks:
@@ -145,6 +154,7 @@ class _Resolver:
             base, sharing = self._tensor(source), views.sharing(node, index, source)
             if sharing in views.SHARED:
                 view = _Tensor(output, base.memory, base.memory.writes, base, node, source, index, sharing)
+                view.depth, view.overlaps = base.depth + 1, base.overlaps or views.may_overlap(node)
                 self._tensors[output] = view
             elif sharing is Sharing.NO_AT_THIS_SIZE:
                 copy = self._tensors[output] = _Tensor(output, _Memory(), source=source, sharing=sharing)
@@ -167,6 +177,9 @@ class _Resolver:
         while view.base is not None and view.writes != view.memory.writes:
             stale.append(view)
             view = view.base
+        if view.writes != view.memory.writes and view.memory.pending:
+            self._carry_up(view.memory)
+            return self._refresh(tensor)
         for view in reversed(stale):
             assert view.base is not None
             view.value, view.writes = self._replay(view, view.base.value)[view.index], view.memory.writes
@@ -212,18 +225,27 @@ class _Resolver:
 
     def _write(self, tensor: _Tensor, value: Var) -> None:
         memory = tensor.memory
-        if tensor.base is not None:
+        if memory.pending and (tensor.overlaps or not _is_below(tensor, memory.pending[0])):
+            self._carry_up(memory)
+        if tensor.base is not None and not (memory.pending and memory.pending[0] is tensor):
             self._refresh(tensor.base)
         memory.writes += 1
         for twin, copy in memory.twins:
             twin.doubt = copy, self._current
-        tensor, value = self._past_overlaps(tensor, value)
-        while True:
-            tensor.value, tensor.writes = value, memory.writes
-            if (base := tensor.base) is None:
-                return
-            value = self._write_back(tensor, base.value, value)
+        if tensor.overlaps:
+            tensor, value = self._past_overlaps(tensor, value)
+        tensor.value, tensor.writes, memory.pending = value, memory.writes, (tensor, self._current)
+        if tensor.depth <= _DEEP:
+            self._carry_up(memory)
+
+    def _carry_up(self, memory: _Memory) -> None:
+        assert memory.pending is not None
+        current = self._current
+        (tensor, self._current), memory.pending = memory.pending, None
+        while (base := tensor.base) is not None:
+            base.value, base.writes = self._write_back(tensor, base.value, tensor.value), memory.writes
             tensor = base
+        self._current = current
 
     def _past_overlaps(self, tensor: _Tensor, value: Var) -> tuple[_Tensor, Var]:
         """The same write, as one to the nearest base above which no view overlaps itself.
@@ -255,6 +277,13 @@ class _Resolver:
             self._emit, lambda other: self._replay(tensor, other), tensor.view, tensor.index, base, value
         )
         return self._doubted(value, tensor, self._current) if tensor.sharing is Sharing.YES_AT_THIS_SIZE else value
+
+
+def _is_below(tensor: _Tensor, other: _Tensor) -> bool:
+    """Whether it is `other`, or a view of that."""
+    while tensor.base is not None and tensor.depth > other.depth:
+        tensor = tensor.base
+    return tensor is other
 
 
 def _origin(node: Node) -> tuple[Any, str]:

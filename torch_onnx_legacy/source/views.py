@@ -37,7 +37,7 @@ _RESHAPES = _names(
 _OWN_INVERSES = _names("transpose t numpy_T mT swapaxes swapdims")
 # Several of their elements can be one element of the base.
 _OVERLAPPING = _names("expand expand_as broadcast_to broadcast_tensors meshgrid unfold") | {"alias::strided"}
-_SPLITS = _names("split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes")
+SPLITS = _names("split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes")
 _INVERSES = {
     "aten::slice": "aten::slice_scatter",
     "aten::select": "aten::select_scatter",
@@ -163,7 +163,7 @@ def write_back(emit: Emit, replay: Callable[[Var], list[Var]], view: Node, index
         return emit(Operator("alias::narrow_scatter"), base, new, *rest[:2])
     if name == "aten::unbind":
         return emit(Operator("aten::select_scatter"), base, new, rest[0], index)
-    if name in _SPLITS:
+    if name in SPLITS:
         pieces = [new if position == index else piece for position, piece in enumerate(replay(base))]
         return emit(Operator("aten::cat"), pieces, view.argument("dim"))
     if not keeps_dtype(view, index, possible_base(view, index)):

@@ -79,9 +79,12 @@ class ModelWeight(Weight):
     """One of the model's own tensors, for which a checkpoint may give other values, or the only ones."""
 
     def __init__(self, tensor: torch.Tensor, state_name: str) -> None:
-        super().__init__(tensor.detach, (), tensor.dtype, tensor.shape)
+        super().__init__(self._computed, (), tensor.dtype, tensor.shape)
         self.tensor, self.state_name = tensor.detach(), state_name
         self.supplied: Callable[[], torch.Tensor] | None = None
+
+    def let_go(self) -> None:
+        del self.tensor, self.supplied
 
     @property
     def is_absent(self) -> bool:
