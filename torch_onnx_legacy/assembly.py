@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.interface import Axes
 from torch_onnx_legacy.lowering import dims, tensor_lists
 from torch_onnx_legacy.lowering.builder import Builder
@@ -35,7 +34,7 @@ def assemble(
     edges = [*lowered.inputs, *lowered.outputs]
     sources, results = ([e.value.builder.handle(e.value) for e in side] for side in (lowered.inputs, lowered.outputs))
     nodes = live_nodes(lowered.nodes, results)
-    graph = ir.Graph(sources, results, nodes=nodes, opset_imports={"": options.opset}, name="main_graph")
+    graph = ir.Graph(sources, results, nodes, "main_graph", {"": options.opset})
     clean_up(graph, options)
     place_constants(graph, options)
 
@@ -54,7 +53,7 @@ def assemble(
 
     functions = _declare_domains(graph, lowered.g, labels)
     for handle in () if options.keep_unused_inputs else sources:
-        if not handle.uses():
+        if not handle.uses:
             graph.inputs.remove(handle)
     if options.functions:
         from torch_onnx_legacy.passes.functions import with_functions
@@ -76,17 +75,17 @@ def _declare_domains(graph: ir.Graph, g: Builder, labels: "_Labels") -> list[ir.
     """Import the other domains, type their nodes' results, and return the functions that they call."""
     if not g.unchecked:
         return []
-    nodes = [node for node in graph.all_nodes() if node.domain]
+    nodes = [node for node in ir.walk(graph) if node.domain]
     results = {handle for node in nodes for handle in node.outputs}
     for value in g.unchecked:
-        if (handle := g.handle(value)) in results and value.dtype is not None and not handle.is_graph_output():
+        if (handle := g.handle(value)) in results and value.dtype is not None and not handle.is_graph_output:
             labels.describe(handle, value, handle.name or "", {})
     functions = {}
     for node in nodes:  # It grows by the functions' own nodes.
         graph.opset_imports.setdefault(node.domain, g.domain_versions.get(node.domain, 1))
         if (key := (node.domain, node.op_type)) in g.functions and key not in functions:
             functions[key] = g.functions[key]
-            nodes += [inner for inner in functions[key].all_nodes() if inner.domain]
+            nodes += [inner for inner in ir.walk(functions[key].graph) if inner.domain]
     return list(functions.values())
 
 
@@ -101,13 +100,14 @@ class _Labels:
         }
 
     def describe(self, handle: ir.Value, value: Value, name: str, axes: Mapping[int, str]) -> None:
-        handle.name, handle.type = name, ir.TensorType(TO_ONNX[value.dtype])
+        handle.name, handle.dtype = name, TO_ONNX[value.dtype]
         if isinstance(value, tensor_lists.SequenceValue):
             tensor_lists.describe(handle, value.dtype, value.shape, is_sequence=True)
         if not value.has_rank or isinstance(value, tensor_lists.SequenceValue):
             return
-        sizes = [axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)]
-        handle.shape = ir.Shape(sizes)
+        handle.shape = [
+            axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)
+        ]
 
     def _text(self, size: dims.Size, new_name: str) -> int | str:
         if isinstance(size, int):

@@ -5,8 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.assembly import assemble
 from torch_onnx_legacy.capture.decomposition import decompose
 from torch_onnx_legacy.capture.threads import plain_torch

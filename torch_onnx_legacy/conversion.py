@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.assembly import assemble
 from torch_onnx_legacy.blueprint import Blueprint, File

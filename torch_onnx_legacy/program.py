@@ -8,9 +8,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.blueprint import Blueprint, File
 from torch_onnx_legacy.capture.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer

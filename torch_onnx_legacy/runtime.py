@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError, UnsatisfiedDependencyError

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.encoding import writer
 from torch_onnx_legacy.errors import InvalidArgumentError, WriteError

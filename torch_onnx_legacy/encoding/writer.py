@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
+from torch_onnx_legacy import ir
+from torch_onnx_legacy.ir import serializing
 from torch_onnx_legacy.tensors.weights import Weight, require_values, weight_of
 
 LARGEST_MESSAGE = 2**31 - 1
@@ -90,24 +91,20 @@ def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.G
         ir_version=model.ir_version, producer_name=model.producer_name, producer_version=model.producer_version
     )
     nodes, edges, tail = onnx.GraphProto(name=graph.name), onnx.GraphProto(), onnx.ModelProto()
-    for node in graph:
-        ir.serde.serialize_node_into(nodes.node.add(), node)
-        for value in node.outputs if node.domain else ():  # A runtime may be unable to infer these.
-            if value.type is not None and not value.is_graph_output():
-                ir.serde.serialize_value_into(edges.value_info.add(), value)
+    serializing.add_nodes(nodes.node, graph)
+    serializing.add_inner_values(edges.value_info, graph)
     for field, values in ((edges.input, graph.inputs), (edges.output, graph.outputs)):
         for value in values:
-            ir.serde.serialize_value_into(field.add(), value)
+            serializing.add_value(field, value)
             if "quantization" in value.meta:
                 annotation = edges.quantization_annotation.add(tensor_name=value.name)
                 for key, name in value.meta["quantization"].items():
                     annotation.quant_parameter_tensor_names.add(key=key, value=name)
-    for domain, version in graph.opset_imports.items():
-        tail.opset_import.add(domain=domain, version=version)
+    serializing.add_imports(tail.opset_import, graph)
     for key, text in model.metadata_props.items():
         tail.metadata_props.add(key=key, value=text)
-    for function in model.functions.values():
-        ir.serde.serialize_function_into(tail.functions.add(), function)
+    for function in model.functions:
+        serializing.add_function(tail.functions, function)
     return head, nodes, edges, tail
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.foreign.restating import restate
+from torch_onnx_legacy.ir.parsing import parse_function
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
@@ -84,7 +84,7 @@ class OnnxFunction:
     def _as_one_node(self, g: GraphContext, proto: Any, inputs: Sequence[Any], attributes: Any) -> list[Value]:
         """A function with branches or loops goes into the file as it is, if it means the same at this opset."""
         for function in (*self._called.values(), proto):
-            g.define(ir.serde.deserialize_function(function))
+            g.define(parse_function(function))
         return list(g.node(f"{proto.domain}::{proto.name}", inputs, attributes, len(proto.output)))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 
 from torch_onnx_legacy.foreign.values import ForeignType, ForeignValue, unsupported, wrap_tensors
+from torch_onnx_legacy.ir.parsing import parse_function
 from torch_onnx_legacy.lowering import unchecked, verbatim
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
@@ -81,7 +81,7 @@ class ForeignGraph(Wrapper):
 
     def onnxscript_op(self, onnx_fn: Any, *raw_args: Any, outputs: int = 1, **kwargs: Any) -> Any:
         """Call a function that has `to_function_proto()`, which the file then holds."""
-        function = ir.serde.deserialize_function(onnx_fn.to_function_proto())
+        function = parse_function(onnx_fn.to_function_proto())
         self.native.define(function)
         return self.op(f"{function.domain}::{function.name}", *raw_args, outputs=outputs, **kwargs)
 

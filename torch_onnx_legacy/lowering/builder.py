@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing, unchecked
 from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
@@ -247,7 +247,7 @@ class Builder:
         """The place of `value` in the graph, which a constant gets on first use."""
         if value.handle is None:
             assert value.const is not None
-            if (handle := self._place(value.const)).producer() is None:
+            if (handle := self._place(value.const)).producer is None:
                 value.handle = handle
             else:
                 dims.set_for_now(value, "handle", handle)
@@ -367,9 +367,7 @@ class Builder:
             if dtype in schema.ruled_out[schema.output_variable(index)] and self.options.target:
                 refuse(f"{self.options.target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
         shapes = infer_shapes(schema, Call(inputs, attributes, count), lambda: ir_attributes)
-        node = ir.Node(
-            "", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, num_outputs=count
-        )
+        node = ir.Node("", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, count)
         self.append(node)
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering import dims, forms
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Dim, Symbol
@@ -151,13 +151,13 @@ def _finish(
         own = set(built.nodes)
         for tensor in tensors:
             # Each output must come from a node of this subgraph, and have a name of its own.
-            if tensor.handle is None or tensor.handle.producer() not in own or tensor.handle in outputs:
+            if tensor.handle is None or tensor.handle.producer not in own or tensor.handle in outputs:
                 tensor = renamed(g, tensor)
             outputs.append(g.handle(tensor))
     inputs = [g.handle(value) for value in built.inputs]
     for handle, port in zip([*inputs, *outputs], _ports([*given, *wanted])):
         describe(handle, *port)
-    return ir.Graph(inputs, outputs, nodes=live_nodes(built.nodes, outputs), name=name)
+    return ir.Graph(inputs, outputs, live_nodes(built.nodes, outputs), name)
 
 
 def _emit(
@@ -173,7 +173,8 @@ def _emit(
     for port in ports:
         g.check_dtype(port.dtype)
     handles = [None if value is None else g.handle(value) for value in inputs]
-    node = ir.Node("", op_type, handles, [ir.AttrGraph(*item) for item in graphs.items()], num_outputs=len(ports))
+    blocks = [ir.Attr(name, ir.AttributeType.GRAPH, graph) for name, graph in graphs.items()]
+    node = ir.Node("", op_type, handles, blocks, len(ports))
     g.append(node)
     tensors = iter([_value(g, port, handle, origin) for port, handle in zip(ports, node.outputs)])
     return [forms.put_together(g, form, tensors) for form in results]

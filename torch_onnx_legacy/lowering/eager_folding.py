@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.dims import Dim
@@ -105,7 +105,7 @@ def _recipe(value: Any, recipes: Any) -> _Recipe | None:
     if (weight := weight_of(value.handle)) is not None:
         return _Recipe(weight, torch.ones((), dtype=weight.torch_dtype).expand(weight.sizes), value.handle.meta["name"])
     op_type, inputs, attributes = value.producer
-    return _applied(op_type, [recipes(x) for x in inputs], attributes)[value.handle.index()]
+    return _applied(op_type, [recipes(x) for x in inputs], attributes)[value.handle.index]
 
 
 def _applied(op_type: str, operands: Sequence[_Recipe | None], attributes: dict[str, Any]) -> list[_Recipe]:

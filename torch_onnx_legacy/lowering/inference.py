@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx
-import onnx_ir as ir
 
+from torch_onnx_legacy import ir
+from torch_onnx_legacy.ir.serializing import add_attributes
 from torch_onnx_legacy.lowering import dims
 from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.schemas import Schema
@@ -71,7 +72,7 @@ def infer_shapes(schema: Schema, call: Call, attributes: Callable[[], list[ir.At
 def _onnx_inference(schema: Schema, call: Call, attributes: list[ir.Attr]) -> list[Partial | None]:
     names = ["" if value is None else f"in{index}" for index, value in enumerate(call.inputs)]
     node = onnx.helper.make_node(schema.op_type, names, [f"out{index}" for index in range(call.outputs)])
-    node.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
+    add_attributes(node.attribute, attributes)
     symbols: dict[Dim, str] = {}
     types, data = {}, {}
     for name, value in zip(names, call.inputs):

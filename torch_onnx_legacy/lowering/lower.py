@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.errors import Finding
 from torch_onnx_legacy.lowering import control_flow, dims, edges, frozen
 from torch_onnx_legacy.lowering.compound import Compound
@@ -172,7 +172,7 @@ class _Lowering:
             edge = edges.leave(g, result)
             if edge.value.dtype is None:
                 refuse("An output comes from a custom operator, and has no dtype. Give it one with setType.")
-            if (handle := g.handle(edge.value)).producer() is None or handle in taken:
+            if (handle := g.handle(edge.value)).producer is None or handle in taken:
                 edge = edge._replace(value=g.unfolded("Identity", edge.value))
             taken.add(edge.value.handle)
             outputs.append(edge)

@@ -32,7 +32,7 @@ def _behind(g: Any, x: Value, *op_types: str) -> Any:
 
 def _pass_over(*values: Any) -> None:
     for value in values:
-        value.handle.producer().meta["keeps_name"] = True
+        value.handle.producer.meta["keeps_name"] = True
 
 
 def _leave_out(g: Any, op_type: str, result: Value) -> Value:

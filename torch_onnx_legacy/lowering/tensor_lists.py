@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.lowering.inference import Partial
@@ -84,7 +84,7 @@ def sequence_node(
     if op_type == "SplitToSequence" and schema and dtype not in schema.runnable["T"]:
         refuse(f"The runtime cannot cut {dtype_name(dtype)} tensors into a sequence. Cast to int32 first.")
     values = [g.tensor(value) for value in inputs]
-    node = ir.Node("", op_type, [g.handle(x) for x in values], attrs.to_ir(attrs.parse(attributes)), num_outputs=1)
+    node = ir.Node("", op_type, [g.handle(x) for x in values], attrs.to_ir(attrs.parse(attributes)), 1)
     g.append(node)
     origin = max(origin_of(values), Origin.SIZE)
     if op_type in ("SequenceAt", "SequenceLength", "ConcatFromSequence"):
@@ -115,6 +115,5 @@ def renamed(g: GraphContext, value: Value) -> Value:
 
 def describe(handle: ir.Value, dtype: torch.dtype, shape: Sequence[Any], is_sequence: bool) -> None:
     """Declare a subgraph's input or output, or a sequence that is the file's output: only static sizes count."""
-    tensor = ir.TensorType(TO_ONNX[dtype])
-    handle.type = ir.SequenceType(tensor) if is_sequence else tensor
-    handle.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+    handle.dtype, handle.is_sequence = TO_ONNX[dtype], is_sequence
+    handle.shape = [size if isinstance(size, int) else None for size in shape]

@@ -7,8 +7,7 @@ They are never folded, shared or held against a runtime. A result's `dtype` is N
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.schemas import Schema, schema_at
 from torch_onnx_legacy.lowering.values import Origin, Producer, Value
@@ -29,7 +28,7 @@ def emit(g: Any, name: str, inputs: Sequence[Value | None], attributes: dict[str
     if not op_type or (not domain and "::" in name) or "::" in domain:
         raise TypeError(f"an operator's name has the form 'Operator' or 'domain::Operator', unlike {name!r}")
     handles = [x if x is None else g.handle(x) for x in inputs]
-    node = ir.Node(_DOMAINS.get(domain, domain), op_type, handles, attrs.to_ir(attributes), num_outputs=count)
+    node = ir.Node(_DOMAINS.get(domain, domain), op_type, handles, attrs.to_ir(attributes), count)
     g.append(node)
     results = []
     for handle in node.outputs:
@@ -63,8 +62,8 @@ def after_untyped(
 
 def require_opset_of(function: ir.Function, opset: int) -> None:
     """A file has one version of each operator, so a function written for another opset must mean the same at ours."""
-    own = function.opset_imports.get("", opset)
-    for op_type in {node.op_type for node in function.all_nodes() if not node.domain} if own != opset else ():
+    own = function.graph.opset_imports.get("", opset)
+    for op_type in {node.op_type for node in ir.walk(function.graph) if not node.domain} if own != opset else ():
         schemas = schema_at(op_type, own), schema_at(op_type, opset)
         if len({schema and schema.onnx_schema.since_version for schema in schemas}) > 1:
             refuse(f"The function {function.name} is written for opset {own}, where {op_type} differs.", since=own)

@@ -8,9 +8,9 @@ import dataclasses
 import enum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering.dims import Dim, Shape, Size, product, symbols_of
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.tensors.dtypes import dtype_name

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
+import onnx
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering import dims, unchecked
 from torch_onnx_legacy.lowering.compound import kind_of
 from torch_onnx_legacy.lowering.context import GraphContext
@@ -57,7 +58,7 @@ def as_input(g: GraphContext, arg: Any) -> Value | None:
     if isinstance(arg, (torch.dtype, torch.layout, torch.memory_format)):
         arg = ENUM_NUMBERS[arg]
     if isinstance(arg, (str, torch.device)):
-        text = ir.StringTensor([str(arg).encode()], shape=ir.Shape([]))
+        text = ir.ProtoTensor(onnx.TensorProto(data_type=onnx.TensorProto.STRING, string_data=[str(arg).encode()]))
         return unchecked.emit(g, "Constant", [], {"value": text}, 1)[0]
     items = arg if isinstance(arg, (list, tuple)) else [arg]
     if not all(isinstance(item, SCALAR_TYPES) for item in items):

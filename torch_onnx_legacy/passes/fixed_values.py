@@ -1,11 +1,10 @@
 """Gives each weight and constant its place in the graph: an initializer, an input, or a Constant node."""
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import Options
-from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
@@ -18,8 +17,9 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
     if not options.permits("Constant"):
         return
     made: dict[ir.Value, ir.Value] = {}
-    for node in list(graph):
-        for inner in subgraphs(node):
+    nodes = []
+    for node in graph:
+        for inner in node.subgraphs():
             place_constants(inner, options)
         for index, value in enumerate(node.inputs):
             weight = weight_of(value)
@@ -29,17 +29,19 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
                 continue
             if weight.byte_count <= _LARGEST_CONSTANT_NODE or options.weights_are_inputs:
                 if value not in made:
-                    constant = ir.Node("", "Constant", [], [ir.AttrTensor("value", weight)], doc_string=node.doc_string)
-                    constant.meta["scope"] = node.meta["scope"]
-                    graph.insert_before(node, constant)
+                    constant = ir.Node("", "Constant", [], [ir.Attr("value", ir.AttributeType.TENSOR, weight)])
+                    constant.meta["scope"], constant.doc_string = node.meta["scope"], node.doc_string
+                    nodes.append(constant)
                     made[value] = constant.outputs[0]
-                node.replace_input_with(index, made[value])
+                node.set_input(index, made[value])
+        nodes.append(node)
+    graph.set_nodes(nodes)
 
 
 def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, ir.Value]:
     """Name the weights that are in use, and return them: the model's own in its order, then the folded ones."""
     used = dict.fromkeys(
-        value for node in walk(graph) for value in node.inputs if value is not None and weight_of(value)
+        value for node in ir.walk(graph) for value in node.inputs if value is not None and weight_of(value)
     )
     placed = {}
     for value in sorted(used, key=lambda value: value.meta.get("order", float("inf"))):
@@ -48,10 +50,10 @@ def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, 
         value.name = name = names.unique(value.meta.get("name", "constant"))
         placed[name] = value
         if (options.weights_are_inputs and not weight.is_constant) or options.opset < _ANY_CONSTANT_SINCE:
-            value.type, value.shape = ir.TensorType(weight.dtype), weight.shape
+            value.dtype, value.shape = weight.dtype, weight.sizes
             graph.inputs.append(value)
         if options.export_params or weight.is_constant:
-            graph.register_initializer(value)
+            graph.add_initializer(value)
     return placed
 
 
@@ -60,5 +62,5 @@ def record_grid(graph: ir.Graph, edge: ir.Value, grid: Grid, dtype: torch.dtype,
     annotation = {}
     for role, tensor in (("scale", grid.scale), ("zero_point", grid.zero_point.to(dtype))):
         name = annotation[f"{role.upper()}_TENSOR"] = names.unique(f"{edge.name}.{role}")
-        graph.register_initializer(ir.Value(name=name, const_value=Weight.of(tensor, is_constant=True)))
+        graph.add_initializer(ir.Value(name=name, const_value=Weight.of(tensor, is_constant=True)))
     edge.meta["quantization"] = annotation

@@ -3,21 +3,20 @@
 import functools
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.passes.nesting import walk
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
 
 def fold_batch_norm(graph: ir.Graph) -> None:
     by_weight: dict[ir.Value | None, list[tuple[ir.Node, ir.Node]]] = {}
-    for norm in walk(graph):
+    for norm in ir.walk(graph):
         if (convolution := _convolution_before(norm)) is not None:
             by_weight.setdefault(convolution.inputs[1], []).append((convolution, norm))
     for weight, pairs in by_weight.items():
         # A weight that is also used in another way stays as it is, so that the file holds it once.
-        if weight is not None and len(weight.uses()) == len(pairs) and len({_ingredients(*p) for p in pairs}) == 1:
+        if weight is not None and len(weight.uses) == len(pairs) and len({_ingredients(*p) for p in pairs}) == 1:
             folded = _folded(*pairs[0])
             for convolution, norm in pairs:
                 _replace(convolution, norm, *folded)
@@ -27,16 +26,16 @@ def _convolution_before(norm: ir.Node) -> ir.Node | None:
     if (norm.domain, norm.op_type) != ("", "BatchNormalization") or len(norm.outputs) > 1:
         return None
     x = norm.inputs[0]
-    node = x.producer() if x is not None else None
+    node = x.producer if x is not None else None
     if x is None or node is None or node.domain or node.op_type not in ("Conv", "ConvTranspose"):
         return None
     is_fixed = all(weight_of(value) is not None for value in (*node.inputs[1:], *norm.inputs[1:]))
-    return node if is_fixed and len(x.uses()) == 1 and not x.is_graph_output() else None
+    return node if is_fixed and len(x.uses) == 1 and not x.is_graph_output else None
 
 
 def _ingredients(convolution: ir.Node, norm: ir.Node) -> tuple[Any, ...]:
-    groups = convolution.attributes.get_int("group", 1) if convolution.op_type == "ConvTranspose" else None
-    return groups, norm.attributes.get_float("epsilon", 1e-5), *norm.inputs[1:], *convolution.inputs[1:]
+    groups = convolution.attribute("group", 1) if convolution.op_type == "ConvTranspose" else None
+    return groups, norm.attribute("epsilon", 1e-5), *norm.inputs[1:], *convolution.inputs[1:]
 
 
 def _folded(convolution: ir.Node, norm: ir.Node) -> tuple[ir.Value, ir.Value]:
@@ -83,9 +82,7 @@ def _bias(epsilon: float, dtype: torch.dtype, *tensors: torch.Tensor) -> torch.T
 
 
 def _replace(convolution: ir.Node, norm: ir.Node, weight: ir.Value, bias: ir.Value) -> None:
-    convolution.resize_inputs(3)
-    convolution.replace_input_with(1, weight)
-    convolution.replace_input_with(2, bias)
-    norm.outputs[0].replace_all_uses_with(convolution.outputs[0], replace_graph_outputs=True)
+    convolution.set_input(1, weight)
+    convolution.set_input(2, bias)
     assert norm.graph is not None
-    norm.graph.remove(norm, safe=True)
+    norm.graph.bypass(norm, convolution.outputs[0])

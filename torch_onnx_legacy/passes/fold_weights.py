@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from torch_onnx_legacy.passes.nesting import walk
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
@@ -16,7 +15,7 @@ def fold_weights(graph: ir.Graph) -> None:
     recipes: dict[ir.Value, Weight] = {}
     steps: dict[ir.Value, int] = {}
     groups = _Groups()
-    for node in walk(graph):
+    for node in ir.walk(graph):
         operands = [recipes.get(value) or weight_of(value) for value in node.inputs if value is not None]
         count = 1 + sum(steps.get(value, 0) for value in node.inputs if value is not None)
         if not _is_foldable(node, operands) or count > _MOST_STEPS:
@@ -34,7 +33,7 @@ def _is_foldable(node: ir.Node, operands: list[Weight | None]) -> bool:
         return False
     if all(operand is not None and operand.is_constant for operand in operands):
         return False  # Lowering has left it on purpose.
-    if any("type" not in output.meta or output.is_graph_output() for output in node.outputs):
+    if any("type" not in output.meta or output.is_graph_output for output in node.outputs):
         return False
     grown = sum(torch.Size(output.meta["type"][1]).numel() for output in node.outputs)
     small = SMALL_BYTES // node.outputs[0].meta["type"][0].itemsize
@@ -52,7 +51,7 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
     """Fold all that is computed from some weights, unless the file would then hold them twice, as with tied ones."""
     originals = [weight for value in members if (weight := weight_of(value))]
     stored = [
-        value for value in members if value.is_graph_output() or any(_needs(use.node, recipes) for use in value.uses())
+        value for value in members if value.is_graph_output or any(_needs(node, recipes) for node, _ in value.uses)
     ]
     weights = [recipes.get(value) or weight_of(value) for value in stored]
     # A small broadcast is worth a node less. A second copy is not, and nor is a wider dtype.
@@ -65,9 +64,9 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
         if value in recipes:
             folded = ir.Value(const_value=recipes[value])
             folded.meta["name"] = _name(value)
-            for node, index in list(value.uses()):
+            for node, index in list(value.uses):
                 if _needs(node, recipes):
-                    node.replace_input_with(index, folded)
+                    node.set_input(index, folded)
 
 
 def _needs(node: ir.Node, recipes: dict[ir.Value, Weight]) -> bool:
@@ -76,12 +75,12 @@ def _needs(node: ir.Node, recipes: dict[ir.Value, Weight]) -> bool:
 
 def _name(value: ir.Value) -> str:
     """The first weight that it is made from, and the last operator."""
-    node = value.producer()
+    node = value.producer
     assert node is not None
     pending = [value]
     while pending:
         source = pending.pop()
-        if (producer := source.producer()) is not None:
+        if (producer := source.producer) is not None:
             pending += reversed([operand for operand in producer.inputs if operand is not None])
         elif (weight := weight_of(source)) and not weight.is_constant:
             return f"{source.meta['name']}.{node.op_type}"

@@ -10,11 +10,9 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.options import ModuleFunction, Options
-from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.weights import Weight
@@ -97,7 +95,7 @@ class _Outliner:
     def _step(self, node: ir.Node) -> _Step:
         inputs, outputs = [*map(_name, node.inputs)], [*map(_name, node.outputs)]
         step = _Step(node.domain, node.op_type, node.name or "", inputs, outputs, {**node.attributes}, node.doc_string)
-        for name, attribute in node.attributes.items() if subgraphs(node) else ():
+        for name, attribute in node.attributes.items() if node.subgraphs() else ():
             if isinstance(block := attribute.value, ir.Graph):
                 step.blocks[name] = block, self.steps(block, len(self._chain(node.meta["scope"])))
                 own = {*map(_name, block.inputs), *(out for inner in step.blocks[name][1] for out in inner.outputs)}
@@ -159,7 +157,7 @@ def _structure(step: _Step, numbers: Mapping[str, int]) -> Hashable:
 def _contents(value: Any) -> Hashable:
     if isinstance(value, (list, tuple)):
         return tuple(map(_contents, value))
-    return (str(value.shape), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
+    return (value.sizes, value.tobytes()) if hasattr(value, "tobytes") else repr(value)
 
 
 def _function(calls: list[_Step], versions: Mapping[str, int]) -> ir.Function:
@@ -171,39 +169,37 @@ def _function(calls: list[_Step], versions: Mapping[str, int]) -> ir.Function:
                 passed = names.unique(f"inferred::{alike[0].op_type}_{key.removeprefix('inferred::')}")
                 for call, step in zip(calls, alike):
                     call.attributes[passed] = ir.Attr(passed, attribute.type, step.attributes[key].value)
-                alike[0].attributes[key] = ir.RefAttr(key, passed, attribute.type)
+                alike[0].attributes[key] = ir.Attr(key, attribute.type, None, passed)
     values = {name: ir.Value(name=name) for name in first.inputs}
     nodes = _nodes(first.body, values)
-    imports = {domain: versions[domain] for domain in ("", *(node.domain for node in walk(nodes)))}
-    edges = ([values[name] for name in side] for side in (first.inputs, first.outputs))
-    declared = {name: ir.Attr(name, a.type, None) for call in calls for name, a in call.attributes.items()}
-    body = ir.Graph(*edges, nodes=nodes, opset_imports=imports)
-    return ir.Function(first.domain, first.op_type, graph=body, attributes=declared)
+    imports = {domain: versions[domain] for domain in ("", *(node.domain for node in ir.walk(nodes)))}
+    inputs, outputs = ([values[name] for name in side] for side in (first.inputs, first.outputs))
+    declared = dict.fromkeys(name for call in calls for name in call.attributes)
+    return ir.Function(first.domain, first.op_type, ir.Graph(inputs, outputs, nodes, None, imports), [*declared])
 
 
 def _nodes(steps: Sequence[_Step], values: dict[str, ir.Value]) -> list[ir.Node]:
     nodes = []
     for step in steps:
         inputs = [values.setdefault(name, ir.Value(name=name)) if name else None for name in step.inputs]
-        blocks = {name: ir.AttrGraph(name, _graph(*block)) for name, block in step.blocks.items()}
+        blocks = {name: ir.Attr(name, ir.AttributeType.GRAPH, _graph(*block)) for name, block in step.blocks.items()}
         outputs = [values.setdefault(name, ir.Value(name=name)) for name in step.outputs]
         attributes = [*{**step.attributes, **blocks}.values()]
-        details: dict[str, Any] = {"outputs": outputs, "name": step.name, "doc_string": step.doc_string}
-        nodes.append(ir.Node(step.domain, step.op_type, inputs, attributes, **details))
+        nodes.append(node := ir.Node(step.domain, step.op_type, inputs, attributes, outputs))
+        node.name, node.doc_string = step.name, step.doc_string
     return nodes
 
 
 def _graph(original: ir.Graph, steps: Sequence[_Step]) -> ir.Graph:
     """`steps` between the inputs, the weights and the outputs of `original`."""
-    typed = (value for node in original for value in node.outputs if value.type is not None)
+    typed = (value for node in original for value in node.outputs if value.dtype is not None)
     values = {_name(value): _copy(value) for value in (*original.inputs, *original.initializers.values(), *typed)}
     nodes = _nodes(steps, values)
-    edges = ([values[_name(value)] for value in side] for side in (original.inputs, original.outputs))
-    weights = [values[name] for name in original.initializers]
-    return ir.Graph(*edges, nodes=nodes, initializers=weights, name=original.name)
+    inputs, outputs = ([values[_name(value)] for value in side] for side in (original.inputs, original.outputs))
+    graph = ir.Graph(inputs, outputs, nodes, original.name)
+    graph.initializers = {name: values[name] for name in original.initializers}
+    return graph
 
 
 def _copy(value: ir.Value) -> ir.Value:
-    copy = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=value.const_value)
-    copy.meta.update(value.meta)
-    return copy
+    return dataclasses.replace(value, producer=None, uses={})

@@ -6,10 +6,8 @@ and a second node of one type in one call, add `_1`.
 
 from collections.abc import Sequence
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.naming import Namer
-from torch_onnx_legacy.passes.nesting import subgraphs, walk
 from torch_onnx_legacy.source.graph import Scope
 
 
@@ -28,7 +26,7 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
         return nodes.unique(f"{prefixes[key]}/{op_type}")
 
     counted = 0
-    for node in walk(graph):
+    for node in ir.walk(graph):
         for earlier in (*node.meta.get("passed_over", ()), node):
             while counted < earlier.meta.get("taken_names", 0):
                 name(*taken[counted])
@@ -37,9 +35,9 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
                 name(earlier.meta["scope"], earlier.op_type)
         node.name = name(node.meta["scope"], node.op_type)
         for index, output in enumerate(node.outputs):
-            if not output.is_graph_output() or node.graph is not graph:
+            if not output.is_graph_output or node.graph is not graph:
                 output.name = values.unique(f"{node.name}_output_{index}")
-        for inner in subgraphs(node):
+        for inner in node.subgraphs():
             inner.name = f"{node.name}/{inner.name}"
             for index, value in enumerate(inner.inputs):
                 value.name = values.unique(f"{node.name}_input_{index}")

@@ -1,7 +1,6 @@
 """The clean-ups, in order."""
 
-import onnx_ir as ir
-
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.passes.dead_nodes import remove_dead_nodes
 from torch_onnx_legacy.passes.fold_batch_norm import fold_batch_norm

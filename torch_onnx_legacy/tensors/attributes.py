@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.tensors.weights import Weight
 
 _Type = ir.AttributeType
@@ -15,7 +15,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "s": lambda text: text if isinstance(text, bytes) else str(text),
     "t": lambda tensor: tensor.detach().cpu(),
 }
-_TYPES: dict[type, tuple[_Type, _Type]] = {
+_TYPES: dict[type, tuple[int, int]] = {
     int: (_Type.INT, _Type.INTS),
     float: (_Type.FLOAT, _Type.FLOATS),
     **dict.fromkeys((str, bytes), (_Type.STRING, _Type.STRINGS)),
@@ -72,6 +72,6 @@ def _attribute(name: str, value: Any) -> ir.Attr:
             _TYPES[type(value[0]) if value else int][1],
             tuple(v.decode() if isinstance(v, bytes) else v for v in value),
         )
-    if isinstance(value, ir.StringTensor):
+    if isinstance(value, ir.ProtoTensor):
         return ir.Attr(name, _Type.TENSOR, value)
     return ir.Attr(name, _TYPES[type(value)][0], value)

@@ -1,7 +1,8 @@
 """PyTorch's element types and their ONNX counterparts."""
 
-import onnx_ir as ir
 import torch
+
+from torch_onnx_legacy import ir
 
 TO_ONNX: dict[torch.dtype, ir.DataType] = {
     torch.bool: ir.DataType.BOOL,

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 _BLOCK_BYTES = 8 << 20
 
 
-class Weight(ir.LazyTensor):
+class Weight:
     """The contents of an initializer or a constant. It keeps no copy: each use evaluates it anew."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Weight(ir.LazyTensor):
         *,
         is_constant: bool = False,
     ) -> None:
-        super().__init__(lambda: ir.Tensor(self.numpy()), TO_ONNX[dtype], ir.Shape(sizes))
+        self.dtype = TO_ONNX[dtype]
         self._compute = compute
         self.operands = tuple(operands)
         self.torch_dtype = dtype
@@ -51,7 +51,7 @@ class Weight(ir.LazyTensor):
         with torch._C._DisableAutocast():
             result = self._computed().cpu()
         if result.dtype != self.torch_dtype or result.shape != self.sizes:
-            raise ValueError(f"the weight {self.name!r} is no longer {self.torch_dtype}{list(self.sizes)}")
+            raise ValueError(f"a weight is no longer {self.torch_dtype}{list(self.sizes)}")
         return result
 
     def _computed(self) -> torch.Tensor:
@@ -72,7 +72,7 @@ class Weight(ir.LazyTensor):
         return b"".join(self.blocks())
 
     def numpy(self) -> np.ndarray:
-        return np.frombuffer(bytearray().join(self.blocks()), self.dtype.numpy()).reshape(self.sizes)
+        return np.frombuffer(bytearray().join(self.blocks()), ir.numpy_dtype(self.dtype)).reshape(self.sizes)
 
 
 class ModelWeight(Weight):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
 from torch_onnx_legacy.runtime import Session, installed_runtime

@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
+import numpy as np
 import torch
 
+from torch_onnx_legacy import ir
 from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.ir.parsing import parse_model
 from torch_onnx_legacy.options import TrainingMode
 from torch_onnx_legacy.program import ONNXProgram
 from torch_onnx_legacy.runtime import Calling, weight_feeds
@@ -46,7 +48,7 @@ class Subject:
             return cls.of_program(exported)
         if not isinstance(exported, (str, os.PathLike)):
             raise InvalidArgumentError(f"verify takes a program or a file's path, not a {type(exported).__name__}.")
-        file = ir.from_proto(read_model(exported))
+        file = parse_model(read_model(exported))
         state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
         inputs = [value for value in file.graph.inputs if value.name not in file.graph.initializers]
         weights = {v.name: state[v.name] for v in inputs if v.name in state and v.name not in example.names}
@@ -66,13 +68,14 @@ class Subject:
         shape = next((value.shape for value in self.model.graph.inputs if value.name == name), None) or ()
         sizes = zip(range(len(getattr(leaf, "shape", ()))), shape)
         return {
-            axis: getattr(size, "value", None) or f"{name}_dim_{axis}"
+            axis: size if isinstance(size, str) else f"{name}_dim_{axis}"
             for axis, size in sizes
             if (not isinstance(size, int) or size < 0)
         }
 
     def vendor_operators(self) -> list[str]:
-        nodes = (node for node in self.model.graph.all_nodes() if node.op_identifier() not in self.model.functions)
+        defined = {(function.domain, function.name) for function in self.model.functions}
+        nodes = (node for node in ir.walk(self.model.graph) if (node.domain, node.op_type) not in defined)
         return sorted({f"{node.domain}::{node.op_type}" for node in nodes if node.domain not in _STANDARD})
 
     def random_outputs(self) -> list[bool]:
@@ -80,7 +83,8 @@ class Subject:
 
     def tolerances(self, given: Tolerance) -> list[Tolerance]:
         graph = self.model.graph
-        codes = {int(value.dtype or 0) for value in (*graph.inputs, *graph.initializers.values())}
+        codes = {value.dtype or 0 for value in graph.inputs}
+        codes.update(value.const_value.dtype for value in graph.initializers.values() if value.const_value)
         codes.update(node.attributes["to"].value for node in graph if node.op_type == "Cast" and not node.domain)
         dtypes = [dtype for code in codes if (dtype := FROM_ONNX.get(code)) in RELATIVE]
         precision = max(dtypes, key=lambda dtype: RELATIVE[dtype], default=torch.float64)
@@ -95,10 +99,8 @@ class Subject:
         """For each output, whether one of these operators lies before it."""
         reached: set[ir.Value | None] = set()
         for node in self.model.graph:
-            graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-            nodes = [node, *(inner for graph in graphs for inner in graph.all_nodes())]
             if node.op_type not in ("Shape", "Size") and any(
-                _kind(inner) in op_types or not reached.isdisjoint(inner.inputs) for inner in nodes
+                _kind(inner) in op_types or not reached.isdisjoint(inner.inputs) for inner in ir.walk([node])
             ):
                 reached.update(node.outputs)
         return [output in reached for output in self.model.graph.outputs]
@@ -112,12 +114,16 @@ def _kind(node: ir.Node) -> str:
 
 def _greatest(value: ir.Value | None) -> float | None:
     """The greatest element, if the model itself holds the value."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else float(tensor.numpy().max())
+    node, held = (value.producer, value.const_value) if value else (None, None)
+    if node is not None and (node.domain, node.op_type) == ("", "Constant"):
+        held = next((attribute.value for attribute in node.attributes.values()), None)
+    if isinstance(held, (int, float, list)):
+        return float(np.max(held))
+    return None if held is None or getattr(held, "is_external", False) else float(held.numpy().max())
 
 
 def _step(value: ir.Value | None) -> float | None:
-    while value is not None and (node := value.producer()) is not None:
+    while value is not None and (node := value.producer) is not None:
         if node.op_type == "DequantizeLinear":
             return _greatest(node.inputs[1])
         value = node.inputs[0] if node.op_type in _KEEP_THE_GRID else None

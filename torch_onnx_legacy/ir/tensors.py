@@ -1,0 +1,63 @@
+"""The contents of initializers and of tensor attributes."""
+
+import enum
+from typing import Protocol
+
+import numpy as np
+import onnx
+
+
+class DataType(enum.IntEnum):
+    """The element types that PyTorch has too, by ONNX's numbers."""
+
+    UNDEFINED = 0
+    FLOAT = 1
+    UINT8 = 2
+    INT8 = 3
+    UINT16 = 4
+    INT16 = 5
+    INT32 = 6
+    INT64 = 7
+    BOOL = 9
+    FLOAT16 = 10
+    DOUBLE = 11
+    UINT32 = 12
+    UINT64 = 13
+    COMPLEX64 = 14
+    COMPLEX128 = 15
+    BFLOAT16 = 16
+
+
+def numpy_dtype(dtype: int) -> np.dtype:
+    if dtype == DataType.BFLOAT16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return onnx.helper.tensor_dtype_to_np_dtype(dtype)
+
+
+class Tensor(Protocol):
+    @property
+    def dtype(self) -> int: ...
+
+    @property
+    def sizes(self) -> tuple[int, ...]: ...
+
+    def numpy(self) -> np.ndarray: ...
+
+    def tobytes(self) -> bytes: ...
+
+
+class ProtoTensor:
+    """A tensor that is written as it came: one of strings, or one from another exporter's file."""
+
+    def __init__(self, proto: onnx.TensorProto) -> None:
+        self.proto = proto
+        self.dtype, self.sizes = proto.data_type, tuple(proto.dims)
+        self.is_external = proto.data_location == onnx.TensorProto.EXTERNAL
+
+    def numpy(self) -> np.ndarray:
+        return onnx.numpy_helper.to_array(self.proto)
+
+    def tobytes(self) -> bytes:
+        return self.proto.raw_data or self.proto.SerializeToString()
