@@ -87,6 +87,12 @@ def test_nothing_foldable_is_left(compute, shape):
     assert len(op_types(assert_matches_eager(Fixed(compute, *shape), torch.randn(2, 4, 8)))) == 1
 
 
+def test_a_table_of_relative_positions_folds():
+    distances = (torch.arange(100) - torch.arange(100)[:, None]).abs()
+    model = Fixed(lambda x, w: x + w[distances].permute(2, 0, 1), 100, 2)
+    assert op_types(assert_matches_eager(model, torch.randn(2, 100, 100))) == ["Add"]
+
+
 @pytest.mark.parametrize(
     ("compute", "operators"),
     [

@@ -8,6 +8,7 @@ from torch_onnx_legacy import ir
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
+_LARGEST_TABLE = 1 << 20  # Bytes, of one that is computed from weights, as a relative position bias is.
 _MOST_STEPS = 128  # Evaluation recurses, and evaluates an operand once for each use.
 
 
@@ -36,8 +37,13 @@ def _is_foldable(node: ir.Node, operands: list[Weight | None]) -> bool:
     if any("type" not in output.meta or output.is_graph_output for output in node.outputs):
         return False
     grown = sum(torch.Size(output.meta["type"][1]).numel() for output in node.outputs)
-    small = SMALL_BYTES // node.outputs[0].meta["type"][0].itemsize
-    return grown <= max(small, sum(operand.numel for operand in operands if operand is not None))
+    allowed = _allowance(node) // node.outputs[0].meta["type"][0].itemsize
+    return grown <= max(allowed, sum(operand.numel for operand in operands if operand is not None))
+
+
+def _allowance(node: ir.Node | None) -> int:
+    """The bytes that a result may have although its operands have fewer."""
+    return _LARGEST_TABLE if node is not None and node.op_type in ("Gather", "MatMul") else SMALL_BYTES
 
 
 def _recipe(node: ir.Node, index: int, operands: list[Any]) -> Weight:
@@ -54,10 +60,10 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
         value for value in members if value.is_graph_output or any(_needs(node, recipes) for node, _ in value.uses)
     ]
     weights = [recipes.get(value) or weight_of(value) for value in stored]
-    # A small broadcast is worth a node less. A second copy is not, and nor is a wider dtype.
+    # A little growth is worth the nodes that it saves. A second copy is not, and nor is a wider dtype.
     dtypes = {w.torch_dtype for w in originals}
-    is_broadcast = len(stored) <= len(originals) and all(w.torch_dtype in dtypes for w in weights if w)
-    room = sum(w.byte_count for w in originals) + SMALL_BYTES * is_broadcast
+    may_grow = len(stored) <= len(originals) and all(w.torch_dtype in dtypes for w in weights if w)
+    room = sum(w.byte_count for w in originals) + may_grow * max(_allowance(value.producer) for value in members)
     if sum(w.byte_count for w in weights if w) > room:
         return
     for value in stored:
