@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Origin
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
+from torch_onnx_legacy.lowering.values import Unusable
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from .combining import scatter_along
 from .norms import renorm
 from .runs import owners
 
 _MODES = ("sum", "mean", "amax")
+_ONLY_FIRST = "Only the first result of embedding_bag exports. Call F.embedding_bag, which returns only that."
 
 
 @symbolic("aten::embedding")
@@ -24,18 +25,6 @@ def embedding_renorm(g: GraphContext, weight: Value, indices: Value, largest: fl
     """`max_norm` copies the table in each run."""
     used = g.flatten(g.wrap_index(indices, weight.shape[0]))
     return scatter_along(g, weight, 0, used, renorm(g, g.op("Gather", weight, used), order, 0, largest))
-
-
-class _OnlyForBackward(Value):
-    """A result whose contents and shape depend on which kernel PyTorch picks. It may exist, but not be used."""
-
-    @property
-    def handle(self) -> Any:
-        refuse("Only the first result of embedding_bag exports. Call F.embedding_bag, which returns only that.")
-
-    @handle.setter
-    def handle(self, _: Any) -> None:
-        pass
 
 
 @symbolic("aten::embedding_bag")
@@ -66,7 +55,7 @@ def embedding_bag(
         rows = g.assume_shape(rows * g.unsqueeze(factors, [1]), rows.shape)
     empty = g.full([count + 1, weight.shape[1]], 0, weight.dtype)
     result = scatter_along(g, empty, 0, bags, rows, _MODES[mode], include_self=mode == 0)
-    return [g.narrow(result, 0, 0, count), *(_OnlyForBackward(g, indices.dtype, None, Origin.DATA) for _ in range(3))]
+    return [g.narrow(result, 0, 0, count), *(Unusable(g, indices.dtype, None, _ONLY_FIRST) for _ in range(3))]
 
 
 @symbolic("aten::_embedding_bag", "aten::_embedding_bag_forward_only")

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.lowering.values import Unusable
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
+
+_NO_POSITIONS = "ONNX does not give the positions of roi_pool's maxima. Use only the pooled values."
 
 
 def _images_and_boxes(g: GraphContext, rois: Value, scale: float) -> tuple[Value, Value]:
@@ -98,18 +101,6 @@ def _by_bins(g: GraphContext, x: Value, images: Value, starts: Value, bins: Valu
     return _as_maps(g, g.op("Where", (across > 0) & (down > 0), values, 0), size)
 
 
-class _UnknownPositions(Value):
-    """A result that MaxRoiPool does not give. It is refused only if the graph needs it."""
-
-    @property
-    def handle(self) -> Any:
-        refuse("ONNX does not give the positions of roi_pool's maxima. Use only the pooled values.")
-
-    @handle.setter
-    def handle(self, _: Any) -> None:
-        pass
-
-
 @symbolic("torchvision::roi_pool")
 @parse_args("v", "v", "f", "i", "i")
 def roi_pool(g: GraphContext, x: Value, rois: Value, scale: float, height: int, width: int) -> tuple[Value, Value]:
@@ -120,4 +111,4 @@ def roi_pool(g: GraphContext, x: Value, rois: Value, scale: float, height: int, 
     x = g.op("Where", g.op("IsNaN", x), -math.inf, x)
     pooled = g.op("MaxRoiPool", x, rois, pooled_shape_i=[height, width], spatial_scale_f=scale)
     g.assume_shape(pooled, [rois.shape[0], x.shape[1], height, width])
-    return pooled, _UnknownPositions(g, torch.int32, pooled.shape, pooled.origin)
+    return pooled, Unusable(g, torch.int32, pooled.shape, _NO_POSITIONS)

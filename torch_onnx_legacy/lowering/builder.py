@@ -1,55 +1,45 @@
 """Builds ONNX nodes one at a time: checked against the opset, typed, folded where fixed, and never twice."""
 
 import contextlib
-import hashlib
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.lowering import before_opset_9, dims, eager_folding, faults, legalizing, unchecked
-from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
 from torch_onnx_legacy.lowering.inference import Call, infer_shapes
 from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.results import contents_of, output_dtype
 from torch_onnx_legacy.lowering.schemas import Binding, Schema, bind, schema_at
 from torch_onnx_legacy.lowering.shortcuts import SHORTCUTS
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value, known_ints
+from torch_onnx_legacy.lowering.value_store import ValueStore
+from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, Producer, Value
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors import attributes as attrs
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX, dtype_name
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, dtype_name
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, without_repeats
-from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of
 
 FOLD_LIMIT = 1 << 18
 """A folded result has at most this many elements, or as many as its inputs."""
-_BFLOAT16_SINCE = 13
 _RANDOM = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 )
 _NEVER_REUSED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
 
 
-class Builder:
+class Builder(ValueStore):
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.opset = options.opset
-        self.nodes: list[ir.Node] = []
+        super().__init__(options)
         self.scope = Scope()
         self.doc_string: str | None = None
-        self.holders: dict[Dim, tuple[Value, int]] = {}
-        """For each dynamic size, the first tensor that has it, and on which axis."""
         self.rewriting: list[Hashable] = []
         """The nodes for which another form is being built, outermost first."""
         self.near_quotients: set[Value] = set()
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
         self.taken_names: list[tuple[Scope, str]] = []
         """Operator types that count as named although they have no node: see `name_counters.py`."""
-        self.model_weights: list[ModelWeight] = []
-        self.built_in: set[str] = set()
-        """The names of the model's weights whose values have become constants."""
         self.unchecked: list[Value] = []
         """The results of nodes that no schema vouches for: see `unchecked.py`."""
         self.domain_versions = dict(options.custom_opsets)
@@ -59,8 +49,6 @@ class Builder:
         self.pinned: set[Value] = set()
         """The results of detours round a runtime's faults, whose nodes no shortcut may pass over."""
         self._detours = 0
-        self._reusable: dict[Hashable, Any] = {}
-        self._serials = itertools.count()
 
     def has(self, op_type: str) -> bool:
         """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
@@ -113,86 +101,9 @@ class Builder:
                 self._reusable[key] = results
         return results
 
-    def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
-        """A fixed tensor, from a tensor, a Python number or nested lists of numbers. Floats default to float32."""
-        if isinstance(value, torch.Tensor):
-            tensor = value.detach().to("cpu", dtype)
-            if tensor.numel() > 16:
-                return self._new_constant(tensor)
-            key: Hashable = (tensor.dtype, tensor.shape, repr(tensor.tolist()))
-        elif (key := (dtype, repr(value))) in self._reusable:
-            return self._reusable[key]
-        else:
-            exact = torch.tensor(value, dtype=torch.float64 if _holds_floats(value, dtype) else None)
-            self._reusable[key] = self.constant(exact, dtype or (torch.float32 if exact.is_floating_point() else None))
-        if key not in self._reusable:
-            self._reusable[key] = self._new_constant(tensor)
-        return self._reusable[key]
-
     def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value:
         """Any argument as a tensor."""
         raise NotImplementedError
-
-    def leaf(self, dtype: torch.dtype, shape: Sequence[Size | None], origin: Origin) -> Value:
-        """A value that no node produces: an input, or a weight."""
-        value = Value(self, dtype, None, origin)
-        value.handle = ir.Value()
-        return self.assume_shape(value, shape)
-
-    def weight(self, tensor: torch.Tensor, name: str, origin: Origin = Origin.PARAMETER) -> Value:
-        """An initializer. Tensors on the same memory, as tied weights are, give the same one."""
-        if tensor.dtype not in TO_ONNX:
-            self.check_dtype(tensor.dtype)
-        key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
-        if key not in self._reusable:
-            self.model_weights.append(weight := ModelWeight(tensor, name))
-            self._reusable[key] = self.initializer(weight, name, origin)
-        return self._reusable[key]
-
-    def initializer(self, weight: Weight, name: str, origin: Origin) -> Value:
-        handle = self.handle(value := self.leaf(weight.torch_dtype, weight.sizes, origin))
-        handle.const_value, handle.meta["name"] = weight, name
-        return value
-
-    def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        """What `build` gave when this key was first used, such as a weight in the form that a layer needs."""
-        if ("once", key) not in self._reusable:
-            self._reusable["once", key] = build()
-        return self._reusable["once", key]
-
-    def symbol(self) -> Symbol:
-        """A new size, about which nothing is known."""
-        return Symbol(f"s{next(self._serials):06}")
-
-    def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
-        """Give `value` the shape that PyTorch guarantees and inference cannot see. None keeps the inferred size."""
-        if value.const is not None:
-            return value
-        known = value.shape if value.has_rank else (None,) * len(shape)
-        if len(known) != len(shape):
-            raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")
-        sizes = []
-        for axis, (size, inferred) in enumerate(zip(shape, known)):
-            if isinstance(size, int) and isinstance(inferred, int) and size != inferred:
-                raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")
-            if size is None or isinstance(inferred, int):
-                size = self.symbol().dim() if inferred is None else inferred
-            if isinstance(size, Dim) and size not in self.holders:
-                dims.assume_at_least(size, 0)
-                self.holders[size] = value, axis
-            sizes.append(size)
-        if value.has_rank:
-            dims.set_for_now(value, "_shape", tuple(sizes))
-        else:
-            value._shape = tuple(sizes)
-        return value
-
-    def declare(self, value: Value, dtype: torch.dtype | None, shape: Sequence[Size | None] | None = None) -> Value:
-        """Give the result of another domain's operator its dtype and its shape, in which None is an unknown size."""
-        if dtype is not None and value.dtype is None:
-            self.check_dtype(dtype)
-            value.dtype = dtype
-        return value if shape is None else self.assume_shape(value, shape)
 
     def define(self, function: ir.Function) -> None:
         """Let nodes call a model-local function, as `domain::name`. The file holds it if one does."""
@@ -222,62 +133,13 @@ class Builder:
         finally:
             self.opset, self._reusable = saved
 
-    @contextlib.contextmanager
-    def subgraph(self, nodes: list[ir.Node]) -> Iterator[None]:
-        """Build into `nodes`. They may use what has been built so far, and nothing built afterwards uses them."""
-        outer, self.nodes = self.nodes, nodes
-        counts = [(table, len(table)) for table in self._scoped_tables()]
-        trail: list[tuple[Any, str, Any]] = []
-        token = dims.TRAIL.set(trail)
-        try:
-            yield
-        finally:
-            dims.TRAIL.reset(token)
-            for change in reversed(trail):
-                setattr(*change)
-            self.nodes = outer
-            for table, count in counts:
-                added = [table.popitem() for _ in range(len(table) - count)]
-                table.update((key, entry) for key, entry in reversed(added) if _is_stored(entry))
-
-    def _scoped_tables(self) -> list[dict[Any, Any]]:
-        return [self._reusable, self.holders]
-
-    def handle(self, value: Value) -> ir.Value:
-        """The place of `value` in the graph, which a constant gets on first use."""
-        if value.handle is None:
-            assert value.const is not None
-            if (handle := self._place(value.const)).producer is None:
-                value.handle = handle
-            else:
-                dims.set_for_now(value, "handle", handle)
-            return handle
-        return value.handle
-
-    def check_dtype(self, dtype: torch.dtype) -> None:
-        if dtype not in TO_ONNX:
-            refuse(f"ONNX has no tensors of {dtype_name(dtype)} at this opset.")
-        if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
-            refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
-
-    def _new_constant(self, tensor: torch.Tensor) -> Value:
-        value = Value(self, tensor.dtype, tuple(tensor.shape), Origin.CONSTANT)
-        value.const = tensor
-        return value
-
     def _place(self, tensor: torch.Tensor) -> ir.Value:
+        """A large constant that repeats along an axis is stored once, and expanded."""
         self.check_dtype(tensor.dtype)
         may_expand = tensor.numel() * tensor.dtype.itemsize > SMALL_BYTES and faults.may_expand_constant(self)
         if may_expand and (compact := without_repeats(tensor)).numel() < tensor.numel():
             return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
-        weight = Weight.of(tensor, is_constant=True)
-        digest = hashlib.blake2b()
-        for block in weight.blocks():
-            digest.update(block)
-        key = (tensor.dtype, tensor.shape, digest.digest())
-        if key not in self._reusable:
-            self._reusable[key] = ir.Value(const_value=weight)
-        return self._reusable[key]
+        return super()._place(tensor)
 
     def _as_values(self, schema: Schema | None, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
         while inputs and inputs[-1] is None:
@@ -361,7 +223,7 @@ class Builder:
         self, schema: Schema, binding: Binding, inputs: Sequence[Any], attributes: dict[str, Any], count: int
     ) -> list[Value]:
         op_type, ir_attributes = schema.op_type, attrs.to_ir(attributes)
-        dtypes = [_output_dtype(schema, binding, attributes, inputs, index) for index in range(count)]
+        dtypes = [output_dtype(schema, binding, attributes, inputs, index) for index in range(count)]
         for index, dtype in enumerate(dtypes):
             self.check_dtype(dtype)
             if dtype in schema.ruled_out[schema.output_variable(index)] and self.options.target:
@@ -381,65 +243,11 @@ class Builder:
                     handle.meta["type"] = dtype, value.shape
         if self.near_quotients and op_type in ("Abs", "Neg") and inputs[0] in self.near_quotients:
             self.near_quotients.add(results[0])
-        results[0].contents = _contents(op_type, inputs, attributes, results[0])
+        results[0].contents = contents_of(op_type, inputs, attributes, results[0])
         return results
-
-
-def _is_stored(entry: Any) -> bool:
-    """Whether it is a constant or a weight, which every subgraph sees."""
-    if isinstance(entry, Value):
-        return entry.const is not None or weight_of(entry.handle) is not None
-    return isinstance(entry, ir.Value)
 
 
 def _rounds_to_whole(op_type: str, attributes: dict[str, Any]) -> bool:
     if op_type == "Cast":
         return not FROM_ONNX[attributes["to"]].is_floating_point
     return op_type in ("Floor", "Ceil", "Round")
-
-
-def _holds_floats(value: Any, dtype: torch.dtype | None) -> bool:
-    if isinstance(value, (list, tuple)):
-        return any(_holds_floats(item, dtype) for item in value)
-    return isinstance(value, float) or (dtype is not None and dtype.is_floating_point)
-
-
-def _output_dtype(
-    schema: Schema, binding: Binding, attributes: dict[str, Any], inputs: Sequence[Any], index: int
-) -> torch.dtype:
-    variable = schema.output_variable(index)
-    if variable in binding.dtypes:
-        return binding.dtypes[variable]
-    if len(schema.allowed[variable]) == 1:
-        return next(iter(schema.allowed[variable]))
-    for name in ("to", "dtype", "output_datatype"):
-        if name in attributes:
-            return FROM_ONNX[attributes[name]]
-    if "value" in attributes:
-        return attributes["value"].dtype
-    if schema.op_type.endswith("Like") or schema.op_type == "Bernoulli":
-        return inputs[0].dtype
-    return {"Multinomial": torch.int32, "QuantizeLinear": torch.uint8}.get(schema.op_type, torch.float32)
-
-
-def _contents(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], result: Value) -> dims.Shape | None:
-    """Follows sizes through the nodes with which symbolics take shapes apart and put them together."""
-    if result.dtype != torch.int64 or result.origin is not Origin.SIZE or not result.has_rank or result.rank > 1:
-        return None
-    if op_type == "Shape":
-        return inputs[0].shape[attributes.get("start") : attributes.get("end")] if inputs[0].has_rank else None
-    known: list[Any] = [known_ints(x) for x in inputs]
-    if None in known:
-        return None
-    if op_type in ("Unsqueeze", "Squeeze", "Reshape", "Identity"):
-        return known[0]
-    if op_type == "Concat":
-        return sum(known, ())
-    if op_type == "Gather" and dims.is_static(known[1]):
-        return tuple(known[0][index] for index in known[1])
-    if op_type in _ARITHMETIC and len(known[0]) == len(known[1]):
-        return tuple(map(_ARITHMETIC[op_type], *known))
-    return None
-
-
-_ARITHMETIC = {"Add": lambda a, b: a + b, "Sub": lambda a, b: a - b, "Mul": lambda a, b: a * b}

@@ -107,6 +107,22 @@ class Value:
     __and__, __or__, __xor__ = _binary("And"), _binary("Or"), _binary("Xor")
 
 
+class Unusable(Value):
+    """A result that ONNX does not give. It is refused only if the graph needs it."""
+
+    def __init__(self, builder: "Builder", dtype: torch.dtype, shape: Shape | None, reason: str) -> None:
+        super().__init__(builder, dtype, shape, Origin.DATA)
+        self._reason = reason
+
+    @property
+    def handle(self) -> Any:
+        refuse(self._reason)
+
+    @handle.setter
+    def handle(self, _: Any) -> None:
+        pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Number:
     """A Python float or bool that is known only at run time, held in a 0-d float64 or bool tensor."""
