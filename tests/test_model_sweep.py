@@ -38,9 +38,9 @@ class ZeroHead(nn.Linear):
 )
 def test_verdicts(sweep, verdict, finish):
     case = sweep.Case(ZeroHead(finish), lambda batch, _: (torch.randn(batch, 4),), [{0: "batch"}])
-    assert sweep.check(lambda: case, 11)[0] == verdict
+    assert sweep.check(lambda: case, {})[0] == verdict
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_crash_costs_one_model(sweep):
-    assert sweep.check_in_child(lambda: os._exit(1), 11)[0] == "CRASHED"
+    assert sweep.check_in_child(lambda: os._exit(1), {})[0] == "CRASHED"

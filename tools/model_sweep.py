@@ -61,7 +61,7 @@ def distance(a: torch.Tensor, b: torch.Tensor) -> float:
     return float((a - b).abs().max() / b.abs().max())
 
 
-def check(build: Callable[[], Case], opset: int) -> tuple[str, str]:
+def check(build: Callable[[], Case], options: dict[str, Any]) -> tuple[str, str]:
     """A verdict and its details."""
     torch.manual_seed(0)
     model, make_inputs, axes = build()
@@ -82,13 +82,13 @@ def check(build: Callable[[], Case], opset: int) -> tuple[str, str]:
         warnings.simplefilter("always")
         path, start = str(Path(folder, "model.onnx")), time.perf_counter()
         torch_onnx_legacy.export(
-            model, example, path, opset_version=opset, input_names=names, dynamic_axes=dict(zip(names, axes))
+            model, example, path, input_names=names, dynamic_axes=dict(zip(names, axes)), **options
         )
         seconds = time.perf_counter() - start
         onnx.checker.check_model(path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        session = onnxruntime.InferenceSession(path, options)
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+        session = onnxruntime.InferenceSession(path, settings)
         feed = {x.name: inputs[names.index(x.name)].numpy() for x in session.get_inputs()}
         result = torch.from_numpy(session.run(None, feed)[0])
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
@@ -102,18 +102,18 @@ def check(build: Callable[[], Case], opset: int) -> tuple[str, str]:
     return "BLIND" if not response >= MIN_RESPONSE else "ok" if error <= TOLERANCE else "WRONG", "; ".join(notes)
 
 
-def _report(pipe: Connection, build: Callable[[], Case], opset: int) -> None:
+def _report(pipe: Connection, build: Callable[[], Case], options: dict[str, Any]) -> None:
     try:
-        pipe.send(check(build, opset))
+        pipe.send(check(build, options))
     except torch_onnx_legacy.UnsupportedOperatorError as error:
         pipe.send(("REFUSED", str(error)))
     except Exception as error:
         pipe.send(("FAILED", f"{type(error).__name__}: {error}"))
 
 
-def check_in_child(build: Callable[[], Case], opset: int) -> tuple[str, str]:
+def check_in_child(build: Callable[[], Case], options: dict[str, Any]) -> tuple[str, str]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_report, args=(sender, build, opset))
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(sender, build, options))
     child.start()
     sender.close()
     try:
@@ -129,6 +129,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="models whose source/name matches")
     parser.add_argument("--source", choices=SOURCES, action="append", help="default: all")
     parser.add_argument("--opset", type=int, default=11)
+    parser.add_argument("--capture", choices=("trace", "export"), default="trace")
     args = parser.parse_args()
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     verdicts = collections.Counter[str]()
@@ -137,7 +138,7 @@ def main() -> int:
         for name, build in models.items():
             if re.search(args.only, f"{source}/{name}"):
                 importlib.import_module(preload)  # Once, for all children.
-                verdict, details = check_in_child(build, args.opset)
+                verdict, details = check_in_child(build, {"opset_version": args.opset, "capture": args.capture})
                 verdicts[verdict] += 1
                 print(f"{verdict:8}{source + '/' + name:44}{' '.join(details.split())[:900]}", flush=True)
     print(f"{verdicts['ok']} of {verdicts.total()} models match at opset {args.opset}.")
