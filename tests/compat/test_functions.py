@@ -177,12 +177,6 @@ def test_a_function_proto_goes_into_the_file():
         export(model, INPUTS[0], opset_version=11)
 
 
-def test_torch_export_says_that_it_takes_the_forward():
-    model = function_of(torch.sin, lambda g, x: g.op("vendor::Sin", x))
-    with pytest.warns(torch_onnx_legacy.ExportWarning, match='Custom.*capture="trace"'):
-        assert op_types(export(model, INPUTS[0], capture="export")) == ["Sin"]
-
-
 def test_a_buffer_can_be_parsed_as_a_constant():
     symbolic = torch.onnx.symbolic_helper.parse_args("v", "f")(lambda g, x, slope: g.op("LeakyRelu", x, alpha_f=slope))
     function, model = function_of(lambda x, slope: x.max(x * slope), symbolic), nn.Module()

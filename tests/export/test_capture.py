@@ -232,3 +232,9 @@ def test_a_model_on_the_meta_device_gets_its_weights_later():
     program = export(absent, ids.to("meta"), capture="export")
     program.apply_weights(real.state_dict())
     torch.testing.assert_close(program(ids), real(ids))
+
+
+def test_a_module_with_two_names_keeps_the_paths_of_the_trace():
+    shared = nn.Sequential(nn.Linear(7, 7), nn.ReLU())
+    protos = [harness.export(nn.Sequential(shared, shared), SIZES[0], capture=x) for x in ("trace", "export")]
+    assert [node.name for node in protos[1].graph.node] == [node.name for node in protos[0].graph.node]

@@ -1,10 +1,14 @@
 """`torch.cond`, `while_loop`, `scan` and `map` become If and Loop."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
 from torch._higher_order_ops import scan, while_loop
 from torch._higher_order_ops.map import map as map_rows
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_onnx_legacy as legacy
 from tests.harness import export, op_types, run
@@ -97,3 +101,37 @@ def test_a_program_with_a_branch_keeps_its_weights_names():
     assert {x.name for x in proto.graph.initializer} == set(GATE.state_dict())
     for x in INPUTS:
         torch.testing.assert_close(run(proto, x), [gate(GATE, x)])
+
+
+def test_nodes_in_branches_have_their_module_paths_and_lines():
+    proto = export(nn.Sequential(Gate()), INPUTS[0], capture="export", strip_doc_string=False)
+    branches = [branch.g for node in proto.graph.node if node.op_type == "If" for branch in node.attribute]
+    products = [node for branch in branches for node in branch.node if node.op_type == "Gemm"]
+    assert sorted(node.name for node in products) == ["/0/first/Gemm", "/0/second/Gemm"]
+    assert all("torch.cond(" in node.doc_string for node in products)
+
+
+def test_branches_may_shrink_dynamic_images():
+    first, second = nn.Conv2d(2, 3, 3, stride=2), nn.Conv2d(2, 3, 2)
+    images = torch.rand(2, 2, 8, 9), -torch.rand(1, 2, 5, 12)
+
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: first(x), lambda x: second(x), (x,)).flatten(1)
+
+    proto = export(model, *images, capture="export")
+    for x, layer in zip(images, (first, second)):
+        torch.testing.assert_close(run(proto, x), [layer(x).flatten(1)])
+
+
+def test_torch_keeps_neither_the_model_nor_its_symbols():
+    def environments():
+        gc.collect()
+        return sum(type(x) is ShapeEnv for x in gc.get_objects())
+
+    def exported():
+        export(model := Gate(), *INPUTS, capture="export")
+        return weakref.ref(model)
+
+    exported()
+    before, model = environments(), exported()
+    assert environments() <= before and model() is None

@@ -152,3 +152,28 @@ def test_a_number_that_steers_the_model_is_not_an_input():
 
     program = export(Steered(2, 2, device="meta"), (torch.randn(3, 2), 2))
     assert "Relu" in op_types(program.model_proto)
+
+
+def test_from_pretrained_notes_its_shards(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    real = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, use_cache=False, **sizes)).eval()
+    real.save_pretrained(tmp_path, max_shard_size="1KB")
+    with enable_fake_mode() as context:
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert len(context.state_dict_paths) > 1 and all(parameter.is_meta for parameter in model.parameters())
+    program = export(model, IDS, input_names=["x"], dynamic_axes={"x": [0, 1]})
+    program.apply_weights(*context.state_dict_paths)
+    program.save(tmp_path / "model.onnx")
+    assert_file_matches(tmp_path / "model.onnx", real)
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+def test_a_merge_into_absent_weights_by_train_is_refused(capture):
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += 1
+            return super().train(mode)
+
+    with pytest.raises(CaptureError, match="absent"):
+        weightless(lambda: Merging(3, 3), torch.randn(2, 4, 3), capture=capture)

@@ -30,6 +30,8 @@ def decompose(operator: Operator, args: tuple[Any, ...]) -> Graph | None:
 
 @functools.lru_cache(maxsize=512)
 def _decompose(operator: Operator, args: tuple[Any, ...], *_: Any) -> Graph | set[int] | None:
+    from torch_onnx_legacy.capture.leftovers import forget_symbols
+
     if (definition := _definition(operator.function)) is None:
         return None
     call = dataclasses.replace(operator, function=definition).run
@@ -39,7 +41,8 @@ def _decompose(operator: Operator, args: tuple[Any, ...], *_: Any) -> Graph | se
     outcome: set[int] | None = None
     for sizes, may_equate in attempts[: 1 + bool(free)]:
         try:
-            with ONE_AT_A_TIME, _quietly():
+            with ONE_AT_A_TIME, _quietly(), contextlib.ExitStack() as undo:
+                forget_symbols(undo)
                 graph, constrained = _trace(call, args, sizes, may_equate)
         except Exception:
             outcome = outcome or set(free) or None  # As when it reads values, or has no kernel for symbolic sizes.

@@ -5,6 +5,7 @@ the operator's shapes anew.
 """
 
 import dataclasses
+import functools
 import itertools
 import linecache
 import sys
@@ -25,6 +26,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_onnx_legacy.capture import branches
 from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.interface import Axis, Place
+from torch_onnx_legacy.source.graph import Frozen
 from torch_onnx_legacy.source.location import format_stack, is_users, written_stack
 
 _LAYERS = ("torch.nn.", "torch.functional", "torch._export.non_strict_utils")
@@ -61,6 +63,7 @@ class Guards:
         """Those among them on whose being 1 the rank of a result depends."""
         self._places: dict[Any, Place] = {}
         self._derived: dict[Any, list[Place]] = {}
+        self._on_use: dict[Any, Callable[[Frozen, str], None]] = {}
         self._compiled_branch = ""
         self._environment: Any = None
         self._seen: set[Any] = set()
@@ -84,7 +87,14 @@ class Guards:
         source = ConstantSource(f"size{len(self._derived)}")
         symbol = environment.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
         self._derived[symbol] = self._behind(symbols)
+        self._on_use[symbol] = functools.partial(self._note_use, tuple(symbols))
         return environment.create_symintnode(symbol, hint=example)
+
+    def untrusted_size(self, environment: Any, example: int, on_use: Callable[[Frozen, str], None]) -> Any:
+        """A size of which only lowering can tell whether it varies. `on_use` is told how and where Python uses it."""
+        size = self.new_size(environment, (), example)
+        self._on_use[size.node.expr] = on_use
+        return size
 
     def confined(self) -> set[Place]:
         """The sizes that operators hold near the example's, as a linear layer does with a flattened image's."""
@@ -135,8 +145,9 @@ class Guards:
 
         def noting_reads(read: Callable[..., Any]) -> Callable[..., Any]:
             def note_read(node: SymNode, *args: Any) -> Any:
-                if (places := self._behind(node.expr.free_symbols)) and not _in_an_operator(sys._getframe(1)):
-                    self._fix(places, _stack())
+                if (symbols := node.expr.free_symbols) and not _in_an_operator(sys._getframe(1)):
+                    self._fix(self._behind(symbols), stack := _stack())
+                    self._note_use(symbols, Frozen.NUMBER, stack)
                 return read(node, *args)
 
             return note_read
@@ -156,6 +167,11 @@ class Guards:
     def _fix(self, places: Iterable[Place], stack: str) -> None:
         self.fixed.update({place: stack for place in places if place not in self.fixed})
 
+    def _note_use(self, symbols: Iterable[Any], kind: Frozen, stack: str) -> None:
+        for symbol in symbols:
+            if symbol in self._on_use:
+                self._on_use[symbol](kind, stack)
+
     def _behind(self, symbols: Iterable[Any]) -> list[Place]:
         """The inputs' sizes that these symbols stand for or follow from."""
         found = ([self._places[s]] if s in self._places else self._derived.get(s, []) for s in sorted(symbols, key=str))
@@ -167,6 +183,7 @@ class Guards:
             return
         self._seen.add(key)
         symbols = sorted(condition.free_symbols, key=str)
+        self._note_use(symbols, Frozen.BRANCH, stack)
         if not (places := self._behind(symbols)):
             return  # The data decides it, and export would have raised unless `torch._check` had settled it.
         if any(symbol not in self._places for symbol in symbols):

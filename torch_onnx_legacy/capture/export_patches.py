@@ -1,12 +1,12 @@
 """Changes to torch while `torch.export` runs."""
 
 import contextlib
+import importlib
 import io
 import logging
 import threading
-import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,10 +16,12 @@ import torch.export._trace
 import torch.fx.experimental._config
 import torch.onnx
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
 
-from torch_onnx_legacy.capture.functions import warn_of_symbolics
+from torch_onnx_legacy.capture.fx_examples import Examples
+from torch_onnx_legacy.capture.leftovers import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
-from torch_onnx_legacy.source.location import is_users
 
 
 def patch_for_export(undo: ExitStack) -> None:
@@ -30,7 +32,6 @@ def patch_for_export(undo: ExitStack) -> None:
             *args, **kwargs
         )
 
-    warn_of_symbolics(undo)
     replace_body(undo, torch.onnx.is_in_onnx_export, here(lambda: True))
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, here(lambda: False))
@@ -46,7 +47,9 @@ def patch_for_export(undo: ExitStack) -> None:
     set_attribute(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
     # `Guards` does this step's work, in the user's own terms, and without a slow solver.
     set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
-    set_attribute(undo, torch.fx.proxy.TracerBase, "_filter_traceback_frames", _users_frame)
+    replace_body(undo, importlib.import_module("torch._higher_order_ops.cond")._merge_output, _merged_results)
+    forget_symbols(undo)
+    forget_compiled_code(undo)
     # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
     set_attribute(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
     silence(undo)
@@ -58,9 +61,30 @@ def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:
     return module, signature
 
 
-def _users_frame(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
-    """FX would keep only functions that are named `forward`."""
-    return traceback.StackSummary.from_list([frame for frame in stack if is_users(frame.filename)][-1:])
+def _merged_results(original: Callable[..., Any], a: Any, b: Any, mode: Any) -> Any:
+    """One result of `torch.cond` from its branches'. Torch's own way needs strides that are plain products of sizes."""
+    order = _dense_order(a)
+    if order is None or order != _dense_order(b) or a.dtype != b.dtype:
+        return original(a, b, mode)
+    with mode:
+        rows = [original(a.new_empty(x), b.new_empty(y), mode) for x, y in zip(a.shape, b.shape)]
+        return torch.empty_permuted([row.shape[0] for row in rows], order, dtype=a.dtype, device=a.device)
+
+
+def _dense_order(x: Any) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if the tensor has no gaps on the example."""
+    if not isinstance(x, FakeTensor) or (hint := Examples().var(x).hint) is None or len(hint.strides) != x.dim():
+        return None
+    example = torch.empty_strided(hint.sizes, hint.strides, device="meta")
+    by_stride = sorted(range(x.dim()), key=lambda axis: -hint.strides[axis])
+    return next((order for order in (sorted(by_stride), by_stride) if example.permute(order).is_contiguous()), None)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Within an export, let torch run as it does outside one."""
+    with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
+        yield
 
 
 def silence(undo: ExitStack) -> None:

@@ -1,6 +1,6 @@
 """Reads what `torch.export` has made into a source graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,14 +32,13 @@ def read_program(
     args: Sequence[Any],
     known: Sequence[tuple[torch.Tensor, Stored]],
     examples: Examples,
-    path_of: Callable[[str], str | None] = str,
     autocasts: bool = False,
 ) -> tuple[Graph, list[Any]]:
     """The graph, whose inputs are yet to be named, and what stands for each placeholder: `args` for the arguments.
 
     `known` has the model's tensors in their order, each with what the graph is to store for it.
     """
-    reader = FxReader(examples, path_of)
+    reader = FxReader(examples)
     reader.autocasts = autocasts
     for fake, arg in zip(user_inputs(program), args):
         if isinstance(arg, Var):

@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental import proxy_tensor
 
+from torch_onnx_legacy.capture.export_functions import keep_functions
 from torch_onnx_legacy.capture.export_guards import Guards
-from torch_onnx_legacy.capture.export_patches import patch_for_export, silence
+from torch_onnx_legacy.capture.export_origins import Origins
+from torch_onnx_legacy.capture.export_patches import patch_for_export, silence, unrecorded
 from torch_onnx_legacy.capture.export_program import blank_results, input_for, read_program, with_weights_as_inputs
 from torch_onnx_legacy.capture.export_python import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.export_shapes import loosen_shape_rules
 from torch_onnx_legacy.capture.fx_examples import Examples
 from torch_onnx_legacy.capture.journal import WriteJournal
 from torch_onnx_legacy.capture.model_state import ModelState, reachable_modules
-from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.capture.recorder import in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace import ONE_AT_A_TIME, Trace
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
@@ -93,11 +92,11 @@ def run_export(
         undo.enter_context(torch.random.fork_rng([]))
         stored = _adopt(undo, state, model)
         flat = _FlatModel(model, leaves, structure, positions, guards)
-        paths = {name: state.paths.get(id(module)) for name, module in flat.named_modules(remove_duplicate=False)}
         patch_for_export(undo)
         patch_python(undo)
         for function in {type(module).forward for module in flat.roots.modules()} | {model}:
             shadow_isinstance(undo, function)
+        keep_functions(undo, guards, options)
         guards.watch(undo)
         loosen_shape_rules(undo, guards)
         try:
@@ -111,7 +110,7 @@ def run_export(
     variables, examples = [input_for(leaves[position]) for position in positions], Examples()
     if other_sizes:
         examples.start_guessing()
-    graph, operands = read_program(program, variables, stored, examples, paths.get, autocasts)
+    graph, operands = read_program(program, variables, stored, examples, autocasts)
     graph.inputs = variables
     as_fx = functools.partial(with_weights_as_inputs, program, graph, operands)
     return Trace(graph, positions, blank_results(graph), flat.result_structure(), as_fx)
@@ -129,9 +128,7 @@ def _decomposed(program: Any, table: Mapping[Any, Any]) -> Any:
 
 def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tuple[torch.Tensor, Stored]]:
     """Put the model in the export's mode until `undo` closes. Returns its tensors, each with what the file holds."""
-    journal, found, thread = WriteJournal(), list[tuple[torch.Tensor, Stored]](), threading.get_ident()
-    tracer: Any = proxy_tensor._ModuleStackTracer
-    call_module = tracer.call_module
+    journal, found = WriteJournal(), list[tuple[torch.Tensor, Stored]]()
 
     def take_in(adopt: Any, *args: Any) -> None:
         writes = journal.writes
@@ -140,18 +137,17 @@ def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tu
         # What a module's own `train` wrote, as LoRA's does to merge weights, is undone but belongs in the file.
         found.extend((x.tensor, x._replace(tensor=x.tensor.clone()) if journal.writes > writes else x) for x in new)
 
-    def call_adopted(self: Any, module: nn.Module, *args: Any) -> Any:
+    def adopt_called(module: nn.Module) -> None:
         """For a module that a function reaches only by calling it."""
-        is_known = id(module) in state.paths or isinstance(module, _FlatModel) or hasattr(module, "_export_root")
-        if not is_known and threading.get_ident() == thread and type(module).__name__ != "AttrProxy":
-            with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
+        is_dynamos = isinstance(module, torch.fx.GraphModule) and not module.state_dict()
+        if not (is_dynamos or isinstance(module, _FlatModel) or hasattr(module, "_export_root")):
+            with unrecorded():
                 take_in(state.adopt, module, type(module).__name__)
-        return call_module(self, module, *args)
 
     undo.callback(state.restore)
     undo.callback(journal.undo)
     take_in(state.adopt_model, model)
-    set_attribute(undo, tracer, "call_module", call_adopted)
+    Origins(state.paths, adopt_called).watch(undo)
     return found
 
 

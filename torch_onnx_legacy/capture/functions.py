@@ -1,8 +1,6 @@
 """Autograd Functions in a trace: one with a `symbolic` is a single node, and any other is its forward's operators."""
 
 import functools
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -12,41 +10,19 @@ import torch
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.capture.recorder import Recorder, active
-from torch_onnx_legacy.errors import ExportWarning
 from torch_onnx_legacy.source.graph import FunctionCall, Opaque, Operator, Parameter, Var, hint_of
+
+
+def is_one_node(function: type, keeps_all: bool) -> bool:
+    return keeps_all or getattr(function, "symbolic", None) is not None
 
 
 def patch_functions(undo: ExitStack, keeps_all: bool) -> None:
     """With `keeps_all`, a Function without a `symbolic` is a single node too."""
-    _wrap_forwards(undo, lambda function, forward: _traced_forward(forward, keeps_all))
 
-
-def warn_of_symbolics(undo: ExitStack) -> None:
-    """`torch.export` knows only a Function's forward. The warning comes when `undo` closes."""
-    called, thread = set[str](), threading.get_ident()
-
-    def noting(function: type, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(forward)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            called.update([function.__name__] * (threading.get_ident() == thread))
-            return forward(*args, **kwargs)
-
-        return wrapper if hasattr(function, "symbolic") else forward
-
-    def warn(error: Any, *_: Any) -> None:
-        if called and error is None:
-            names = ", ".join(sorted(called))
-            message = f'The file has the forward of {names}, and not its `symbolic`, which needs capture="trace".'
-            warnings.warn(message, ExportWarning, stacklevel=1)
-
-    undo.push(warn)
-    _wrap_forwards(undo, noting)
-
-
-def _wrap_forwards(undo: ExitStack, wrap: Callable[[type, Any], Callable[..., Any]]) -> None:
     def patch(function: type) -> None:
         if (forward := vars(function).get("forward")) is not None:
-            wrapper = wrap(function, getattr(forward, "__func__", forward))
+            wrapper = _traced_forward(getattr(forward, "__func__", forward), keeps_all)
             set_attribute(
                 undo, function, "forward", (classmethod if isinstance(forward, classmethod) else staticmethod)(wrapper)
             )
@@ -76,13 +52,13 @@ def _traced_forward(forward: Callable[..., Any], keeps_all: bool) -> Callable[..
         if recorder is None or node is None or node.kind() != "prim::PythonOp" or node.outputsSize():
             return forward(*args, **kwargs)
         owner = node.pyobj().__self__
-        if keeps_all or getattr(owner, "symbolic", None) is not None:
+        if is_one_node(owner, keeps_all):
             given = [*args, *kwargs.values()]
             given = given[len(given) - len(node.cconv()) :]  # Without the class and the context.
             result, results = _as_one_node(recorder, owner, given, node, lambda: forward(*args, **kwargs))
         else:
             result = forward(*args, **kwargs)
-            results = [recorder.arg(x) if isinstance(x, torch.Tensor) else x for x in _listed(result)]
+            results = [recorder.arg(x) if isinstance(x, torch.Tensor) else x for x in listed(result)]
         recorder.reader.note_function(node, results)
         with recorder.paused():
             recorder.reader.move_to_end(node)
@@ -91,7 +67,7 @@ def _traced_forward(forward: Callable[..., Any], keeps_all: bool) -> Callable[..
     return wrapper
 
 
-def _listed(result: Any) -> tuple[Any, ...]:
+def listed(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -105,7 +81,7 @@ def _as_one_node(
         tensors = [(x, arg) for x, arg in zip(given, args) if isinstance(arg, Var) and not x.is_inference()]
         versions = [x._version for x, _ in tensors]
         result = run()
-        results = [Var(hint_of(x)) if isinstance(x, torch.Tensor) else x for x in _listed(result)]
+        results = [Var(hint_of(x)) if isinstance(x, torch.Tensor) else x for x in listed(result)]
         outputs, origin = [var for var in results if isinstance(var, Var)], (reader.scope, node.sourceRange())
         reader.append(FunctionCall(name, owner=owner), args, outputs, *origin)
         reader.from_inputs.update(outputs)
@@ -113,7 +89,7 @@ def _as_one_node(
             if x._version == version:
                 continue
             # A written argument follows the result that it is returned as. Nothing tells what any other holds.
-            if returned := [var for item, var in zip(_listed(result), results) if item is x]:
+            if returned := [var for item, var in zip(listed(result), results) if item is x]:
                 copy = operator_of(torch.ops.aten.copy_.default)
                 reader.append(copy, [arg, returned[0], False], [Var(arg.hint)], *origin)
             else:

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch_onnx_legacy.capture.quantized import without_observing
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, Var, hint_of, substitute
 
+ORIGIN = "torch_onnx_legacy.origin"
+"""The key of a node's scope and stack, in a graph that we have captured ourselves."""
 _NUMBERS = numbers.NUMBER_OPERATORS
 _NUMBER_FUNCTIONS: dict[Any, Operator] = {
     **{found.function: found for found in _NUMBERS.values()},
@@ -51,14 +53,12 @@ def read_fx(module: torch.fx.GraphModule) -> Graph:
 
 
 class FxReader:
-    def __init__(self, examples: Examples, path_of: Callable[[str], str | None] = str) -> None:
-        """`path_of` gives a module's path in the model for its path in the graph, and None if it is not the model's."""
+    def __init__(self, examples: Examples) -> None:
         self.graph = Graph()
         self.examples = examples
         self.autocasts = False
         self.scope, self.stack = Scope(), ""
         """Those of the node that is being read."""
-        self._path_of = path_of
         self._scopes: dict[tuple[Scope, str], Scope] = {}
         self._root = self.scope
 
@@ -97,12 +97,15 @@ class FxReader:
         return self.append(operator_of(torch.ops.aten.to.dtype), [var, dtype, False, False, None], [result])[0]
 
     def _locate(self, node: torch.fx.Node) -> None:
+        if origin := node.meta.get("custom", {}).get(ORIGIN):
+            self.scope, self.stack = origin
+            return
         if text := node.meta.get("stack_trace"):
-            self.stack = _as_stack(text)
+            self.stack = as_stack(text)
         if calls := node.meta.get("nn_module_stack"):
             self.scope = self._root
-            for key, (name, _) in calls.items():  # A module's second call has another key.
-                if (path := self._path_of(name)) and path != self.scope.path:
+            for key, (path, _) in calls.items():  # A module's second call has another key.
+                if path and path != self.scope.path:
                     self.scope = self._scopes.setdefault((self.scope, key), Scope(path, self.scope))
 
     def _call(self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
@@ -111,6 +114,8 @@ class FxReader:
 
             if (read := READERS.get(target.name())) is not None:
                 return read(self, example, *args, **kwargs)
+        if hasattr(type(target), "read_into"):  # An autograd Function that is kept whole.
+            return target.read_into(self, args, example)
         if target is torch.sym_sum:
             return functools.reduce(functools.partial(self._compute, "add"), args[0])
         if target is torch.sym_ite and isinstance(example, torch.SymInt):
@@ -156,7 +161,7 @@ def _returns_nothing(target: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_stack(traceback: str) -> str:
+def as_stack(traceback: str) -> str:
     return "".join(f"{file}({line}): {name}\n" for file, line, name in reversed(_FRAME.findall(traceback)))
 
 

@@ -168,7 +168,7 @@ def _safetensors() -> Any:
 def _open_safetensors(path: str) -> Any:
     library = _safetensors()
     try:
-        return library.safe_open(path, framework="pt")
+        return _for_real(library.safe_open, path, framework="pt")
     except Exception:
         raise _damaged(repr(path)) from None
 
@@ -201,10 +201,7 @@ def load(source: Any, **options: Any) -> Any:
             return {key: entry.load() for key, entry in Reader().open(source).entries.items()}
         with warnings.catch_warnings(), torch.serialization.safe_globals(_plain_data()):
             warnings.simplefilter("ignore")
-            # In a context of its own, where `enable_fake_mode` does not hold.
-            return contextvars.Context().run(
-                torch.load, source, weights_only=True, **{"map_location": "cpu", **options}
-            )
+            return _for_real(torch.load, source, weights_only=True, **{"map_location": "cpu", **options})
     except InvalidArgumentError:
         raise
     except Exception as error:
@@ -213,6 +210,11 @@ def load(source: Any, **options: Any) -> Any:
                 f"{label} holds {found[1]}, and loading that would run code. Save model.state_dict() alone."
             ) from None
         raise _damaged(label) from None
+
+
+def _for_real(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call it in a context of its own, where `enable_fake_mode` does not hold."""
+    return contextvars.Context().run(function, *args, **kwargs)
 
 
 def _damaged(label: str) -> InvalidArgumentError:

@@ -15,11 +15,12 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from torch_onnx_legacy.capture.patching import replace_body
+from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 from torch_onnx_legacy.tensors.absence import is_absent, mark_absent, on_meta
 from torch_onnx_legacy.weightless import checkpoints
 
 _LARGEST_REAL = 1 << 26  # Elements. A larger tensor without fixed values is taken for a parameter before it is one.
+_HUB_KERNELS = "USE_HUB_KERNELS"  # With them, `from_pretrained` fails for a model on the meta device.
 
 
 @dataclasses.dataclass
@@ -78,6 +79,10 @@ class _Patches:
             import safetensors.torch
 
             replace_body(self._undo, safetensors.torch.load_file, _load_safetensors)
+            set_attribute(self._undo, safetensors.safe_open, "__init__", _note_opened)
+        if _HUB_KERNELS not in os.environ:
+            os.environ[_HUB_KERNELS] = "NO"
+            self._undo.callback(os.environ.pop, _HUB_KERNELS, None)
 
     def _to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if _CURRENT.get() is None or is_absent(parameter) or nn.parameter.is_lazy(parameter):
@@ -115,6 +120,12 @@ def _load_safetensors(original: Callable[..., Any], filename: Any, *args: Any, *
     layout = checkpoints.safetensors_layout(os.fspath(filename))
     _note(context, filename)
     return layout
+
+
+def _note_opened(file: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+    """Its tensors stay real, since loaders move them in threads of their own. They are only mapped, and not read."""
+    if (context := _CURRENT.get()) is not None:
+        _note(context, filename)
 
 
 class _StayOnMeta(TorchFunctionMode):
