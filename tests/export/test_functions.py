@@ -81,3 +81,23 @@ class Writes(torch.autograd.Function):
 def test_what_cannot_be_kept_whole_is_refused(model):
     with pytest.raises(CaptureError, match=r'Writes whole.*capture="trace"'):
         export(model, INPUTS[0])
+
+
+def test_an_inherited_forward_without_a_context_and_an_apply_that_was_bound_earlier():
+    class Base(torch.autograd.Function):
+        @staticmethod
+        def forward(x, slope=0.5):
+            return x.max(x * slope), "kept"
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(output[0])
+
+    class Leaky(Base):
+        @staticmethod
+        def symbolic(g, x, slope):
+            return g.op("LeakyRelu", x, alpha_f=slope)
+
+    apply = Leaky.apply
+    proto = harness.assert_matches_eager(lambda x: Base.apply(apply(x)[0])[0], *INPUTS, capture="export")
+    assert harness.op_types(proto) == ["LeakyRelu", "Mul", "Max"]

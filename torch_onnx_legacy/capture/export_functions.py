@@ -6,22 +6,22 @@ dtypes and ranks of its results. Each of their sizes is a new symbol, which the 
 
 import functools
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._export.verifier import Verifier
+from torch.autograd.function import FunctionCtx
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy.capture.export_guards import Guards
 from torch_onnx_legacy.capture.export_patches import unrecorded
-from torch_onnx_legacy.capture.functions import is_one_node, listed
+from torch_onnx_legacy.capture.functions import is_one_node, listed, patch_each_function
 from torch_onnx_legacy.capture.fx_examples import SYMBOLIC, Examples
 from torch_onnx_legacy.capture.fx_reader import FxReader
-from torch_onnx_legacy.capture.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.patching import set_attribute
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.source import numbers
@@ -34,19 +34,28 @@ def keep_functions(undo: ExitStack, guards: Guards, options: Options) -> None:
     def is_kept(owner: type) -> bool:
         return threading.get_ident() == thread and is_one_node(owner, options.keeps_functions)
 
-    def apply(original: Callable[..., Any], owner: type, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_kept(owner) or (mode := proxy_tensor.get_proxy_mode()) is None:
-            return original(owner, *args, **kwargs)
-        if options.decompositions:
-            raise _needs_a_trace(owner, "together with a decomposition_table")
-        return _Call(owner, args, kwargs).record(mode.tracer, guards)
+    def patch(owner: Any) -> None:
+        if not is_one_node(owner, options.keeps_functions):
+            return
+        forward = owner.forward
+
+        @functools.wraps(forward)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not is_kept(owner) or (mode := proxy_tensor.get_proxy_mode()) is None:
+                return forward(*args, **kwargs)
+            if options.decompositions:
+                raise _needs_a_trace(owner, "together with a decomposition_table")
+            given = args[1:] if args and isinstance(args[0], FunctionCtx) else args
+            return _Call(owner, given, kwargs).record(mode.tracer, guards)
+
+        set_attribute(undo, owner, "forward", staticmethod(wrapper))
 
     def refuse_in_a_block(variable: Any, *args: Any) -> Any:
         if is_kept(variable.fn_cls):
             raise _needs_a_trace(variable.fn_cls, "inside torch.cond or a loop")
         return interpret(variable, *args)
 
-    replace_body(undo, vars(torch.autograd.Function)["apply"].__func__, apply)
+    patch_each_function(undo, patch)
     set_attribute(undo, AutogradFunctionVariable, "call_apply", refuse_in_a_block)
     set_attribute(undo, Verifier, "check", lambda *_: None)  # It takes no node but torch's own operators.
 

@@ -27,6 +27,11 @@ def patch_functions(undo: ExitStack, keeps_all: bool) -> None:
                 undo, function, "forward", (classmethod if isinstance(forward, classmethod) else staticmethod)(wrapper)
             )
 
+    patch_each_function(undo, patch)
+
+
+def patch_each_function(undo: ExitStack, patch: Callable[[Any], None]) -> None:
+    """Those that are defined later, too."""
     for function in dict.fromkeys(_subclasses(torch.autograd.Function)):
         patch(function)
     set_attribute(undo, torch.autograd.Function, "__init_subclass__", classmethod(patch))
