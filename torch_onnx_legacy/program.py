@@ -116,6 +116,9 @@ class ONNXProgram:
         files.checked_destination(f, external_data)
         files.save(self._form(bool(include_initializers), bool(keep_initializers_as_inputs)), f, external_data)
 
+    def optimize(self) -> None:
+        """Does nothing, since `export` has cleaned the graph. Scripts written for PyTorch's exporter call it."""
+
     def _form(self, has_weights: bool, as_inputs: bool) -> ir.Model:
         own = self._blueprint.options
         if not own.export_params or (has_weights and as_inputs <= own.keep_initializers_as_inputs):

@@ -124,14 +124,14 @@ def test_branches_may_shrink_dynamic_images():
 
 
 def test_torch_keeps_neither_the_model_nor_its_symbols():
-    def environments():
+    def kept():
         gc.collect()
-        return sum(type(x) is ShapeEnv for x in gc.get_objects())
+        return sum(type(x) is ShapeEnv for x in gc.get_objects()) + len(torch.fx.graph_module._loader.eval_cache)
 
     def exported():
         export(model := Gate(), *INPUTS, capture="export")
         return weakref.ref(model)
 
     exported()
-    before, model = environments(), exported()
-    assert environments() <= before and model() is None
+    before, model = kept(), exported()
+    assert kept() <= before and model() is None

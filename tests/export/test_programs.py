@@ -183,3 +183,11 @@ def test_a_model_quantized_by_pt2e_keeps_its_qdq_form(form, per_channel):
     assert (types.count("QuantizeLinear"), types.count("DequantizeLinear")) == (4, 6)
     step = next(node.args[1] for node in reversed(module.graph.nodes) if "dequantize" in node.name)
     torch.testing.assert_close(exported(x[:5]), module(x[:5]), rtol=0, atol=1.5 * step)
+
+
+def test_a_graph_module_s_nodes_keep_the_paths_of_the_model_that_it_was_made_from():
+    block, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), torch.randn(2, 3)
+    module = torch.export.export(nn.Sequential(block, nn.Tanh()), (x,)).module()
+    program, traced = export(module, x, capture="export"), export(nn.Sequential(block, nn.Tanh()), x)
+    assert [x.name for x in program.model_proto.graph.node] == [x.name for x in traced.model_proto.graph.node]
+    torch.testing.assert_close(program(x), module(x))

@@ -159,3 +159,18 @@ def test_no_name_leads_outside_the_folder(tmp_path):
     files = [path for path in tmp_path.rglob("*") if path.is_file() and path.name != "m.onnx"]
     assert {path.parent for path in files} == {tmp_path / "a/b/w"} and len({f.name.lower() for f in files}) == 7
     assert_file_matches(tmp_path / "a/b/m.onnx", model, x)
+
+
+@pytest.mark.parametrize("text", ['{"weight_map": {},\n}', '// A comment\n{"weight_map": {}}'])
+def test_an_index_that_is_not_json_is_refused_with_its_line(tmp_path, text):
+    (index := tmp_path / "model.safetensors.index.json").write_text(text)
+    with pytest.raises(InvalidArgumentError, match=r"not valid JSON.*line \d"):
+        weightless().apply_weights(index)
+
+
+def test_sources_may_come_as_one_tuple(tmp_path):
+    model, program = trained(), weightless()
+    program.apply_weights((model.state_dict(),))
+    program.optimize()
+    program.save(tmp_path / "model.onnx")
+    assert_file_matches(tmp_path / "model.onnx", model)

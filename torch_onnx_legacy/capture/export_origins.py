@@ -3,6 +3,7 @@
 Export's own marks lack both inside `torch.cond` and its like, and it runs a model that shares a module on proxies.
 """
 
+import linecache
 import sys
 import threading
 import traceback
@@ -27,6 +28,7 @@ class Origins:
         self._paths, self._adopt, self._thread = paths, adopt, threading.get_ident()
         self.scope, self.stack = Scope(), ""
         """The stack is empty while Python itself runs the model's code."""
+        self._written: _WrittenGraph | None = None
 
     def watch(self, undo: ExitStack) -> None:
         tracer: Any = proxy_tensor._ModuleStackTracer
@@ -37,16 +39,19 @@ class Origins:
                 return call_module(own, module, *args)
             if id(module) not in self._paths:
                 self._adopt(module)
-            outer, self.scope = self.scope, self.inside(self.scope, id(module))
+            outer, self.scope = (self.scope, self._written), self.inside(self.scope, id(module))
+            is_graph = isinstance(module, fx.GraphModule) and id(module) in self._paths
+            self._written = _WrittenGraph(module, self.scope) if is_graph else None
             try:
                 return call_module(own, module, *args)
             finally:
-                self.scope = outer
+                self.scope, self._written = outer
 
         def create_marked(*args: Any, **kwargs: Any) -> Any:
             node = create_node(*args, **kwargs)
             if node.op == "call_function" and threading.get_ident() == self._thread:
-                node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: (self.scope, self.stack or users_line())}
+                scope, stack = self._written.origin() if self._written and not self.stack else (self.scope, self.stack)
+                node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: (scope, stack or _users_line())}
             return node
 
         def replayed(original: Callable[..., Any], function: Any) -> Any:
@@ -64,6 +69,26 @@ class Origins:
         return Scope(path, outer) if path and path != outer.path else outer
 
 
+class _WrittenGraph:
+    """One call of a graph module, whose nodes remember the modules and the lines that it was made from."""
+
+    def __init__(self, module: Any, scope: Scope) -> None:
+        self._nodes = {node.name: node for node in module.graph.nodes}
+        self._scope, self._scopes = scope, dict[tuple[Scope, str], Scope]()
+
+    def origin(self) -> tuple[Scope, str]:
+        """Of the node whose generated line is running."""
+        lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+        text = next((linecache.getline(*x) for x in lines if x[0].startswith("<eval_with_key>")), "")
+        node, scope = self._nodes.get(text.partition("=")[0].partition(":")[0].strip()), self._scope
+        if node is None:
+            return scope, ""
+        for key, (name, _) in node.meta.get("nn_module_stack", {}).items():
+            if name and (path := f"{self._scope.path}.{name}".lstrip(".")) != scope.path:
+                scope = self._scopes.setdefault((scope, key), Scope(path, scope))
+        return scope, _users_stack(node)
+
+
 class _Replay(fx.Interpreter):
     """Runs the graph that Dynamo has made of a branch or a loop's body, whose nodes know where they come from."""
 
@@ -79,15 +104,18 @@ class _Replay(fx.Interpreter):
             if (module_id := key.partition("@")[0]).isdigit():
                 inner = origins.inside(origins.scope, int(module_id))
                 origins.scope = self._scopes.setdefault((origins.scope, key), inner)
-        if user_location(stack := as_stack(node.meta.get("stack_trace") or "")):
-            origins.stack = stack
+        origins.stack = _users_stack(node) or origins.stack
         try:
             return super().run_node(node)
         finally:
             origins.scope, origins.stack = outer
 
 
-def users_line() -> str:
+def _users_stack(node: fx.Node) -> str:
+    return stack if user_location(stack := as_stack(node.meta.get("stack_trace") or "")) else ""
+
+
+def _users_line() -> str:
     """The innermost of the user's frames, as a stack."""
     frames = (written_stack([x]) for x in traceback.walk_stack(sys._getframe(1)) if is_users(x[0].f_code.co_filename))
     return next(filter(None, frames), "")

@@ -16,10 +16,10 @@ import torch.export._trace
 import torch.fx.experimental._config
 import torch.onnx
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
-from torch_onnx_legacy.capture.fx_examples import Examples
+from torch_onnx_legacy.capture.export_layouts import merged_results
 from torch_onnx_legacy.capture.leftovers import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.patching import replace_body, set_attribute
 
@@ -47,7 +47,7 @@ def patch_for_export(undo: ExitStack) -> None:
     set_attribute(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
     # `Guards` does this step's work, in the user's own terms, and without a slow solver.
     set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
-    replace_body(undo, importlib.import_module("torch._higher_order_ops.cond")._merge_output, _merged_results)
+    replace_body(undo, importlib.import_module("torch._higher_order_ops.cond")._merge_output, merged_results)
     forget_symbols(undo)
     forget_compiled_code(undo)
     # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
@@ -59,25 +59,6 @@ def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:
     module.recompile()
     signature.user_outputs = [getattr(node, "name", node) for node in module.graph.output_node().args[0]]
     return module, signature
-
-
-def _merged_results(original: Callable[..., Any], a: Any, b: Any, mode: Any) -> Any:
-    """One result of `torch.cond` from its branches'. Torch's own way needs strides that are plain products of sizes."""
-    order = _dense_order(a)
-    if order is None or order != _dense_order(b) or a.dtype != b.dtype:
-        return original(a, b, mode)
-    with mode:
-        rows = [original(a.new_empty(x), b.new_empty(y), mode) for x, y in zip(a.shape, b.shape)]
-        return torch.empty_permuted([row.shape[0] for row in rows], order, dtype=a.dtype, device=a.device)
-
-
-def _dense_order(x: Any) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost, if the tensor has no gaps on the example."""
-    if not isinstance(x, FakeTensor) or (hint := Examples().var(x).hint) is None or len(hint.strides) != x.dim():
-        return None
-    example = torch.empty_strided(hint.sizes, hint.strides, device="meta")
-    by_stride = sorted(range(x.dim()), key=lambda axis: -hint.strides[axis])
-    return next((order for order in (sorted(by_stride), by_stride) if example.permute(order).is_contiguous()), None)
 
 
 @contextlib.contextmanager

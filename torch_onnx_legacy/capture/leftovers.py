@@ -1,11 +1,13 @@
 """Drops what torch would keep of a symbolic run for as long as the process lives: symbols, graphs, even the model."""
 
+import linecache
 import threading
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -13,14 +15,22 @@ from torch_onnx_legacy.capture.patching import set_attribute
 
 
 def forget_symbols(undo: ExitStack) -> None:
-    start, thread = ShapeEnv._init, threading.get_ident()
+    start, keep_source, thread = ShapeEnv._init, graph_module._loader.cache, threading.get_ident()
 
     def start_for_now(environment: Any, *args: Any, **kwargs: Any) -> None:
         start(environment, *args, **kwargs)
         if threading.get_ident() == thread:
             undo.callback(_open_cycles, environment)
 
+    def keep_source_for_now(*args: Any, **kwargs: Any) -> str:
+        name = keep_source(*args, **kwargs)
+        if threading.get_ident() == thread:
+            undo.callback(graph_module._loader.eval_cache.pop, name, None)
+            undo.callback(linecache.cache.pop, name, None)
+        return name
+
     undo.callback(_clear_caches)
+    set_attribute(undo, graph_module._loader, "cache", keep_source_for_now)
     set_attribute(undo, FakeTensorMode, "cache", {})
     set_attribute(undo, ShapeEnv, "_init", start_for_now)
 

@@ -43,8 +43,7 @@ def save_model_with_external_data(
     path, folder = _places(basepath, model_location, initializer_location)
     model = _copy(onnx_model)
     wanted = _lacking(model.graph)
-    sources: Any = torch_load_paths if isinstance(torch_load_paths, (list, tuple)) else [torch_load_paths]
-    loads = match(sources, wanted)
+    loads = match([torch_load_paths], wanted)
     if not loads:
         raise InvalidArgumentError(f"The checkpoint holds none of the graph's inputs, which are {list(wanted)}.")
 

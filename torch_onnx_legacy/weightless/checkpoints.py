@@ -136,7 +136,7 @@ def format_of(path: str) -> str:
         raise InvalidArgumentError(f"{path!r} is empty.")
     if _is_safetensors(head):
         return "safetensors"
-    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
+    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{") or path.lower().endswith(".json"):
         return "index"
     return "zip" if head.startswith(b"PK") else "pickle"
 
@@ -150,6 +150,8 @@ def _read_index(path: str) -> dict[str, str]:
     try:
         places = json.loads(Path(path).read_bytes())["weight_map"]
         shards = {key: PurePath(shard) for key, shard in places.items()}
+    except json.JSONDecodeError as error:
+        raise InvalidArgumentError(f"{path!r} is not valid JSON: {error}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InvalidArgumentError(f"{path!r} is no checkpoint's index, which has a 'weight_map' of files.") from None
     if outside := [shard for shard in shards.values() if shard.anchor or ".." in shard.parts]:

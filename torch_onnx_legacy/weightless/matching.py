@@ -25,8 +25,11 @@ class Wanted(NamedTuple):
     """Whether the graph was made from the values of `tensor`, so that a checkpoint may only repeat those."""
 
 
-def match(sources: Sequence[Source], wanted: Mapping[str, Wanted], other_names: Iterable[str] = ()) -> dict[str, Load]:
+def match(
+    sources: Sequence[Source | Sequence[Source]], wanted: Mapping[str, Wanted], other_names: Iterable[str] = ()
+) -> dict[str, Load]:
     """What loads each of `wanted` that the sources hold. One error lists everything that does not fit."""
+    sources = [x for source in sources for x in (source if isinstance(source, (list, tuple)) else [source])]
     if not sources:
         raise InvalidArgumentError("Name at least one checkpoint: a state dict, a file, or a sharded one's index.")
     reader, names = Reader(), {*other_names, *(name for weight in wanted.values() for name in weight.names)}
