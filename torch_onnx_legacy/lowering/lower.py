@@ -6,17 +6,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.errors import Finding
-from torch_onnx_legacy.lowering import control_flow, dims, edges, frozen
+from torch_onnx_legacy.lowering import control_flow, edges, frozen, recovery
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
-from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.fallback import Fallback
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
+from torch_onnx_legacy.lowering.hint_check import HintCheck
 from torch_onnx_legacy.lowering.name_counters import NameCounters
 from torch_onnx_legacy.lowering.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.routing import lower_node
@@ -30,7 +28,6 @@ from torch_onnx_legacy.source.graph import (
     IF,
     Block,
     Frozen,
-    FunctionCall,
     Graph,
     Node,
     Scope,
@@ -78,12 +75,9 @@ class _Lowering:
         self.g = GraphContext(options)
         self._fall_back = Fallback(self.g, decompose)
         self.findings = Findings(options.opset, caller)
-        self._opsets = supported_opsets(options.target)
         self._counters = NameCounters()
         self._values: dict[Var, Any] = {}
-        # Their dtype is not the trace's, where sizes were tensors and promoted as such.
-        self._retyped: set[Var] = set()
-        self._reshaped: set[Var] = set()  # Computed from a Function whose dummy forward gave other sizes.
+        self._check = HintCheck(self.g)
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
         self._essential = needed_for(graph, graph.outputs)
         self._depth = 0  # Of blocks.
@@ -104,7 +98,7 @@ class _Lowering:
         except Refusal as refusal:
             if not findings.unsupported:
                 name = "the model's inputs and outputs"
-                since = refusal.since if refusal.since in self._opsets else None
+                since = refusal.since if refusal.since in supported_opsets(g.options.target) else None
                 findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, since)
         if findings.unsupported:
             raise findings.unsupported_error()
@@ -202,25 +196,28 @@ class _Lowering:
                 finally:
                     is_doubtful = not self._stand_ins.isdisjoint(reads(node))
                 if not is_doubtful:
-                    self._check(node, results)
+                    self._check(node, results, self._depth > 0)
             else:
                 if is_essential:
                     self.g.taken_names += [(node.scope, name) for name in self._counters.taken_before(node, args)]
                 results = lower_node(self.g, node, args, self._fall_back)
                 if not is_doubtful:
-                    self._check(node, results)
+                    self._check(node, results, self._depth > 0)
                 if is_essential:
                     frozen.note_tables(self.findings, node, results[0] if results else None)
                     frozen.note_assumptions(self.findings, node, self.g.assumptions)
         except Warning:
             raise  # The user has asked for warnings as errors.
         except Exception as error:
-            if is_essential and (not is_doubtful or (isinstance(error, Refusal) and _stands_alone(node))):
-                self._report(node, args, error)
-            results, is_doubtful = [self._stand_in(output, origin_of(args)) for output in node.outputs], True
+            if is_essential and (not is_doubtful or (isinstance(error, Refusal) and recovery.stands_alone(node))):
+                recovery.report(self.g, self.findings, node, error, functools.partial(self._retry, node, args))
+            results, is_doubtful = [recovery.stand_in(self.g, output, origin_of(args)) for output in node.outputs], True
         if is_doubtful:
             self._stand_ins.update(node.outputs)
         self._values.update(pair for pair in zip(node.outputs, results) if pair[1] is not MISSING)
+
+    def _retry(self, node: Node, args: list[Any]) -> None:
+        self._check(node, lower_node(self.g, node, args, self._fall_back), self._depth > 0)
 
     def _control(self, node: Node, args: list[Any]) -> list[Any]:
         # Stored tensors are loaded out here, where every block sees them.
@@ -250,74 +247,3 @@ class _Lowering:
             self._depth -= 1
             self._enter(owner)
         return substitute(block.outputs, self._value)
-
-    def _check(self, node: Node, results: Sequence[Any]) -> None:
-        """Hold the results against what the trace saw, so that a faulty symbolic is refused and not written."""
-        is_retyped = any(var in self._retyped for var in variables(node.args)) if self._retyped else False
-        may_be_dummy = isinstance(node.operator, FunctionCall)
-        if is_reshaped := bool(self._reshaped) and not self._reshaped.isdisjoint(variables(node.args)):
-            self._reshaped.update(node.outputs)
-        for output, result in zip(node.outputs, results):
-            if (hint := output.hint) is None or not isinstance(result, (Value, Compound)):
-                continue
-            if result.dtype is None:
-                self.g.declare(result, hint.dtype)
-            if result.dtype != hint.dtype:
-                if not (is_retyped or may_be_dummy) and all(var.number is None for var in variables(node.args)):
-                    raise TypeError(f"the symbolic's result is {result}, and PyTorch's is {hint.dtype}")
-                self._retyped.add(output)
-            if isinstance(result, Value) and not result.has_rank:
-                self.g.assume_shape(result, [None] * len(hint.sizes))
-            if result.shape == hint.sizes or is_reshaped:
-                continue
-            examples = [dims.example(size) for size in result.shape]
-            # The example need not have run a block, whose sizes are then only made up.
-            compared = () if self._depth or node.blocks or hint.is_guess else zip(examples, hint.sizes)
-            if len(examples) != len(hint.sizes) or any(a not in (None, b) for a, b in compared):
-                if may_be_dummy:
-                    self._reshaped.add(output)
-                    continue
-                raise TypeError(f"the symbolic's result has the shape {examples}, and PyTorch's {list(hint.sizes)}")
-            for size, seen in zip(result.shape, hint.sizes):
-                if isinstance(size, Dim) and size.symbol and size.symbol.example is None:
-                    size.symbol.example = seen
-
-    def _stand_in(self, output: Var, origin: Origin) -> Any:
-        """A result for a refused operator, with which lowering goes on to find the other refusals."""
-        if output.hint is not None:
-            return edges.leaf(self.g, output.hint, list(output.hint.sizes), origin)[1]
-        if output.number is not None:
-            return self.g.as_scalar(self.g.leaf(torch.tensor(output.number).dtype, (), origin))
-        return self.g.leaf(torch.float32, (), origin)
-
-    def _report(self, node: Node, args: list[Any], error: Exception) -> None:
-        if isinstance(error, Refusal):
-            reason, since, cause = error.reason, error.since, None
-        else:
-            reason, since, cause = f"Its symbolic failed with {type(error).__name__}: {error}", None, error
-        name = node.operator.name
-        if name == "alias::unknown_write":
-            name = node.args[0]
-        elif name == Frozen.STRUCTURE.operator.name:
-            name = node.args[2]
-        if (found := self.findings.unsupported.get((name, reason))) is not None:
-            found.uses += 1
-        else:
-            if since not in self._opsets:
-                since = None if node.blocks or node.operator in FROZEN_KINDS else self._first_working_opset(node, args)
-            self.findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
-
-    def _first_working_opset(self, node: Node, args: list[Any]) -> int | None:
-        for opset in range(self.g.opset + 1, self._opsets.stop):
-            with self.g.trial(opset):
-                try:
-                    self._check(node, lower_node(self.g, node, args, self._fall_back))
-                except Exception:
-                    continue
-            return opset
-        return None
-
-
-def _stands_alone(node: Node) -> bool:
-    """Whether its refusal holds whatever its arguments are, of which some only stand in for refused results."""
-    return not node.blocks and not node.operator.name.startswith(("sequence::", "frozen::"))
