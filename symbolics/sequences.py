@@ -76,6 +76,19 @@ def pieces(g: GraphContext, x: Any, dim: int, each: Size | None, fewest: Size) -
     return Pieces((x,), len(sizes), sizes, axis, each, dims.maximum(count, fewest))
 
 
+@symbolic("sequence::split")
+@parse_args("none", "i", "none")
+def split(g: GraphContext, x: Any, dim: int, sizes: TensorList) -> TensorList:
+    """In a loop, since SplitToSequence's result could not enter a block at every opset."""
+    axis = axis_of(_plain(g, x).rank, dim)
+
+    def trip(index: Size, items: TensorList, start: Size) -> list[Any]:
+        size = _natural(g, at(g, sizes, index))
+        return [True, insert(g, items, g.narrow(x, axis, start, size)), start + size]
+
+    return control_flow.loop(g, length(g, sizes), True, [stored(g, [], x.dtype, x.rank), 0], trip, Origin.DATA)[0]
+
+
 @symbolic("sequence::length")
 def length(g: GraphContext, items: TensorList) -> Size:
     if isinstance(items, Pieces):
@@ -138,7 +151,7 @@ def _from_front(g: GraphContext, items: TensorList, index: Size) -> Size:
     return index
 
 
-@symbolic("sequence::insert")
+@symbolic("sequence::insert", "sequence::put_back")
 def insert(g: GraphContext, items: TensorList, item: Any, index: Size | None = None) -> TensorList:
     items, x = _changeable(g, items), g.cast(_plain(g, item), items.dtype)
     sizes = x.shape if items.sizes is None else common_sizes(items.sizes, x.shape)

@@ -1,5 +1,6 @@
 """What may be given as the model, and which capture takes it."""
 
+import io
 import os
 from typing import Any
 
@@ -15,7 +16,7 @@ def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         from torch_onnx_legacy.capture.export_archive import load_archive
 
         model = load_archive(model)
-    elif isinstance(model, (str, os.PathLike)):
+    elif isinstance(model, (str, os.PathLike, io.IOBase)):
         from torch_onnx_legacy.capture.script import archives
 
         model = archives.load_archive(model)

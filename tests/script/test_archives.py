@@ -123,3 +123,13 @@ def test_save_archive_leaves_the_file_when_it_fails(archive):
         with pytest.raises(InvalidArgumentError, match=message):
             save_archive(module, archive, extra)
     assert archive.read_bytes() == before
+
+
+def test_a_binary_file_is_a_model(archive):
+    x = torch.randn(2, 4) * 9
+    with archive.open("rb") as file:
+        for source in (file, io.BytesIO(archive.read_bytes())):
+            torch.testing.assert_close(torch_onnx_legacy.export(source, x, verify=True)(x), load(archive)(x))
+    for source, message in ((io.BytesIO(b"?"), "not a TorchScript archive"), (io.StringIO(), "'rb'")):
+        with pytest.raises(InvalidArgumentError, match=message):
+            torch_onnx_legacy.export(source, x)

@@ -237,7 +237,9 @@ def test_a_first_trip_that_changes_the_rank_is_taken_for_granted_with_a_warning(
             rows = torch.cat([rows, row[None] * 2])
         return rows
 
-    with pytest.warns(torch_onnx_legacy.FrozenValueWarning, match="for row in x"):
+    with pytest.warns(
+        torch_onnx_legacy.FrozenValueWarning, match=r"(?s)for row in x.*runs at least once.*rank 1.*rank 2.*axis 0"
+    ):
         assert_script_matches(function, *INPUTS)
 
 
@@ -293,7 +295,7 @@ def test_a_result_that_is_none_on_some_paths_is_refused():
         return x, (x * 2 if x.sum() > 0 else None)
 
     for example in INPUTS[:2]:
-        assert_refused(script(function), example, match="None for some inputs")
+        assert_refused(script(function), example, match="x.sum.. > 0 else None.*None for some inputs")
 
 
 def test_a_change_that_reaches_a_list_on_some_paths_only_is_refused():
@@ -366,3 +368,33 @@ def test_a_greedy_decoder_stops_where_pytorch_does(opset):
     by_length = {model(h)[1]: h for h in (torch.randn(1 + i % 2, 8) * 3 for i in range(200))}
     assert len(by_length) >= 4 and {1, 12} <= set(by_length)
     assert all_op_types(assert_matches_eager(model, *by_length.values(), opset=opset)).count("Loop") == 1
+
+
+def test_a_branch_of_another_rank_for_no_rows_is_left_out_with_a_warning():
+    def function(x):
+        if x.size(0) == 0:
+            return torch.zeros(0)
+        return x * 2
+
+    with pytest.warns(torch_onnx_legacy.FrozenValueWarning, match=r"(?s)if x.size\(0\) == 0.*without its branch"):
+        assert_script_matches(function, *INPUTS)
+
+
+def test_a_return_from_a_loop_runs_at_opset_9():
+    def function(x):
+        for i in range(100):
+            x = x * 1.5
+            if i % 2 == 0 and x.size(0) > 1:
+                continue
+            if x.abs().max() > 20:
+                return x
+        return -x
+
+    assert_script_matches(function, *INPUTS, opset=9)
+
+
+def test_powers_and_logarithms_of_ints():
+    def function(a: int, b: int):
+        return a**b, math.pow(2, b), math.log(a, 3), math.gcd(a, b), math.degrees(b)
+
+    assert_script_matches(function, (4, 2), (6, -3), (5, 0))

@@ -151,3 +151,23 @@ def test_a_write_to_a_tensor_in_a_growing_list_is_refused():
         return torch.stack(rows)
 
     assert_refused(script(function), *INPUTS, match=r"h \+= row.*from a list")
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_tensor_is_split_by_sizes_from_the_inputs(opset):
+    def function(x, lengths):
+        sizes: list[int] = lengths.tolist()
+        return [piece * piece.size(1) for piece in x.split(sizes, 1)]
+
+    examples = [(torch.randn(2, sum(sizes)), torch.tensor(sizes)) for sizes in ([1, 2], [3, 0, 1, 2], [4])]
+    assert_script_matches(function, *examples, opset=opset)
+
+
+def test_lists_of_numbers_are_searched():
+    def function(x):
+        sums = [float(row.sum()) for row in x]
+        signs = [int(total > 0) for total in sums]
+        ends = [sums[0], sums[-1]]
+        return sums.index(max(sums)), signs.index(signs[-1]), signs.count(1), ends.index(min(ends))
+
+    assert_script_matches(function, *INPUTS)

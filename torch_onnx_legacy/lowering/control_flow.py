@@ -40,8 +40,10 @@ def conditional(g: GraphContext, condition: Any, then: Build, otherwise: Build, 
     first, second = branches = [_build(g, build, [], origin, newest) for build in (then, otherwise)]
     varying = [index for index, pair in enumerate(zip(first.results, second.results)) if not _same(*pair, newest)]
     merged = [_merged(g, first.parts[index].form, second.parts[index].form) for index in varying]
+    # Before that opset, the runtime takes a static size that it finds in one branch for the other's too.
+    unknown = g.as_size(g.tensor(condition, torch.int64)) if g.opset < _UNEQUAL_BRANCHES_SINCE else 0
     graphs = {
-        name: _finish(g, name, branch, [], [branch.parts[index] for index in varying], merged)
+        name: _finish(g, name, branch, [], [branch.parts[index] for index in varying], merged, unknown)
         for name, branch in zip(("then_branch", "else_branch"), branches)
     }
     origin = max(origin, origin_of([first.results, second.results]))
@@ -144,10 +146,11 @@ def _finish(
     given: Sequence[Form | None],
     results: Sequence[Parts],
     wanted: Sequence[Form | None],
+    unknown: dims.Size = 0,
 ) -> ir.Graph:
     outputs: list[ir.Value] = []
     with g.subgraph(built.nodes):
-        tensors = [tensor for parts, form in zip(results, wanted) if form for tensor in forms.fitted(g, parts, form)]
+        tensors = [x for parts, form in zip(results, wanted) if form for x in forms.fitted(g, parts, form, unknown)]
         own = set(built.nodes)
         for tensor in tensors:
             # Each output must come from a node of this subgraph, and have a name of its own.

@@ -108,17 +108,22 @@ def common_sizes(a: Partial, b: Partial) -> Partial:
     return tuple(m if m == n else None for m, n in zip(a, b))
 
 
-def fitted(g: GraphContext, parts: Parts, form: Form) -> list[Value]:
-    """The tensors for the ports of `form`, with placeholders for a value that nothing reads."""
+def fitted(g: GraphContext, parts: Parts, form: Form, unknown: Size = 0) -> list[Value]:
+    """The tensors for the ports of `form`, with placeholders for a value that nothing reads.
+
+    A placeholder has the size `unknown` wherever its port's is not static.
+    """
     if parts.form is None:
-        return [_placeholder(g, port) for port in form.ports]
+        return [_placeholder(g, port, unknown) for port in form.ports]
     return [g.cast(tensor, port.dtype) for tensor, port in zip(parts.tensors, form.ports)]
 
 
-def _placeholder(g: GraphContext, port: Port) -> Value:
+def _placeholder(g: GraphContext, port: Port, unknown: Size) -> Value:
     if port.is_sequence:
         return empty_sequence(g, port.dtype, len(port.shape))
-    sizes = [size if isinstance(size, int) else 0 for size in port.shape]
+    sizes = [size if isinstance(size, int) else unknown for size in port.shape]
+    if not dims.is_static(sizes):
+        return g.full(sizes, 0, port.dtype)
     return g.constant(torch.zeros((), dtype=port.dtype).expand(sizes))
 
 

@@ -18,10 +18,13 @@ def note_read(findings: Findings, node: Node, kind: Frozen, arg: Any, is_in_bloc
     if kind is Frozen.STRUCTURE and origin is not Origin.CONSTANT:
         axes = _axes(arg) if origin is Origin.SIZE else ()
         refuse(node.args[1] + (f" It would be fixed if {describe_axes(axes)} were static." if axes else ""))
+    what = (
+        f"{node.args[1]} It depends on" if kind is Frozen.BRANCH and node.args[1:] and not node.outputs else kind.value
+    )
     if origin is Origin.DATA or (origin is Origin.SIZE and is_in_block):
-        findings.frozen_data.setdefault(findings.line(node), f"{kind.value} the values of an input")
+        findings.frozen_data.setdefault(findings.line(node), f"{what} the values of an input")
     elif origin is Origin.SIZE:
-        findings.frozen_sizes.setdefault(findings.line(node), f"{kind.value} {describe_axes(_axes(arg))}")
+        findings.frozen_sizes.setdefault(findings.line(node), f"{what} {describe_axes(_axes(arg))}")
 
 
 def note_assumptions(findings: Findings, node: Node, assumptions: list[tuple[dims.Size, str]]) -> None:

@@ -58,6 +58,7 @@ class _Marker:
         self._memories: dict[Var, set[Any]] = {}  # For an owner, which memory it may be.
         self._sharers: dict[Any, set[Var]] = {}
         self._stale: dict[Var, Node] = {}  # With the write that may have reached it.
+        self._tangled: set[Var] = set()  # Lists and tensors that may hold the same memory in several places.
         self._marks = True
 
     def run(self, nodes: list[Node], results: list[Any]) -> tuple[list[Node], list[Any]]:
@@ -71,6 +72,8 @@ class _Marker:
 
         for node in nodes:
             written, given = views.targets(node), list(variables(node.args))
+            if node.operator is sequences.PUT_BACK and given[0] not in self._tangled:
+                self._stale.pop(given[0], None)  # The write has reached none of the other items.
             if node.operator not in (SIZE, NUMEL, sequences.LENGTH):
                 node.args = substitute(node.args, read)
             for output in node.outputs:
@@ -78,13 +81,31 @@ class _Marker:
             if node.blocks:
                 self._branch(node) if node.operator is IF else self._loop(node)
             elif node.operator in sequences.SHARING:
-                self._share(node.outputs[0], self._memories_of(given))
+                self._gather(node, given)
+            else:
+                self._note_overlaps(node, given)
             for target in written:
                 self._write(self._owners.of(target), node)
             marked.append(node)
             self._forget(self._dying.get(node, []), node)
         results = substitute(results, read)
         return marked, results
+
+    def _gather(self, node: Node, given: list[Var]) -> None:
+        """A list, or an item of one, which may be any memory that went into it."""
+        [result], memories = node.outputs, [self._memories_of([var]) for var in given]
+        self._share(result, whole := set().union(*memories))
+        repeats = node.operator not in (sequences.AT, sequences.PUT_BACK) and len(whole) < sum(map(len, memories))
+        if repeats or not self._tangled.isdisjoint(given):
+            self._tangled.add(result)
+
+    def _note_overlaps(self, node: Node, given: list[Var]) -> None:
+        if views.may_overlap(node) or not self._tangled.isdisjoint(given):
+            self._tangled.update(var for var in node.outputs if self._owners.of(var) is not var)
+
+    def _pass_on(self, var: Var, sources: list[Any]) -> None:
+        if not self._tangled.isdisjoint(variables(sources)):
+            self._tangled.add(var)
 
     def _memories_of(self, args: Iterable[Any]) -> set[Any]:
         owners = [self._owners.of(var) for var in variables(args) if var.number is None]
@@ -121,7 +142,8 @@ class _Marker:
         self._stale = after
         for index, output in enumerate(node.outputs):
             self._stale.pop(output, None)
-            self._share(output, self._memories_of(block.outputs[index] for block in node.blocks))
+            self._share(output, self._memories_of(results := [block.outputs[index] for block in node.blocks]))
+            self._pass_on(output, results)
 
     def _loop(self, node: Node) -> None:
         [body], marks = node.blocks, self._marks
@@ -129,15 +151,17 @@ class _Marker:
         made = {var for inner in all_nodes(body.nodes) for var in inner.outputs}
         for var, first in zip(carried, node.args[2:]):
             self._share(var, self._memories_of([first]))
+            self._pass_on(var, [first])
 
-        def trip() -> tuple[int, int]:
+        def trip() -> tuple[int, ...]:
             for var in carried:
                 self._stale.pop(var, None)
             body.nodes, body.outputs = self.run(body.nodes, body.outputs)
             for var, result in zip(carried, body.outputs[1:]):
                 # What an earlier trip made is other memory than what the same node makes in this one.
                 self._share(var, {(node, m) if m in made else m for m in self._memories_of([result])})
-            return sum(len(self._memories[var]) for var in carried), len(self._stale)
+                self._pass_on(var, [result])
+            return sum(len(self._memories[var]) for var in carried), len(self._stale), len(self._tangled)
 
         self._marks, state = False, None
         while state != (state := trip()):
@@ -147,3 +171,4 @@ class _Marker:
         for output, var in zip(node.outputs, carried):
             self._stale.pop(output, None)
             self._share(output, self._memories[var])
+            self._pass_on(output, [var])

@@ -153,6 +153,7 @@ class Frozen(enum.Enum):
     """What Python code did with a node's first argument. The value completes "This line ..."."""
 
     BRANCH = "branches on"
+    """In a script, sentences that say what the file leaves out follow the value."""
     NUMBER = "makes a Python value of"
     LAYOUT = "writes in place, and whether the write reaches the original tensor depends on"
     STRUCTURE = "needs at export"

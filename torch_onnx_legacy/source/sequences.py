@@ -9,6 +9,8 @@ OF = Operator("sequence::of")
 """(a Python list or such a list, dtype, rank): the list in the form in which it can enter or leave a block."""
 PIECES = Operator("sequence::pieces")
 """(tensor, axis, size, fewest pieces): as `split` cuts it, or as `unbind` does if the size is None."""
+SPLIT = Operator("sequence::split")
+"""(tensor, axis, a list of the pieces' sizes)"""
 LENGTH = Operator("sequence::length")
 """(list)"""
 AT = Operator("sequence::at")
@@ -17,6 +19,8 @@ INSERT = Operator("sequence::insert")
 """(list, tensor, index from 0 to the length, or None for the end)"""
 ERASE = Operator("sequence::erase")
 """(list, index)"""
+PUT_BACK = Operator("sequence::put_back")
+"""As INSERT, for an item that has been erased from the list and then written in place, with no other write between."""
 EXTEND = Operator("sequence::extend")
 """(list, other list, first index in the other, count, step)"""
 CAT = Operator("sequence::cat")
@@ -24,5 +28,5 @@ CAT = Operator("sequence::cat")
 STACK = Operator("sequence::stack")
 """(list, axis)"""
 
-SHARING = frozenset((OF, PIECES, AT, INSERT, ERASE, EXTEND))
+SHARING = frozenset((OF, PIECES, SPLIT, AT, INSERT, ERASE, PUT_BACK, EXTEND))
 """Their results share memory with their arguments."""

@@ -1,5 +1,6 @@
 """Reads and writes TorchScript archives, with what PyTorch keeps of its serializer."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping
@@ -14,11 +15,19 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 _CHECKPOINTS = "A checkpoint holds no program: load it into its model, or give it to the command as --weights."
 
 
-def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
+def load_archive(source: str | os.PathLike[str] | io.IOBase) -> torch.nn.Module:
     """Nothing is unpickled from a file that is not an archive, such as a checkpoint."""
-    name = repr(os.fspath(path))
+    name = (
+        repr(getattr(source, "name", type(source).__name__))
+        if isinstance(source, io.IOBase)
+        else repr(os.fspath(source))
+    )
     try:
-        with zipfile.ZipFile(path) as archive:
+        if isinstance(source, io.TextIOBase):
+            raise ValueError("it is open for text, and an archive needs the mode 'rb'")
+        contents = source.read() if isinstance(source, io.IOBase) else None
+        given: Any = os.fspath(source) if contents is None else contents  # type: ignore[arg-type]
+        with zipfile.ZipFile(given if contents is None else io.BytesIO(contents)) as archive:
             members = {member.partition("/")[2] for member in archive.namelist()}
     except zipfile.BadZipFile:
         raise InvalidArgumentError(f"{name} is not a TorchScript archive, or is truncated. {_CHECKPOINTS}") from None
@@ -29,8 +38,8 @@ def load_archive(path: str | os.PathLike[str]) -> torch.nn.Module:
     from torch.jit._recursive import wrap_cpp_module
 
     try:
-        read: Any = torch._C.import_ir_module
-        loaded = read(torch._C.CompilationUnit(), os.fspath(path), torch.device("cpu"), {}, False)
+        read: Any = torch._C.import_ir_module if contents is None else torch._C.import_ir_module_from_buffer
+        loaded = read(torch._C.CompilationUnit(), given, torch.device("cpu"), {}, False)
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         advice = " Import the library that defines it first." if "Unknown builtin op" in str(error) else ""

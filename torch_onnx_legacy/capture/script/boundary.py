@@ -34,7 +34,7 @@ from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
 
 _NUMBER_KINDS = ("BoolType", "IntType", "FloatType", "NumberType")
 _CONTAINERS: dict[str, Any] = {"ListType": (list, tuple), "TupleType": (tuple, list), "DictType": Mapping}
-_SOMETIMES_NONE = "A script's result is None for some inputs only, and a file's outputs are fixed. Return a tensor too."
+_SOMETIMES_NONE = "It makes a result None for some inputs only, and a file's outputs are fixed. Return a tensor too."
 _ALWAYS = -1  # The serial of what existed before the call.
 
 
@@ -192,7 +192,9 @@ class Boundary:
         rec = self._rec
         if isinstance(value, Maybe):
             if keeps_numbers:
-                return self.leave(value.value) if rec.pin(value.is_present, _SOMETIMES_NONE) else None
+                with rec.setting(stack=value.stack):
+                    is_present = rec.pin(value.is_present, _SOMETIMES_NONE)
+                return self.leave(value.value) if is_present else None
             return self.leave(value.value, False) if example_of(value.is_present) else None
         if isinstance(value, Tensor):
             known = self._tensors.get(id(value.example))

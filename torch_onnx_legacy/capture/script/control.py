@@ -23,6 +23,10 @@ Run = Callable[..., list[Any]]
 _ENDLESS = 2**63 - 1  # The trip count of a `while`.
 _MOST_UNROLLED = 256
 _ADVICE = "Give it one dtype and rank, or for a container one form, on every path."
+# These complete "This line ...", and lowering names what decides.
+_NOT_EMPTY = "is exported without its branch for a size of 0, so the file is wrong for that."
+_AT_LEAST_ONCE = "is exported as a loop that runs at least once, so the file is wrong when it should not run."
+_SAME_FORM = "Give it one dtype and rank, also when it is empty."
 
 
 class _Outcome(NamedTuple):
@@ -73,9 +77,9 @@ class _State:
     def install(self, rec: Recording, parts: Sequence[Any]) -> list[Any]:
         """Put these into the slots. Returns the block's values."""
         pending = iter(parts)
-        values = merging.fill(self.values, pending)
+        values = merging.fill(self.values, pending, rec.stack)
         for box, pattern in self.boxes.items():
-            rec.replace(box, merging.fill(pattern, pending))
+            rec.replace(box, merging.fill(pattern, pending, rec.stack))
         return list(values)
 
 
@@ -109,7 +113,7 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
     except Unmergeable as error:
         rec.take_back(whole)
         if _excludes_only_empty(rec, condition):
-            rec.emit(Frozen.BRANCH.operator, [condition], [])
+            rec.emit(Frozen.BRANCH.operator, [condition, f"{_NOT_EMPTY} {error} {_SAME_FORM}"], [])
         else:
             rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
         return taken()
@@ -191,11 +195,12 @@ class Loop:
         try:
             return self._recorded(progress)
         except Unmergeable as error:
-            reason = f"Its number of trips depends on the inputs. {error} {_ADVICE}"
+            why = str(error)
         if progress.count == 0 and example_of(goes_on):
             # Often only the first trip differs, as when it appends to `torch.empty(0)`.
-            rec.emit(Frozen.BRANCH.operator, [goes_on], [])
+            rec.emit(Frozen.BRANCH.operator, [goes_on, f"{_AT_LEAST_ONCE} {why} {_SAME_FORM}"], [])
             return self._rest(self._step(progress))
+        reason = f"Its number of trips depends on the inputs. {why} {_ADVICE}"
         while rec.pin(self._goes_on(progress), reason) and rec.is_real:
             progress = self._step(progress)
         return list(progress.values)

@@ -1,7 +1,8 @@
 """TorchScript's operators on lists and dicts."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from torch_onnx_legacy.capture.script.values import (
     is_number,
     of_example,
 )
-from torch_onnx_legacy.source import sequences
+from torch_onnx_legacy.source import sequences, views
 from torch_onnx_legacy.source.graph import Operator, Var
 
 Handler = Callable[..., Any]
@@ -87,8 +88,33 @@ def _surely(rec: Recording, action: Callable[[], Any]) -> Any:
 def _get(rec: Recording, items: List, index: Any) -> Any:
     content = items.read()
     if isinstance(content, Varying) or (rec.known(index) is None and _is_uniform(content)):
-        return rec.item(content, index)
+        item = rec.item(content, index)
+        if isinstance(content, Varying) and isinstance(item, Tensor):
+            rec.picked_from[item.var], content.taken[item.var] = items, (item, index)
+        return item
     return _surely(rec, lambda: content[rec.pin(index, _NEEDS_INDEX)])
+
+
+@contextlib.contextmanager
+def writing(rec: Recording, target: Tensor) -> Iterator[None]:
+    """Around an in-place write. If it reaches an item of a list whose length varies, the list gets the new item.
+
+    Any other list or name that the write may reach is left for `source/ambiguity.py` to find.
+    """
+    var: Var | None = target.var
+    while var is not None and var not in rec.picked_from:
+        var = var.producer and views.possible_base(var.producer, var.producer.outputs.index(var))
+    items = None if var is None else rec.picked_from[var]
+    if items is None or not isinstance(content := items.content, Varying) or var not in content.taken:
+        yield
+        return
+    item, index = content.taken[var]
+    position = _clamped(rec, index, 0, length := rec.length(items), length)
+    rec.emit(sequences.ERASE, [content, position], [others := Var()])
+    yield
+    rec.writable(items)
+    items.content = _new(rec, sequences.PUT_BACK, [others, item, position], content.examples, content.sample)
+    items.content.taken[var] = item, index
 
 
 @_on(ON_LISTS, "append")
@@ -135,6 +161,9 @@ def _delete(rec: Recording, items: List, index: Any) -> None:
 
 @_on(ON_LISTS, "_set_item")
 def _set(rec: Recording, items: List, index: Any, item: Any) -> List:
+    is_picked = isinstance(items.read(), Varying) and isinstance(item, Tensor)
+    if is_picked and items.read().taken.get(item.var) == (item, index):  # It is there already, as after `+=`.
+        return items
     if not isinstance(items.read(), Varying) and (rec.known(index) is not None or not _is_uniform(items.read())):
         _surely(rec, lambda: rec.writable(items).__setitem__(rec.pin(index, _NEEDS_INDEX), item))
         return items

@@ -37,6 +37,8 @@ class Maybe:
 
     is_present: Any
     value: Any
+    stack: str
+    """That of the branch or the loop which gave it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -220,14 +222,14 @@ def fresh(slot: Slot, part: Any) -> Any:
     return of_example(float(example) if isinstance(slot.sample, float) else example)
 
 
-def fill(pattern: Pattern, parts: Iterator[Any]) -> Any:
+def fill(pattern: Pattern, parts: Iterator[Any], stack: str) -> Any:
     if isinstance(pattern, Same):
         return pattern.value.copy() if isinstance(pattern.value, (list, dict)) else pattern.value
     if isinstance(pattern, Slot):
         return next(parts)
     if isinstance(pattern, Optional):
-        return Maybe(next(parts), fill(pattern.child, parts))
-    first, children = pattern.first, [fill(child, parts) for child in pattern.children]
+        return Maybe(next(parts), fill(pattern.child, parts, stack), stack)
+    first, children = pattern.first, [fill(child, parts, stack) for child in pattern.children]
     if isinstance(first, Object):
         return Object(first.class_name, {name: Cell([child]) for name, child in zip(first.cells, children)})
     if isinstance(first, Box):

@@ -57,6 +57,8 @@ class Recording:
         self.block_serial = -1
         """Tensors that are older come from outside the block that is being recorded."""
         self.fixings = 0
+        self.picked_from: dict[Var, List] = {}
+        """For a tensor out of a list whose length varies, that list."""
         self._attempts: list[Attempt] = []
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """TorchScript's operators on numbers, and on lists of them, of which some are known only at run time."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch_onnx_legacy.capture.recorder import number_tensor
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import List, Tensor, Varying, example_of, is_number
 from torch_onnx_legacy.source import numbers, sequences
+from torch_onnx_legacy.source.graph import Var
 
 _SAME_NAME = "add sub mul neg abs eq ne lt le gt ge floordiv pow floor ceil sqrt round min max"
 _NUMBER_NAMES = {
@@ -23,8 +25,10 @@ _NUMBER_NAMES = {
     "fabs": "abs",
 }
 _LOGICAL = {"__and__": "and", "__or__": "or", "__xor__": "ne"}
-_REDUCTIONS = ("sum", "min", "max", "all", "any", "__contains__")
+_SEARCHES = {"__contains__": "any", "count": "sum", "index": "argmax"}
+_REDUCTIONS = ("sum", "min", "max", "all", "any", *_SEARCHES)
 _SCALAR_TENSOR = operator_of(torch.ops.aten.scalar_tensor.default)
+_TO = operator_of(torch.ops.aten.to.dtype)
 _NEEDS_LENGTH = "It needs to know how long a list of numbers is, which depends on the inputs. Use a tensor."
 
 
@@ -64,6 +68,17 @@ def _equal(rec: Recording, a: list[Any], b: list[Any]) -> Any:
     return len(a) == len(b) and _all(rec, [rec.compute("eq", *pair) for pair in zip(a, b)])
 
 
+def _index(rec: Recording, items: list[Any], sought: Any) -> Any:
+    """The first match's position is the number of items before which none has matched."""
+    position, differs = 0, True
+    for item in items:
+        differs = rec.compute("and", differs, rec.compute("ne", item, sought))
+        position = rec.compute("add", position, differs)
+    if example_of(differs) and rec.is_real:
+        raise ValueError(f"{example_of(sought)} is not in the list")
+    return position
+
+
 def _with_defaults(rec: Recording, sizes: list[Any], defaults: list[Any]) -> List:
     return List([default if size is None else size for size, default in zip(sizes, defaults[-len(sizes) :])])
 
@@ -84,6 +99,7 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "ne": lambda rec, a, b: rec.compute("not", _equal(rec, a, b)),
     "__contains__": lambda rec, items, item: _any(rec, [rec.compute("eq", item, other) for other in items]),
     "count": lambda rec, items, item: _folded("add", rec, [rec.compute("eq", item, other) for other in items], 0),
+    "index": _index,
     "list_with_default": _with_defaults,
     "_infer_size": _broadcast,
 }
@@ -91,6 +107,8 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Int", "Float", "Bool"), lambda rec, number: number),
     "__range_length": range_length,
     "__derive_index": lambda rec, i, start, step: rec.compute("add", start, rec.compute("mul", i, step)),
+    "degrees": lambda rec, angle: rec.compute("mul", angle, 180 / math.pi),
+    "radians": lambda rec, angle: rec.compute("mul", angle, math.pi / 180),
     "divmod": lambda rec, a, b: (rec.compute("floordiv", a, b), rec.compute("mod", a, b)),
 }
 
@@ -107,12 +125,16 @@ def compute(rec: Recording, name: str, values: list[Any]) -> Any:
         return _ON_LISTS[name](rec, *operands) if is_plain else None
     if name in _ON_NUMBERS:
         return _ON_NUMBERS[name](rec, *values)
+    if name == "pow" and (isinstance(values[1], Var) or values[1] < 0):  # A power of ints may be a fraction.
+        values = [converted(rec, values[0], "FloatType"), values[1]]
     if name in _NUMBER_NAMES:
         return rec.compute(_NUMBER_NAMES[name], *values)
     if name in _LOGICAL and all(isinstance(example_of(value), bool) for value in values):
         return rec.compute(_LOGICAL[name], *values)
+    if name == "log" and values[1:]:
+        return rec.compute("truediv", *(compute(rec, name, [value]) for value in values))
     is_bitwise = name in _LOGICAL
-    tensors = [as_tensor(rec, value, None if is_bitwise else torch.float64) for value in values]
+    tensors = [as_tensor(rec, value, None if is_bitwise or name == "gcd" else torch.float64) for value in values]
     return _through_tensors(rec, f"bitwise_{name.strip('_')}" if is_bitwise else name, tensors)
 
 
@@ -122,7 +144,9 @@ def _reduced(rec: Recording, name: str, items: List, *sought: Any) -> Any:
     vector = as_vector(rec, items.read())
     if sought:
         vector = _apply(rec, "eq", [vector, as_tensor(rec, sought[0])])
-    return _through_tensors(rec, "any" if sought else name, [vector])
+    if name == "index":
+        vector = rec.derive(_TO, [vector, torch.int32, False, False, None], vector.example.int())
+    return _through_tensors(rec, _SEARCHES.get(name, name), [vector])
 
 
 def as_vector(rec: Recording, content: Varying) -> Tensor:
@@ -136,7 +160,7 @@ def _apply(rec: Recording, name: str, tensors: list[Tensor]) -> Any:
     operator = None if function is None else operator_of(function)
     if operator is None or sum(p.type == "Tensor" for p in operator.parameters) != len(tensors):
         return None
-    args = [*tensors, *[None] * (len(operator.parameters) - len(tensors))]
+    args = [*tensors, *(False if p.type == "bool" else None for p in operator.parameters[len(tensors) :])]
     return rec.derive(operator, args, operator.run(example_of(args)))
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_onnx_legacy.capture import quantized, vocabulary
 from torch_onnx_legacy.capture.operators import decode_enums
-from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH
+from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH, writing
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import (
     List,
@@ -59,7 +59,8 @@ def call(
     results: list[Any] = [x if x is None else of_example(x) for x in _listed(result)] if kinds else []
     if kinds == ["ListType"] and count not in (None, len(results)) and not rec.is_real:
         results = [of_example(x) for x in _made_up(rec, operator, values, kinds, count, [], None)]
-    rec.emit(operator, values, [Var() if x is None else argument_of(x) for x in results])
+    with writing(rec, written[0]) if len(written) == 1 and rec.picked_from else contextlib.nullcontext():
+        rec.emit(operator, values, [Var() if x is None else argument_of(x) for x in results])
     if written:
         results[: len(written)] = [_after_write(rec, *pair) for pair in zip(written, results)]
     elif operator.name in _ON_SIZES or operator.name == "aten::div":
@@ -181,6 +182,7 @@ def _chunk_size(rec: Recording, length: Any, chunks: Any) -> Any:
     return rec.compute("neg", rec.compute("floordiv", rec.compute("neg", length), chunks))
 
 
+_BY_SIZES = ("aten::split.sizes", "aten::split_with_sizes", "aten::split")
 _PIECE_SIZES: dict[str, Callable[..., Any]] = {
     "aten::unbind.int": lambda rec, length: None,
     "aten::split.Tensor": lambda rec, length, each: each,
@@ -190,7 +192,11 @@ _PIECE_SIZES: dict[str, Callable[..., Any]] = {
 
 def _pieces(rec: Recording, operator: Operator, values: list[Any]) -> List | None:
     """The result of cutting a tensor, if the number of pieces depends on the inputs."""
-    if (piece_size := _PIECE_SIZES.get(operator.full_name.replace("unsafe_", ""))) is None:
+    name = operator.full_name.replace("unsafe_", "")
+    if name in _BY_SIZES and isinstance(values[1].read(), Varying):
+        rec.emit(sequences.SPLIT, [values[0], values[2], values[1]], [var := Var()])
+        return _cut(rec, operator, values, var, keeps_axis=True)
+    if (piece_size := _PIECE_SIZES.get(name)) is None:
         return None
     x, *how, axis = values
     length = size(rec, x, axis)
@@ -202,10 +208,12 @@ def _pieces(rec: Recording, operator: Operator, values: list[Any]) -> List | Non
     else:
         fewest = int(each is not None)
     rec.emit(sequences.PIECES, [x, axis, each, fewest], [var := Var()])
-    examples = []
+    return _cut(rec, operator, values, var, keeps_axis=each is not None)
+
+
+def _cut(rec: Recording, operator: Operator, values: list[Any], var: Var, keeps_axis: bool) -> List:
+    x, axis, examples = values[0], values[-1], []
     with contextlib.suppress(*() if rec.is_real else (RuntimeError,)):
         examples = list(operator.run(example_of(values)))
-    sample = (
-        examples[0] if examples else x.example.sum(example_of(axis), dtype=x.example.dtype, keepdim=each is not None)
-    )
+    sample = examples[0] if examples else x.example.sum(example_of(axis), dtype=x.example.dtype, keepdim=keeps_axis)
     return List(Varying(var, examples, sample))

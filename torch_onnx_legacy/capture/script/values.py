@@ -57,6 +57,8 @@ class Varying:
     examples: list[Any]
     sample: Any
     """A tensor or a number of its items' kind, which an empty example would not tell."""
+    taken: dict[Var, tuple[Tensor, Any]] = dataclasses.field(default_factory=dict)
+    """The tensors that the script has picked from it, each with its index."""
 
 
 @dataclasses.dataclass(eq=False)
