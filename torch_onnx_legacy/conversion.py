@@ -107,6 +107,9 @@ class Conversion:
         yield from map(ExportWarning, self._interface.complaints)
         if message := self._interface.label_warning():
             yield ExportWarning(message)
+        for position, error in self.trace.fixed_numbers.items():
+            name = self._interface.input_names[position]
+            yield FrozenValueWarning(f"The argument {name!r} is fixed at the example's value. As an input: {error}")
         if self.lowered.warning:
             yield FrozenValueWarning(self.lowered.warning, findings=self.lowered.findings)
 

@@ -38,6 +38,10 @@ class CaptureError(ExportError):
     """The model could not be traced. Its own exception, if it raised one, is the cause."""
 
 
+class ScriptLimitError(CaptureError):
+    """A script runs on the example, but does something that has no form in the graph."""
+
+
 class FrozenValueError(CaptureError):
     """Python code read an input's values, so the trace holds for the example alone."""
 

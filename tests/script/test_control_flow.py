@@ -398,3 +398,16 @@ def test_powers_and_logarithms_of_ints():
         return a**b, math.pow(2, b), math.log(a, 3), math.gcd(a, b), math.degrees(b)
 
     assert_script_matches(function, (4, 2), (6, -3), (5, 0))
+
+
+def test_a_number_that_cannot_be_an_input_is_fixed_with_a_warning():
+    def function(x, n: int, scale: float):
+        first = [x]
+        second = first if n > 0 else [x, x]
+        second.append(x * n)
+        return torch.cat(first) * scale
+
+    with pytest.warns(torch_onnx_legacy.FrozenValueWarning, match="(?s)'x1' is fixed.*another name") as caught:
+        proto = assert_script_matches(function, (INPUTS[0], 2, 1.5), (INPUTS[0], 2, 3.0))
+    assert [entry.name for entry in proto.graph.input] == ["x0", "x2"]
+    assert not any("'x2'" in str(warning.message) for warning in caught)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.trace import Trace, trace, with_least_arithmetic
-from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.errors import CaptureError, ScriptLimitError
 from torch_onnx_legacy.options import Options
 from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
 from torch_onnx_legacy.source.foresight import Foresee
@@ -57,8 +57,11 @@ def choose(run: Callable[[frozenset[int]], Trace], numbers: list[int], agree: Ca
         while numbers:
             try:
                 result = run(numbers)
-            except CaptureError:
+            except CaptureError as error:
+                limits.update(dict.fromkeys(numbers, str(error)) if isinstance(error, ScriptLimitError) else {})
                 return None
+            for position in numbers:
+                limits.pop(position, None)
             if not agree(result, plain):
                 return None
             if (used := numbers & _computed_with(result)) == numbers:
@@ -67,11 +70,13 @@ def choose(run: Callable[[frozenset[int]], Trace], numbers: list[int], agree: Ca
         return plain
 
     plain = run(frozenset())
+    limits: dict[int, str] = {}
     if (best := attempt(frozenset(numbers))) is not None:
         return best
     best = plain
     for position in numbers if len(numbers) > 1 else ():
         best = attempt(frozenset(numbers).intersection([*best.positions, position])) or best
+    best.fixed_numbers = {position: error for position, error in limits.items() if position not in best.positions}
     return best
 
 

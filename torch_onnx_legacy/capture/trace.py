@@ -43,6 +43,8 @@ class Trace:
     result_structure: Structure
     as_fx: Callable[[Sequence[str]], torch.fx.GraphModule] | None = None
     """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
+    fixed_numbers: dict[int, str] = dataclasses.field(default_factory=dict)
+    """By position, the numbers that would be inputs if a script could then be exported, each with its error."""
 
 
 class _Finished(Exception):

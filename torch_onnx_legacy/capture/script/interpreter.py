@@ -25,7 +25,7 @@ from torch_onnx_legacy.capture.script.values import (
     of_example,
     with_fixed_numbers,
 )
-from torch_onnx_legacy.errors import CaptureError, ExportError
+from torch_onnx_legacy.errors import CaptureError, ExportError, ScriptLimitError
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.source.location import user_location
 
@@ -230,7 +230,7 @@ def _failure(error: Exception, rec: Recording) -> CaptureError:
     where = f"\n  {location}" if (location := user_location(rec.stack)) else ""
     what = str(error) if isinstance(error, ScriptRaised) else f"{type(error).__name__}: {error}"
     if isinstance(error, TypeError) or not rec.is_real:
-        return CaptureError(f"The script cannot be exported.{where}\n  {what}")
+        return ScriptLimitError(f"The script cannot be exported.{where}\n  {what}")
     return CaptureError(f"The model raised an error on the example arguments.{where}\n  {what}")
 
 
