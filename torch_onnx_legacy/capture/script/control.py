@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch_onnx_legacy.capture.journal import Interrupted
 from torch_onnx_legacy.capture.script import lists, merging
-from torch_onnx_legacy.capture.script.merging import Pattern, Same, Slot
+from torch_onnx_legacy.capture.script.merging import Maybe, Pattern, Same, Slot
 from torch_onnx_legacy.capture.script.recording import Attempt, Recording
 from torch_onnx_legacy.capture.script.values import (
     Box,
@@ -98,6 +98,7 @@ def _tried(rec: Recording, run: Run, *, serial: int | None = None, keeps_element
 def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[Any]:
     if (known := rec.known(condition)) is not None:
         return then() if known else otherwise()
+    then, otherwise = _settling(then, condition, True), _settling(otherwise, condition, False)
     taken, other = (then, otherwise) if condition.number else (otherwise, then)
     try:
         second = _tried(rec, other, keeps_elements=False, is_real=False)
@@ -124,6 +125,26 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
     blocks = [Block([], outcome.attempt.nodes, outputs) for outcome, outputs in zip(outcomes, results)]
     rec.emit(IF, [condition], argument_of(parts), blocks)
     return state.install(rec, [_flag(rec, condition, *triple) for triple in zip(parts, *results)])
+
+
+def _settling(run: Run, condition: Var, holds: bool) -> Run:
+    """A branch on whether a value is None knows that, also where it only passes the value on."""
+    tested, is_true = _without_negations(condition, holds)
+
+    def settled(value: Any) -> Any:
+        if not isinstance(value, Maybe):
+            return value
+        flag, is_present = _without_negations(value.is_present, is_true)
+        return value if flag is not tested else value.value if is_present else None
+
+    return lambda: [settled(value) for value in run()]
+
+
+def _without_negations(flag: Any, truth: bool) -> tuple[Any, bool]:
+    """What the flag is a negation of, as often as it is one, and `truth` negated as often."""
+    while isinstance(flag, Var) and (node := flag.producer) is not None and node.operator.name == "number::not":
+        flag, truth = node.args[0], not truth
+    return flag, truth
 
 
 def _excludes_only_empty(rec: Recording, condition: Var) -> bool:

@@ -119,6 +119,8 @@ class Interpreter:
         name = statement.node.inputsAt(0).type().annotation_str
         if name.endswith(".get_fastpath_enabled"):
             return False  # As in a trace: attention's fast paths are fused operators on nested tensors.
+        if ".torch.nn.modules.transformer." in name and name.endswith("._detect_is_causal_mask"):
+            return False if args[1] is None else args[1]  # Applying a causal mask gives what finding it to be one does.
         body = self.body(statement, lambda: inlined_call(statement.node))
         if ".torchvision.ops.poolers." in name and name.endswith("._setup_scales"):
             with self.rec.setting(follows_example=True):  # The pooler keeps the scales of its first call for good.

@@ -1,9 +1,10 @@
 """Hands an operator to the code for its kind of arguments."""
 
 import enum
+import functools
 from typing import Any
 
-from torch_onnx_legacy.capture.script import lists, scalars, tensors
+from torch_onnx_legacy.capture.script import control, lists, scalars, tensors
 from torch_onnx_legacy.capture.script.builtins import BUILTINS, FIXED_FACTS
 from torch_onnx_legacy.capture.script.merging import Maybe
 from torch_onnx_legacy.capture.script.program import Statement
@@ -35,6 +36,10 @@ def run(rec: Recording, statement: Statement, values: list[Any]) -> list[Any]:
         return [_text(statement, values)]
     if (handler := _container_handler(statement, values)) is not None:
         return [handler(rec, *values)]
+    if statement.involves_tensors and (choice := _choice(rec, statement, values)) is not None:
+        index, condition, *options = choice
+        runs = (functools.partial(run, rec, statement, [*values[:index], x, *values[index + 1 :]]) for x in options)
+        return control.branch(rec, condition, *runs)
     values = [unwrapped(rec, value) for value in values]
     if not statement.involves_tensors:
         return _on_plain_values(rec, statement, values)
@@ -45,6 +50,16 @@ def run(rec: Recording, statement: Statement, values: list[Any]) -> list[Any]:
     kinds = [result.kind() for result in statement.types]
     count = statement.unpacked_count if kinds == ["ListType"] else None
     return tensors.call(rec, statement.operator, values, kinds, count)
+
+
+def _choice(rec: Recording, statement: Statement, values: list[Any]) -> tuple[int, Any, Any, Any] | None:
+    """An argument that no one ONNX node can take: its position, a condition, and its value if that holds and if not."""
+    for index, (value, parameter) in enumerate(zip(values, statement.operator.parameters)):
+        if isinstance(value, Maybe):
+            return index, value.is_present, value.value, None
+        if parameter.name == "is_causal" and isinstance(value, Var):
+            return index, value, True, False
+    return None
 
 
 def unwrapped(rec: Recording, value: Any) -> Any:
