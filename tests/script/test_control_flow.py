@@ -411,3 +411,19 @@ def test_a_number_that_cannot_be_an_input_is_fixed_with_a_warning():
         proto = assert_script_matches(function, (INPUTS[0], 2, 1.5), (INPUTS[0], 2, 3.0))
     assert [entry.name for entry in proto.graph.input] == ["x0", "x2"]
     assert not any("'x2'" in str(warning.message) for warning in caught)
+
+
+def test_branches_may_differ_in_rank_dtype_or_text_if_what_follows_agrees():
+    def function(x):
+        total = x.clone()
+        for row in x:
+            step = row.long() if row[0] > 0 else row.sum()
+            total += step
+        mode = "mean" if x.sum() > 0 else "sum"
+        if x.size(0) == 1:
+            x = x[0]
+        total[0] += x.dim()
+        return total, F.mse_loss(x, x * 2, reduction=mode)
+
+    assert_script_matches(function, *INPUTS)
+    assert_script_matches(function, *INPUTS[2:], INPUTS[0])

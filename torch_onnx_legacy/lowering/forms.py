@@ -124,7 +124,7 @@ def _placeholder(g: GraphContext, port: Port, unknown: Size) -> Value:
     sizes = [size if isinstance(size, int) else unknown for size in port.shape]
     if not dims.is_static(sizes):
         return g.full(sizes, 0, port.dtype)
-    return g.constant(torch.zeros((), dtype=port.dtype).expand(sizes))
+    return g.constant(torch.zeros((), dtype=port.dtype).expand(sizes))  # type: ignore[arg-type]
 
 
 def put_together(g: GraphContext, form: Form | None, tensors: Iterator[Value]) -> Any:

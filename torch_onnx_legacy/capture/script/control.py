@@ -1,5 +1,6 @@
 """Branches and loops: followed where the export fixes their conditions, and recorded into blocks elsewhere."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torch_onnx_legacy.capture.script.values import (
     example_of,
     next_serial,
 )
+from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.source.graph import IF, LOOP, Block, Frozen, Var
 
 Run = Callable[..., list[Any]]
@@ -95,7 +97,8 @@ def _tried(rec: Recording, run: Run, *, serial: int | None = None, keeps_element
     return _Outcome(values, attempt)
 
 
-def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[Any]:
+def branch(rec: Recording, condition: Any, then: Run, otherwise: Run, *, insists: bool = True) -> list[Any]:
+    """Where the branches' results cannot be merged, it fixes the condition if it insists, and raises otherwise."""
     if (known := rec.known(condition)) is not None:
         return then() if known else otherwise()
     then, otherwise = _settling(then, condition, True), _settling(otherwise, condition, False)
@@ -115,6 +118,8 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
         rec.take_back(whole)
         if _excludes_only_empty(rec, condition):
             rec.emit(Frozen.BRANCH.operator, [condition, f"{_NOT_EMPTY} {error} {_SAME_FORM}"], [])
+        elif not insists:
+            raise
         else:
             rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
         return taken()
@@ -125,6 +130,18 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run) -> list[An
     blocks = [Block([], outcome.attempt.nodes, outputs) for outcome, outputs in zip(outcomes, results)]
     rec.emit(IF, [condition], argument_of(parts), blocks)
     return state.install(rec, [_flag(rec, condition, *triple) for triple in zip(parts, *results)])
+
+
+def branch_if_exact(rec: Recording, condition: Var, then: Run, otherwise: Run) -> list[Any] | None:
+    """The same, or None and no trace of the attempt if it fails or has to fix any value."""
+    attempt, fixings = rec.begin(), rec.fixings
+    with contextlib.suppress(Unmergeable, Unreachable, CaptureError):
+        results = branch(rec, condition, then, otherwise, insists=False)
+        if rec.fixings == fixings:
+            rec.keep(attempt)
+            return results
+    rec.take_back(attempt)
+    return None
 
 
 def _settling(run: Run, condition: Var, holds: bool) -> Run:

@@ -18,6 +18,7 @@ from torch_onnx_legacy.capture.script.values import (
     List,
     Object,
     Tensor,
+    Unmergeable,
     Unreachable,
     Varying,
     example_of,
@@ -30,6 +31,7 @@ from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.source.location import user_location
 
 Frame = dict[int, Any]
+_MOST_FORKS = 4  # Within one another. Each doubles what follows it.
 _KINDS = {"TensorType": Tensor, "ListType": List, "DictType": Dict, "TupleType": tuple, "StringType": str}
 _NUMBER_KINDS = {"BoolType": (bool,), "IntType": (int,), "FloatType": (float,), "NumberType": (int, float)}
 
@@ -46,6 +48,7 @@ class Interpreter:
         self.rec.stack = self._caller = caller
         self.boundary = Boundary(self.rec)
         self._memo = recorder.script_memo
+        self._forks_left = _MOST_FORKS
 
     def body(self, key: Any, make: Callable[[], Body]) -> Body:
         if key not in self._memo:
@@ -66,14 +69,23 @@ class Interpreter:
 
     def _run(self, body: Body, frame: Frame, *args: Any) -> list[Any]:
         frame.update(zip(body.inputs, args))
+        return self._run_from(0, body, frame)
+
+    def _run_from(self, start: int, body: Body, frame: Frame) -> list[Any]:
         rec, outer = self.rec, (self.rec.stack, self.rec.statement)
         try:
-            for statement in body.statements:
+            for index, statement in enumerate(body.statements[start:], start):
                 if statement.kind == "prim::Constant":
                     frame[statement.outputs[0]] = self._constant(statement)
                     continue
                 rec.stack, rec.statement = statement.stack + self._caller, statement.kind
-                frame.update(zip(statement.outputs, self._execute(statement, frame)))
+                try:
+                    results = self._execute(statement, frame, insists=not self._forks_left)
+                except Unmergeable:
+                    if (outputs := self._forked(index, body, frame)) is not None:
+                        return outputs
+                    results = self._execute(statement, frame, insists=True)
+                frame.update(zip(statement.outputs, results))
         except (ExportError, Unreachable):
             raise
         except Exception as error:
@@ -82,10 +94,24 @@ class Interpreter:
             rec.stack, rec.statement = outer
         return [frame[key] for key in body.outputs]
 
-    def _execute(self, statement: Statement, frame: Frame) -> Sequence[Any]:
+    def _forked(self, index: int, body: Body, frame: Frame) -> list[Any] | None:
+        """Branches that leave different ranks, dtypes or strings may agree again if each runs the rest of the body."""
+        statement, left = body.statements[index], self._forks_left
+
+        def to_the_end(branch: Body) -> list[Any]:
+            frame.update(zip(statement.outputs, self._run(branch, frame)))
+            return self._run_from(index + 1, body, frame)
+
+        self._forks_left = max(left - 1, 0)
+        runs = (functools.partial(to_the_end, branch) for branch in statement.bodies)
+        outputs = control.branch_if_exact(self.rec, frame[statement.inputs[0]], *runs)
+        self._forks_left = 0 if outputs is None else left  # After a failure, more attempts would only take time.
+        return outputs
+
+    def _execute(self, statement: Statement, frame: Frame, insists: bool) -> Sequence[Any]:
         values = [frame[key] for key in statement.inputs]
         if statement.kind == "prim::If":
-            return self._if(statement, frame, values[0])
+            return self._if(statement, frame, values[0], insists)
         if statement.kind == "prim::Loop":
             body = functools.partial(self._run, statement.bodies[0], frame)
             return control.Loop(self.rec, values[0], body).run(values[1], values[2:])
@@ -94,11 +120,11 @@ class Interpreter:
         result = handler(self, statement, *values)
         return result if statement.kind.endswith("Unpack") else [result]
 
-    def _if(self, statement: Statement, frame: Frame, condition: Any) -> list[Any]:
+    def _if(self, statement: Statement, frame: Frame, condition: Any, insists: bool) -> list[Any]:
         then, otherwise = (functools.partial(self._run, body, frame) for body in statement.bodies)
         raises = [body.always_raises for body in statement.bodies]
         if not any(raises):
-            return control.branch(self.rec, condition, then, otherwise)
+            return control.branch(self.rec, condition, then, otherwise, insists=insists)
         # An assertion, which is not in the file. Only the example, or a constant, can make it fail.
         holds = example_of(condition) if self.rec.is_real or isinstance(condition, bool) else raises[1]
         return then() if holds else otherwise()

@@ -103,7 +103,7 @@ def writing(rec: Recording, target: Tensor) -> Iterator[None]:
     """
     var: Var | None = target.var
     while var is not None and var not in rec.picked_from:
-        var = var.producer and views.possible_base(var.producer, var.producer.outputs.index(var))
+        var = None if (view := var.producer) is None else views.possible_base(view, view.outputs.index(var))
     items = None if var is None else rec.picked_from[var]
     if items is None or not isinstance(content := items.content, Varying) or var not in content.taken:
         yield
