@@ -427,3 +427,12 @@ def test_branches_may_differ_in_rank_dtype_or_text_if_what_follows_agrees():
 
     assert_script_matches(function, *INPUTS)
     assert_script_matches(function, *INPUTS[2:], INPUTS[0])
+
+
+def test_a_branch_for_no_rows_is_kept_if_what_follows_agrees():
+    def function(x):
+        rows = x[x[:, 0] > 0]
+        middle = torch.ones(()) if rows.size(0) == 0 else rows.mean(0)
+        return x - middle
+
+    assert_script_matches(function, *INPUTS)

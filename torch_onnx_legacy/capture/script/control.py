@@ -18,7 +18,7 @@ from torch_onnx_legacy.capture.script.values import (
     next_serial,
 )
 from torch_onnx_legacy.errors import CaptureError
-from torch_onnx_legacy.source.graph import IF, LOOP, Block, Frozen, Var
+from torch_onnx_legacy.source.graph import IF, LOOP, Block, Var
 
 Run = Callable[..., list[Any]]
 
@@ -116,10 +116,10 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run, *, insists
         return other()
     except Unmergeable as error:
         rec.take_back(whole)
-        if _excludes_only_empty(rec, condition):
-            rec.emit(Frozen.BRANCH.operator, [condition, f"{_NOT_EMPTY} {error} {_SAME_FORM}"], [])
-        elif not insists:
+        if not insists:
             raise
+        if _excludes_only_empty(rec, condition):
+            rec.assume(condition, f"{_NOT_EMPTY} {error} {_SAME_FORM}")
         else:
             rec.pin(condition, f"Its condition depends on the inputs. {error} {_ADVICE}")
         return taken()
@@ -236,7 +236,7 @@ class Loop:
             why = str(error)
         if progress.count == 0 and example_of(goes_on):
             # Often only the first trip differs, as when it appends to `torch.empty(0)`.
-            rec.emit(Frozen.BRANCH.operator, [goes_on, f"{_AT_LEAST_ONCE} {why} {_SAME_FORM}"], [])
+            rec.assume(goes_on, f"{_AT_LEAST_ONCE} {why} {_SAME_FORM}")
             return self._rest(self._step(progress))
         reason = f"Its number of trips depends on the inputs. {why} {_ADVICE}"
         while rec.pin(self._goes_on(progress), reason) and rec.is_real:

@@ -125,6 +125,11 @@ class Recording:
                 self.pin(item, reason)
         return example_of(value)
 
+    def assume(self, condition: Var, what: str) -> None:
+        """Take the example's value of a condition for granted. Lowering warns of it, in these words."""
+        self.fixings += 1
+        self.emit(Frozen.BRANCH.operator, [condition, what], [])
+
     def length(self, items: List) -> Any:
         if not isinstance(content := items.read(), Varying):
             return len(content)
