@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -14,21 +15,21 @@ def install(*arguments: str) -> bool:
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
+def newest() -> str:
+    listing = subprocess.check_output([sys.executable, "-m", "pip", "index", "versions", "torch"], text=True)
+    return re.findall(r"torch \(([\d.]+)", listing)[0]
+
+
 def main() -> int:
     if importlib.util.find_spec("torch") is not None:
         return 0
-    print(f"Installing torch {VERSION}")
-    if VERSION == "newest":
-        return 0 if install("--retries=1", "--index-url", CPU_INDEX, "torch") else _install_default("torch")
-    cpu_build = f"torch=={VERSION}+cpu"
+    version = newest() if VERSION == "newest" else VERSION
+    print(f"Installing torch {version}")
+    cpu_build = f"torch=={version}+cpu"
     # From pip's own sources first, then from PyTorch's. macOS has only one build, without the suffix.
     if install(cpu_build) or install("--retries=1", "--extra-index-url", CPU_INDEX, cpu_build):
         return 0
-    return _install_default(f"torch=={VERSION}")
-
-
-def _install_default(requirement: str) -> int:
-    return subprocess.run([sys.executable, "-m", "pip", "install", requirement]).returncode
+    return subprocess.run([sys.executable, "-m", "pip", "install", f"torch=={version}"]).returncode
 
 
 if __name__ == "__main__":
