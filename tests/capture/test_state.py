@@ -5,6 +5,7 @@ import copy
 import gc
 import importlib
 import inspect
+import signal
 import threading
 import time
 import types
@@ -88,7 +89,10 @@ def test_the_models_own_error_is_the_cause_and_its_line_is_named():
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def test_an_interrupt_stops_the_trace_and_restores_the_model():
+def test_an_interrupt_stops_the_trace_and_restores_the_model(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     class Endless(nn.Linear):
         def forward(self, x):
             self.bias.data.zero_()
