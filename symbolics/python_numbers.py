@@ -98,13 +98,22 @@ def power(g: GraphContext, a: Scalar, b: Scalar) -> Scalar:
     if _are_ints(a, b) and isinstance(b, int) and b >= 0:
         return dims.product([_int(g, a)] * b)
     result = g.op("Pow", _float(g, a), _float(g, b))
-    if _are_ints(a, b) and not isinstance(b, int):
-        return g.as_size(g.cast(g.op("Round", result), torch.int64))
-    return Number(result)
+    if not _are_ints(a, b) or isinstance(b, int):
+        return Number(result)
+    # To a negative power Python gives a float. Otherwise it gives an int, which may go on to be a size.
+    is_whole = (dims.example(exponent := _int(g, b)) or 0) >= 0
+    if is_whole and not dims.at_least(exponent, 0):
+        g.decide(dims.minimum(exponent, 0), 0, "takes an int to a power that must not be negative", True)
+    return g.as_size(g.cast(g.op("Round", result), torch.int64)) if is_whole else Number(result)
 
 
-_number("lshift")(lambda g, a, b: _int(g, a) * _int(g, g.call("number::pow", 2, b)))
-_number("rshift")(lambda g, a, b: _int(g, a) // _int(g, g.call("number::pow", 2, b)))
+def _power_of_two(g: GraphContext, shift: Scalar) -> Size:
+    dims.assume_at_least(count := _int(g, shift), 0)  # Python raises otherwise.
+    return _int(g, g.call("number::pow", 2, count))
+
+
+_number("lshift")(lambda g, a, b: _int(g, a) * _power_of_two(g, b))
+_number("rshift")(lambda g, a, b: _int(g, a) // _power_of_two(g, b))
 _number("float")(lambda g, a: Number(_float(g, a)))
 _number("sqrt")(lambda g, a: Number(g.op("Sqrt", _float(g, a))))
 

@@ -199,3 +199,9 @@ def test_reading_weights_and_printing_are_silent(capsys):
         warnings.simplefilter("error")
         assert_matches_eager(Gated(), *SIZES)
     assert "  7 " in capsys.readouterr().out
+
+
+def test_a_size_as_a_negative_exponent_gives_a_float():
+    assert_matches_eager(lambda x: x * 2 ** (2 - x.size(0)), torch.ones(4), torch.ones(7), torch.ones(1))
+    with pytest.warns(FrozenValueWarning, match="must not be negative"):
+        export(lambda x: x * 2 ** (x.size(0) - 3), torch.ones(4), torch.ones(7))
