@@ -19,6 +19,7 @@ KNOWN_GAPS = {
     r"histogram": "edges computed from the data could round differently",
     r"gradient": "the tracer cannot record a list of scalars",
     r"_native_batch_norm_legit|_batch_norm_with_update": "it writes to its arguments",
+    r"nn\.functional\.interpolate\.inter-area": "OpenCV's area filter has no symbolic",
     r"hash_tensor": "needs the bits of a float",
 }
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 
 import onnx
 import pytest
@@ -37,7 +38,6 @@ SOURCES = {
     "two halves": lambda m, d: [dict([*m.state_dict().items()][start::2]) for start in (0, 1)],
     "zip": lambda m, d: [saved(prefixed("module.", m.state_dict()), d / "w.pt")],
     "nested": lambda m, d: [str(saved({"epoch": 3, "state_dict": m.state_dict()}, d / "w.ckpt"))],
-    "old format": lambda m, d: [saved(m.state_dict(), d / "w.bin", _use_new_zipfile_serialization=False)],
     "buffer": lambda m, d: [saved(m.state_dict(), io.BytesIO())],
     "safetensors": lambda m, d: [save_model(m, d / "w") or d / "w"],
     "index": lambda m, d: [sharded(m, d)],
@@ -52,6 +52,19 @@ def test_each_form_of_checkpoint(tmp_path, form):
     program.apply_weights(*SOURCES[form](model, tmp_path))
     program.save(tmp_path / "m.onnx", external_data=True)
     assert_file_matches(tmp_path / "m.onnx", model)
+
+
+def test_the_format_from_before_pytorch_1_6_loads_where_that_is_safe(tmp_path):
+    model, program = trained(), weightless()
+    path = saved(model.state_dict(), tmp_path / "w.bin", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(InvalidArgumentError, match=r"before PyTorch 1\.6"):
+            program.apply_weights(path)
+    else:
+        program.apply_weights(path)
+        torch.testing.assert_close(program(OTHER), model(OTHER))
 
 
 def test_a_wrapper_s_prefix_is_removed_and_real_weights_are_replaced():

@@ -1,6 +1,7 @@
 """Reads checkpoints one tensor at a time, and never runs their code."""
 
 import argparse
+import contextlib
 import contextvars
 import functools
 import json
@@ -22,6 +23,7 @@ Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | Mapping[str, Any]
 _MOST_MAPPED = 64 << 20  # Bytes. What has been read from a mapped file stays in memory until the file is closed.
 _FOLDER_CONTENTS = ("*.safetensors.index.json", "*.index.json", "*.safetensors", "pytorch_model.bin")
 _DEEPEST = 3
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class Entry(NamedTuple):
@@ -211,7 +213,18 @@ def load(source: Any, **options: Any) -> Any:
             raise InvalidArgumentError(
                 f"{label} holds {found[1]}, and loading that would run code. Save model.state_dict() alone."
             ) from None
+        if "not in the zipfile format" in str(error) and _is_old_format(source):
+            raise InvalidArgumentError(
+                f"{label} has torch.save's format from before PyTorch 1.6, which this release of PyTorch cannot load "
+                "without running its code. If you trust it, load it yourself and save it again."
+            ) from None
         raise _damaged(label) from None
+
+
+def _is_old_format(source: Any) -> bool:
+    with contextlib.nullcontext(source) if hasattr(source, "read") else open(source, "rb") as file:
+        file.seek(0)
+        return _OLD_MAGIC in file.read(64)
 
 
 def _for_real(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
