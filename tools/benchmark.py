@@ -107,7 +107,7 @@ def draw(rows: Rows, path: str) -> None:
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.8), sharey=True, layout="constrained")
     models = list(dict.fromkeys(name for name, _ in rows))
     for column, (panel, title, form) in enumerate(
-        zip(panels, ("Seconds to export", "Extra memory, MB"), ("%.1f", "%d"))
+        zip(panels, ("Seconds to export", "Extra memory, MB"), ("%.1f", "%.0f"))
     ):
         for offset, (exporter, colour) in enumerate(COLOURS.items()):
             found = {
