@@ -103,11 +103,10 @@ class _Labels:
         handle.name, handle.dtype = name, TO_ONNX[value.dtype]
         if isinstance(value, tensor_lists.SequenceValue):
             tensor_lists.describe(handle, value.dtype, value.shape, is_sequence=True)
-        if not value.has_rank or isinstance(value, tensor_lists.SequenceValue):
-            return
-        handle.shape = [
-            axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)
-        ]
+        elif value.has_rank:
+            handle.shape = [
+                axes.get(axis) or self._text(size, f"{name}_dim_{axis}") for axis, size in enumerate(value.shape)
+            ]
 
     def _text(self, size: dims.Size, new_name: str) -> int | str:
         if isinstance(size, int):

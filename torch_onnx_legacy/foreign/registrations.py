@@ -17,7 +17,6 @@ Table = dict[str, dict[int, Callable[..., Any]]]
 """Symbolics by operator, and by the opset from which each applies."""
 
 PYTHON_OP = "prim::PythonOp"
-_BASE_OPSET = 9
 # The built-in exporter's names for operators that capture renames.
 _OTHER_NAMES = {
     "aten::convolution": "aten::_convolution",
@@ -113,7 +112,7 @@ def _has_users_symbolic(operator: Operator, opset: int) -> bool:
 
 
 def _newest(table: Mapping[str, Mapping[int, Any]], name: str, opset: int) -> Any:
-    usable = [since for since in table.get(name, ()) if since <= max(opset, _BASE_OPSET)]
+    usable = [since for since in table.get(name, ()) if since <= max(opset, registry.BASE_OPSET)]
     return table[name][max(usable)] if usable else None
 
 

@@ -22,6 +22,7 @@ from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.values import Number, Origin, Value
 from torch_onnx_legacy.options import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import IF, Graph, Node, TensorHint, Var, hint_of, substitute, variables
+from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
 
 
 class _Tensor(NamedTuple):
@@ -83,7 +84,7 @@ class Inference:
     def _unknown(self, var: Var, sizes: Sequence[Size | None] | None = None) -> Any:
         """What is known of a variable with these sizes. None stands for any."""
         if var.hint is None:
-            kind = {bool: torch.bool, int: torch.int64}.get(type(var.number), torch.float64)
+            kind = NUMBER_DTYPES.get(type(var.number), torch.float64)
             return None if var.number is None else self._g.as_scalar(self._g.leaf(kind, (), Origin.DATA))
         shape = []
         for size, seen in zip([None] * len(var.hint.sizes) if sizes is None else sizes, var.hint.sizes):

@@ -14,9 +14,7 @@ from torch_onnx_legacy.lowering.inference import Partial
 from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.tensor_lists import Flat, TensorList, empty_sequence
 from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, python_type
-from torch_onnx_legacy.tensors.dtypes import dtype_name
-
-_NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES, dtype_name
 
 
 class Port(NamedTuple):
@@ -41,7 +39,7 @@ class Form:
     """These two are a list's."""
 
     def __str__(self) -> str:
-        if self.kind in _NUMBER_DTYPES:
+        if self.kind in NUMBER_DTYPES:
             return f"a Python {self.kind.__name__}"
         kind = "" if self.kind is Value else f"{self.kind.__name__.lower()} "
         return f"a {kind}{dtype_name(self.ports[0].dtype)} tensor of rank {len(self.ports[0].shape)}"
@@ -59,7 +57,7 @@ def take_apart(g: GraphContext, value: Any, newest: Symbol) -> Parts:
     if value is None:
         return Parts(None, ())
     if isinstance(value, SCALAR_TYPES):
-        dtype = _NUMBER_DTYPES[kind := python_type(value)]
+        dtype = NUMBER_DTYPES[kind := python_type(value)]
         is_natural = kind is int and dims.at_least(value, 0)  # type: ignore[arg-type]
         return Parts(Form(kind, (Port(dtype, ()),), is_natural=is_natural), [g.tensor(value, dtype)])
     if isinstance(value, TensorList):
@@ -92,9 +90,9 @@ def join(a: Form | None, b: Form | None, what: str) -> Form | None:
     """What holds for both. `what` has a place for each in a sentence that says why there is no such form."""
     if a is None or b is None:
         return a or b
-    if a.kind is not b.kind and a.kind in _NUMBER_DTYPES and b.kind in _NUMBER_DTYPES:
-        return max(a, b, key=lambda form: list(_NUMBER_DTYPES).index(form.kind))
-    if {a.kind, b.kind} & _NUMBER_DTYPES.keys() and Value in (a.kind, b.kind):
+    if a.kind is not b.kind and a.kind in NUMBER_DTYPES and b.kind in NUMBER_DTYPES:
+        return max(a, b, key=lambda form: list(NUMBER_DTYPES).index(form.kind))
+    if {a.kind, b.kind} & NUMBER_DTYPES.keys() and Value in (a.kind, b.kind):
         a, b = (dataclasses.replace(form, kind=Value) for form in (a, b))
     signatures = [(form.kind, form.axis, [(port.dtype, len(port.shape)) for port in form.ports]) for form in (a, b)]
     if signatures[0] != signatures[1]:
@@ -139,7 +137,7 @@ def put_together(g: GraphContext, form: Form | None, tensors: Iterator[Value]) -
         # Only new symbols are read from it: a placeholder does not have the sizes that its port claims.
         new = g.assume_shape(part, [None if isinstance(size, Dim) else size for size in port.shape]).shape
         part._shape = tuple(own if size is None else size for size, own in zip(port.shape, new))
-    if form.kind in _NUMBER_DTYPES:
+    if form.kind in NUMBER_DTYPES:
         number = g.as_scalar(parts[0])
         if form.is_natural:
             dims.assume_at_least(number, 0)  # type: ignore[arg-type]

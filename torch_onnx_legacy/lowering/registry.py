@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = "torch_onnx_legacy.symbolics"
 INDEX = Path(__file__).with_name("families.json")
 """The operators in each file of `symbolics/`, so that an export imports only the files that it needs."""
-_BASE_OPSET = 9  # Lower opsets use its table, and are refused node by node.
+BASE_OPSET = 9  # Lower opsets use its table, and are refused node by node.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ _users: dict[str, dict[int, Entry]] = {}
 _files: dict[str, set[str]] = {}
 
 
-def symbolic(*names: str, since: int = _BASE_OPSET, promote: Promotion | None = None) -> Callable[[F], F]:
+def symbolic(*names: str, since: int = BASE_OPSET, promote: Promotion | None = None) -> Callable[[F], F]:
     """Register the decorated function as the way to export these operators, from the opset `since` on.
 
     A name is an operator (`aten::sum`) or one overload (`aten::sum.dim_IntList`), which then takes precedence. The
@@ -82,7 +82,7 @@ def lookup(name: str, overload: str, opset: int) -> Entry | None:
     """The symbolic with the highest `since` that is not above `opset`."""
     _load(_homes().get(name) or _all_files())  # The index may not know an operator that has just been added.
     keys = (f"{name}.{overload or 'default'}", name)
-    own, user = (_newest(table, keys, max(opset, _BASE_OPSET)) for table in (_built_in, _users))
+    own, user = (_newest(table, keys, max(opset, BASE_OPSET)) for table in (_built_in, _users))
     if user is not None and own is not None and user.promotion is None:
         return dataclasses.replace(user, promotion=own.promotion)
     return user or own

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Graph, Node, Var, all_nodes, reads, variables
-
-_SIZES_ONLY = ("number::size", "number::numel")
+from torch_onnx_legacy.source.numbers import SIZE_READS
 
 
 def needed_for(graph: Graph, results: Iterable[Any]) -> set[Node]:
@@ -75,7 +74,7 @@ def read_by_python(graph: Graph) -> dict[Var, Node]:
     seen: set[Var] = set()
     while pending:
         node, reader = pending.pop()
-        for var in reads(node) if node.operator.name not in _SIZES_ONLY else ():
+        for var in reads(node) if node.operator.name not in SIZE_READS else ():
             if var in graph.stored:
                 readers.setdefault(var, reader)
             elif var.producer is not None and var not in seen:

@@ -11,7 +11,7 @@ from typing import Any
 from torch_onnx_legacy.source import sequences, views
 from torch_onnx_legacy.source.ambiguity import Owners, mark_ambiguous_reads
 from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
-from torch_onnx_legacy.source.numbers import SIZE
+from torch_onnx_legacy.source.numbers import SIZE, SIZE_READS
 from torch_onnx_legacy.source.pieces import with_single_pieces
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
@@ -94,7 +94,7 @@ class _Resolver:
                 self._control(node)
             elif targets := views.targets(node):
                 self._mutate(node, targets)
-            elif node.operator.name in ("number::size", "number::numel"):
+            elif node.operator.name in SIZE_READS:
                 self._nodes.append(self._with_args(node, substitute(node.args, self._any_value)))
             else:
                 self._nodes.append(self._with_args(node, substitute(node.args, self._read)))

@@ -25,5 +25,7 @@ SIZE = Operator("number::size")
 """(tensor, axis)"""
 NUMEL = Operator("number::numel")
 """(tensor)"""
+SIZE_READS = (SIZE.name, NUMEL.name)
+"""They need a tensor's shape, and none of its elements."""
 ITEM = Operator("number::item")
 """(tensor of one element)"""
