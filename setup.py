@@ -11,7 +11,8 @@ setup(
     package_dir={"torch_onnx_legacy": "torch_onnx_legacy", "torch_onnx_legacy.symbolics": "symbolics"},
     package_data={
         "torch_onnx_legacy": ["py.typed"],
-        "torch_onnx_legacy.lowering": ["*.toml", "*.json"],
-        "torch_onnx_legacy.targets": ["profiles/*.toml"],
+        "torch_onnx_legacy.builder": ["*.toml"],
+        "torch_onnx_legacy.lowering": ["*.json"],
+        "torch_onnx_legacy.options.targets": ["profiles/*.toml"],
     },
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .coordinates import along

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torch_onnx_legacy.lowering.inference import matmul_shape
+from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.lowering.equivalents import quotient
-from torch_onnx_legacy.lowering.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.lowering.promotion import floating
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
-from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .complex_parts import Operand, as_complex, conjugate, convert, each, same_precision

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
 from .combining import scatter_along, tally

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 _MOST_DIRECT_POINTS = 25  # With more, PyTorch takes Euclidean distances from a matrix product.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Unusable
+from torch_onnx_legacy.builder.values import Unusable
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from .combining import scatter_along

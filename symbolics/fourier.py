@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from torch_onnx_legacy.lowering import dims, edges
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
-from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
 
 from .complex_parts import Operand, as_complex, conjugate, each, times

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .elimination import block, diagonal_of, eliminate, first_failure, lower_cholesky, same_batch, steps_for, substitute

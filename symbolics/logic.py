@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, symbolic
 
 

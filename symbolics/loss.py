@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.inference import matmul_shape
-from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.shape_inference import matmul_shape
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.dims import Size, product
+from torch_onnx_legacy.builder.dims import Size, product
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 

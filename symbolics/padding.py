@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 
 

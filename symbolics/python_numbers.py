@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Dim, Size
-from torch_onnx_legacy.lowering.values import Number, Scalar, python_type
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim, Size
+from torch_onnx_legacy.builder.values import Number, Scalar, python_type
 from torch_onnx_legacy.source.numbers import NUMBER_OPERATORS
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, is_constant, symbolic
 

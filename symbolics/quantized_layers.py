@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.lowering.compound import Quantized
-from torch_onnx_legacy.lowering.inference import matmul_shape
 from torch_onnx_legacy.lowering.quantizing import is_zero
 from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic

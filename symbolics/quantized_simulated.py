@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Origin
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import limits
 

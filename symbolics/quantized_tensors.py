@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Quantized
-from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.lowering.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, quantized_args, refuse, symbolic
 from torch_onnx_legacy.tensors.quantization import Grid
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering.compound import Quantized
-from torch_onnx_legacy.lowering.values import Origin
 from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
 from torch_onnx_legacy.tensors.quantization import Grid

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import Unusable
+from torch_onnx_legacy.builder.values import Unusable
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
 _NO_POSITIONS = "ONNX does not give the positions of roi_pool's maxima. Use only the pooled values."

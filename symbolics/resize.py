@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 

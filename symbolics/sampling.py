@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, TO_ONNX, compute_dtype, limits
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, symbolic
 
 from .accumulation import bits_for

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import control_flow, dims
-from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.lowering.forms import common_sizes
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Origin, python_type
+from torch_onnx_legacy.lowering import control_flow
+from torch_onnx_legacy.lowering.subgraph_types import common_sizes
 from torch_onnx_legacy.lowering.tensor_lists import (
     CARRIED_SINCE,
     Flat,
@@ -19,7 +21,6 @@ from torch_onnx_legacy.lowering.tensor_lists import (
     require_sequences,
     sequence_node,
 )
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Origin, python_type
 from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 

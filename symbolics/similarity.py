@@ -1,6 +1,6 @@
 """How alike two batches of vectors are, pair by pair."""
 
-from torch_onnx_legacy.lowering.values import Scalar
+from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 from .elementary import maximum

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.lowering.compound import Complex
-from torch_onnx_legacy.lowering.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .complex_parts import Operand, each, times, with_precision

@@ -11,8 +11,8 @@ import torch
 
 import torch_onnx_legacy
 from tests.scripting import compiled
-from torch_onnx_legacy.runtime import from_arrays
-from torch_onnx_legacy.structure import flatten
+from torch_onnx_legacy.pipeline.running import from_arrays
+from torch_onnx_legacy.signature.structure import flatten
 
 LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
 ALSO_SCRIPTED = contextvars.ContextVar("also_scripted", default=None)

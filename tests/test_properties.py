@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.harness import assert_matches_eager
 from torch_onnx_legacy import FrozenValueWarning
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
 
 DTYPES = (torch.float32, torch.int64, torch.float64, torch.int32, torch.bool, torch.uint8)
 

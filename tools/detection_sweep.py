@@ -19,7 +19,7 @@ from torchvision.models import detection
 from torchvision.ops import MultiScaleRoIAlign
 
 import torch_onnx_legacy
-from torch_onnx_legacy.structure import flatten
+from torch_onnx_legacy.signature.structure import flatten
 
 _UNTRAINED: dict[str, Any] = {"weights": None, "weights_backbone": None, "num_classes": 4}
 _SMALL = {**_UNTRAINED, "min_size": 128, "max_size": 192}

@@ -10,10 +10,10 @@ import onnx
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from torch_onnx_legacy.options import MAX_OPSET
-from torch_onnx_legacy.targets.vocabulary import DTYPES
+from torch_onnx_legacy.options.settings import MAX_OPSET
+from torch_onnx_legacy.options.targets.vocabulary import DTYPES
 
-TABLE = Path(__file__).parent.parent / "torch_onnx_legacy" / "lowering" / "kernels.toml"
+TABLE = Path(__file__).parent.parent / "torch_onnx_legacy" / "builder" / "kernels.toml"
 TYPES = {f"tensor({spelled})": name for name, spelled in DTYPES.items()}
 
 

@@ -25,7 +25,7 @@ from sweep_models import SOURCES, Case
 from torch import nn
 
 import torch_onnx_legacy
-from torch_onnx_legacy.lowering.fallback import Fallback
+from torch_onnx_legacy.lowering.decomposing import Fallback
 
 TOLERANCE = 1e-4
 """The largest error, as a share of the largest output."""

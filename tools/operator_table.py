@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch_onnx_legacy
 from torch_onnx_legacy.lowering import catalog, registry
-from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET
+from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _MARKER = "<!-- What follows is written by `python -m tools.operator_table`. -->\n"

@@ -19,10 +19,10 @@ from tools.install_runtimes import RECIPES, installed_python
 from tools.kernel_table import as_toml
 from tools.old_runtime import Job, run_all
 from tools.probe_nodes import Fixed, example_node
-from torch_onnx_legacy.options import MIN_OPSET
-from torch_onnx_legacy.targets import load_profile, vocabulary
-from torch_onnx_legacy.targets.loading import SHIPPED
-from torch_onnx_legacy.targets.profile import ir_version_for
+from torch_onnx_legacy.options.settings import MIN_OPSET
+from torch_onnx_legacy.options.targets import load_profile, vocabulary
+from torch_onnx_legacy.options.targets.loading import SHIPPED
+from torch_onnx_legacy.options.targets.profile import ir_version_for
 
 MARKER = "# From here on, written by tools/probe_kernels.py.\n"
 # The dtype that the other type variables have while one is probed.

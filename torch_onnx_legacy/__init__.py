@@ -6,7 +6,6 @@ The public interface is `__all__` here, in `symbolic_helper` and in `expressions
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.errors import (
     CaptureError,
     ExportError,
@@ -21,10 +20,12 @@ from torch_onnx_legacy.errors import (
     VerificationError,
     WriteError,
 )
+from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
     from torch_onnx_legacy import expressions, symbolic_helper
+    from torch_onnx_legacy.api.exporting import export
     from torch_onnx_legacy.capture.script.archives import save_archive
     from torch_onnx_legacy.compat.dynamo_export import (
         dynamo_export,
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     )
     from torch_onnx_legacy.compat.dynamo_options import DiagnosticOptions, ExportOptions, ONNXRuntimeOptions
     from torch_onnx_legacy.compat.patch import patch_torch
-    from torch_onnx_legacy.exporter import export
+    from torch_onnx_legacy.compat.pretty_string import export_to_pretty_string
     from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry
     from torch_onnx_legacy.foreign.registrations import (
         is_in_onnx_export,
@@ -41,13 +42,12 @@ if TYPE_CHECKING:
         unregister_custom_op_symbolic,
     )
     from torch_onnx_legacy.lowering.registry import symbolic
-    from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
-    from torch_onnx_legacy.printing import export_to_pretty_string
-    from torch_onnx_legacy.program import ONNXProgram
+    from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
+    from torch_onnx_legacy.pipeline.program import ONNXProgram
+    from torch_onnx_legacy.pipeline.weightless.attaching import save_model_with_external_data
+    from torch_onnx_legacy.pipeline.weightless.fake_mode import ONNXFakeContext, enable_fake_mode
     from torch_onnx_legacy.verification.report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
-    from torch_onnx_legacy.weightless.attaching import save_model_with_external_data
-    from torch_onnx_legacy.weightless.fake_mode import ONNXFakeContext, enable_fake_mode
 
 __all__ = [
     "CaptureError",
@@ -99,20 +99,20 @@ _HOMES = {
     "ExportOptions": "compat.dynamo_options",
     "ONNXRuntimeOptions": "compat.dynamo_options",
     "OnnxRegistry": "foreign.onnx_registry",
-    "export": "exporter",
-    "export_to_pretty_string": "printing",
+    "export": "api.exporting",
+    "export_to_pretty_string": "compat.pretty_string",
     "patch_torch": "compat.patch",
     "is_in_onnx_export": "foreign.registrations",
     "register_custom_op_symbolic": "foreign.registrations",
     "unregister_custom_op_symbolic": "foreign.registrations",
     "save_archive": "capture.script.archives",
     "symbolic": "lowering.registry",
-    "TrainingMode": "options",
-    "OperatorExportTypes": "options",
-    "ONNXProgram": "program",
-    "ONNXFakeContext": "weightless.fake_mode",
-    "enable_fake_mode": "weightless.fake_mode",
-    "save_model_with_external_data": "weightless.attaching",
+    "TrainingMode": "options.settings",
+    "OperatorExportTypes": "options.settings",
+    "ONNXProgram": "pipeline.program",
+    "ONNXFakeContext": "pipeline.weightless.fake_mode",
+    "enable_fake_mode": "pipeline.weightless.fake_mode",
+    "save_model_with_external_data": "pipeline.weightless.attaching",
     "verify": "verification.verifying",
     "VerificationReport": "verification.report",
 }

@@ -9,15 +9,15 @@ from typing import Any, TypeVar, cast
 import torch
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Number, Value, Wrapper, unwrapped
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.lowering.compound import Quantized
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
-from torch_onnx_legacy.lowering.dims import Dim
 from torch_onnx_legacy.lowering.promotion import common, floating
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import symbolic
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, Wrapper, unwrapped
-from torch_onnx_legacy.options import TrainingMode
+from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.tensors import dtypes
 
 __all__ = [

@@ -15,8 +15,9 @@ from parameterized import parameterized
 from torch import nn
 
 from tests.harness import assert_matches_eager, assert_refused, session
-from torch_onnx_legacy import InvalidArgumentError, WriteError, export, progress
+from torch_onnx_legacy import InvalidArgumentError, WriteError, export
 from torch_onnx_legacy.encoding import writer
+from torch_onnx_legacy.support import progress
 
 X = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(1))
 

@@ -6,7 +6,7 @@ import torch
 from tests.harness import as_args, eager, export
 from tools.install_runtimes import installed_python
 from tools.old_runtime import Job, run_all
-from torch_onnx_legacy.targets import check_model, load_profile
+from torch_onnx_legacy.options.targets import check_model, load_profile
 
 ONNX_RUNTIMES = ["onnxruntime-1.2", "onnxruntime-1.6", "onnxruntime-1.10"]
 

@@ -15,8 +15,8 @@ from tests.targets.support import ONNX_RUNTIMES, assert_matches_on, python_of
 from tools.measure_runtimes import error_on
 from tools.networks import NETWORKS
 from tools.probe_kernels import MARKER, probe
-from torch_onnx_legacy.targets import shipped_targets
-from torch_onnx_legacy.targets.loading import SHIPPED
+from torch_onnx_legacy.options.targets import shipped_targets
+from torch_onnx_legacy.options.targets.loading import SHIPPED
 
 EDGES = torch.tensor([math.inf, -math.inf, math.nan, 0, 3e9, -3e9, 2.5, -0.5] * 2)
 ROWS = [torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(1)), torch.randn(5, 4, 9)]

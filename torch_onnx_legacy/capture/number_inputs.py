@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.trace import Trace, trace, with_least_arithmetic
+from torch_onnx_legacy.capture.trace.tracing import Trace, trace, with_least_arithmetic
 from torch_onnx_legacy.errors import CaptureError, ScriptLimitError
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.source.dead_code import needed_for, remove_dead_code
 from torch_onnx_legacy.source.foresight import Foresee
 from torch_onnx_legacy.source.graph import Var, all_nodes, reads, variables
 from torch_onnx_legacy.source.mutation import resolve_mutation
-from torch_onnx_legacy.structure import Structure
 
 # ONNX fixes these in a node's attributes, so a number that reaches one shapes the graph itself.
 _STRUCTURAL = frozenset(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.weightless import checkpoints
+from torch_onnx_legacy.pipeline.weightless import checkpoints
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "module", "net")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")

@@ -11,7 +11,7 @@ from torch_onnx_legacy.cli.input_specs import InputSpec, parse_inputs
 from torch_onnx_legacy.cli.models import load_model, split_reference
 from torch_onnx_legacy.cli.text import plain, tell
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
-from torch_onnx_legacy.options import TrainingMode, checked_avoid_ops, checked_opset, checked_target
+from torch_onnx_legacy.options.settings import TrainingMode, checked_avoid_ops, checked_opset, checked_target
 
 
 def export(flags: Namespace) -> int:
@@ -34,27 +34,25 @@ def export(flags: Namespace) -> int:
 
 
 def _export_whole(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
-    from torch_onnx_legacy import exporter
+    from torch_onnx_legacy.capture.models import opened
     from torch_onnx_legacy.cli.checkpoints import load_weights
-    from torch_onnx_legacy.models import opened
 
     model, *own_example = opened(load_model(*reference), (), None)
     if flags.weights is not None and (unused := load_weights(model, flags.weights)):
         warnings.warn(unused, ExportWarning, stacklevel=1)
-    return exporter.export(model, f=flags.output, **_example(model, specs, *own_example), **options)
+    return export.export(model, f=flags.output, **_example(model, specs, *own_example), **options)
 
 
 def _export_meta(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
-    from torch_onnx_legacy import exporter
+    from torch_onnx_legacy.capture.models import opened
     from torch_onnx_legacy.encoding.files import checked_destination
-    from torch_onnx_legacy.models import opened
-    from torch_onnx_legacy.weightless.fake_mode import enable_fake_mode
+    from torch_onnx_legacy.pipeline.weightless.fake_mode import enable_fake_mode
 
     checked_destination(flags.output, None)
     with enable_fake_mode() as context:
         model, *own_example = opened(load_model(*reference), (), None)
     sources = context.state_dict_paths if flags.weights is None else [flags.weights]
-    program = exporter.export(model, **_example(model, specs, *own_example), **options)
+    program = export.export(model, **_example(model, specs, *own_example), **options)
     if sources:
         program.apply_weights(*sources)
     elif options["export_params"]:
@@ -97,7 +95,7 @@ def _require_apart(flags: Namespace, source: str) -> None:
 
 def _example(model: Any, specs: Sequence[InputSpec], args: Any, kwargs: Any) -> dict[str, Any]:
     """Inputs go by keyword if all have the names of parameters, and otherwise in order."""
-    from torch_onnx_legacy.arguments import Signature
+    from torch_onnx_legacy.signature.arguments import Signature
 
     if (args or kwargs) and not specs:  # An exported program's own example.
         return {"args": args, "kwargs": kwargs}

@@ -10,18 +10,18 @@ from typing import Any
 import onnx
 import torch
 
-from torch_onnx_legacy.arguments import Signature, example_arguments
-from torch_onnx_legacy.capture.stand_ins import require_values_of
+from torch_onnx_legacy.api.exporting import export
+from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.capture.models import checked_capture
 from torch_onnx_legacy.compat.dynamo_options import DiagnosticOptions, ExportOptions
-from torch_onnx_legacy.conversion import Conversion
 from torch_onnx_legacy.errors import ExportError, ExportWarning, InvalidArgumentError, InvalidExportOptionsError
-from torch_onnx_legacy.exporter import export
 from torch_onnx_legacy.foreign.onnx_registry import checked_version
 from torch_onnx_legacy.foreign.registrations import Registered
-from torch_onnx_legacy.interface import Interface
-from torch_onnx_legacy.models import checked_capture
-from torch_onnx_legacy.options import Options
-from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.pipeline.program import ONNXProgram
+from torch_onnx_legacy.pipeline.stages import Conversion
+from torch_onnx_legacy.signature.arguments import Signature, example_arguments
+from torch_onnx_legacy.signature.interface import Interface
 from torch_onnx_legacy.tensors.weights import ModelWeight, absent_names
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch_onnx_legacy.errors import InvalidExportOptionsError
 from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry, checked_version
-from torch_onnx_legacy.runtime import SessionSettings
-from torch_onnx_legacy.weightless.fake_mode import ONNXFakeContext
+from torch_onnx_legacy.pipeline.running import SessionSettings
+from torch_onnx_legacy.pipeline.weightless.fake_mode import ONNXFakeContext
 
 
 def _require(owner: Any, name: str, kinds: Any, in_words: str) -> None:

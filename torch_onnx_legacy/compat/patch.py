@@ -10,10 +10,10 @@ from typing import Any
 import torch.onnx
 
 from torch_onnx_legacy import symbolic_helper
-from torch_onnx_legacy.capture.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.compat.torch_export import export
 from torch_onnx_legacy.foreign import registrations, torch_state
-from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
+from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
 
 _open: set["Patch"] = set()
 _undo = contextlib.ExitStack()

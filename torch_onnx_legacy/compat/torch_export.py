@@ -9,12 +9,18 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy import exporter
-from torch_onnx_legacy.capture.recorder import in_tracing_thread
+from torch_onnx_legacy.api import exporting
+from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.foreign import torch_state
-from torch_onnx_legacy.options import MAX_OPSET, checked_export_type, checked_opset, checked_target, checked_training
-from torch_onnx_legacy.program import ONNXProgram
+from torch_onnx_legacy.options.settings import (
+    MAX_OPSET,
+    checked_export_type,
+    checked_opset,
+    checked_target,
+    checked_training,
+)
+from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.source.location import users_stack_level
 
 _POSITIONAL = (
@@ -36,7 +42,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
     is_dynamo = bool(options.pop("dynamo", False))
     for message in _translate(options, f):
         warnings.warn(message, ExportWarning, stacklevel=users_stack_level())
-    if unknown := sorted(set(options) - set(inspect.signature(exporter.export).parameters)):
+    if unknown := sorted(set(options) - set(inspect.signature(exporting.export).parameters)):
         raise InvalidArgumentError(f"torch.onnx.export has no argument {unknown[0]!r}.")
     if options.get("opset_version") is None and options.get("target") is None:
         options["opset_version"] = MAX_OPSET
@@ -55,7 +61,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
             modes = checked_training(options.get("training")), checked_export_type(options.get("operator_export_type"))
             # Verification runs the model as it runs outside an export.
             torch_state.publish(undo, opset, *modes, is_exporting=not options.get("verify"))
-        return exporter.export(model, args, f, **options)
+        return exporting.export(model, args, f, **options)
 
 
 def _translate(options: dict[str, Any], f: Any) -> list[str]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.collection import without_full_collections
 from torch_onnx_legacy.encoding import writer
 from torch_onnx_legacy.errors import InvalidArgumentError, WriteError
-from torch_onnx_legacy.progress import progress_bar
+from torch_onnx_legacy.support.garbage_collection import without_full_collections
+from torch_onnx_legacy.support.progress import progress_bar
 
 
 def checked_destination(f: Any, external_data: bool | None) -> Any:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import MISSING, SCALAR_TYPES, Value, unwrapped
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.redirecting import redirected
 from torch_onnx_legacy.foreign.values import ForeignValue
@@ -11,8 +13,6 @@ from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import MISSING, SCALAR_TYPES, Value, unwrapped
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque
 
 Symbolic = Callable[..., Any]

@@ -6,6 +6,8 @@ from typing import Any
 import onnx
 import torch
 
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Value, python_type
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.foreign.restating import restate
 from torch_onnx_legacy.ir.parsing import parse_function
@@ -13,8 +15,6 @@ from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.promotion import Promotion
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import Value, python_type
 from torch_onnx_legacy.source.graph import Node, Var
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 

@@ -7,16 +7,17 @@ import numpy as np
 import onnx
 import torch
 
+from torch_onnx_legacy.builder import unchecked
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.schemas import Schema, schema_at
+from torch_onnx_legacy.builder.values import Value, Wrapper, unwrapped
 from torch_onnx_legacy.foreign.values import ForeignType, ForeignValue, unsupported, wrap_tensors
 from torch_onnx_legacy.ir.parsing import parse_function
-from torch_onnx_legacy.lowering import unchecked, verbatim
+from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
 from torch_onnx_legacy.lowering.promotion import common
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.schemas import Schema, schema_at
-from torch_onnx_legacy.lowering.values import Value, Wrapper, unwrapped
-from torch_onnx_legacy.options import OperatorExportTypes
+from torch_onnx_legacy.options.settings import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Var
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX

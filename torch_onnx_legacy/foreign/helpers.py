@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import torch
 
 from torch_onnx_legacy import symbolic_helper as ours
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import unwrapped
 from torch_onnx_legacy.foreign import operators
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.values import ForeignValue
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import unwrapped
 
 HELPERS: dict[str, Callable[..., Any]] = {
     "check_training_mode": ours.check_training_mode,

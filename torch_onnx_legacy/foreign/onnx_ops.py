@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Value, unwrapped
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.restating import restate
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import Value, unwrapped
 from torch_onnx_legacy.source.graph import Node
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX

@@ -15,7 +15,7 @@ from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.lowering import compound, registry
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback, lower_call
-from torch_onnx_legacy.options import DEFAULT_OPSET, checked_opset
+from torch_onnx_legacy.options.settings import DEFAULT_OPSET, checked_opset
 from torch_onnx_legacy.source.graph import Node, Operator
 
 

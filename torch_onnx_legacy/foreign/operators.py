@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder import dims, unchecked
+from torch_onnx_legacy.builder.dims import Dim, Size
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, known_ints, python_type, unwrapped
 from torch_onnx_legacy.capture import vocabulary
 from torch_onnx_legacy.capture.operators import decode_enums, operator_of
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.values import ForeignValue, wrap_tensors
-from torch_onnx_legacy.lowering import dims, unchecked, verbatim
+from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim, Size
 from torch_onnx_legacy.lowering.dispatch import lower_call
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, known_ints, python_type, unwrapped
 from torch_onnx_legacy.source.graph import Node, Parameter, Var
 
 _OPERATOR_NAMES = {"_any": "any", "_all": "all", **{f"__{name}_": f"__{name}__" for name in ("and", "or", "xor")}}

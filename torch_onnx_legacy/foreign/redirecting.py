@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from torch_onnx_legacy.capture.patching import replace_body
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.foreign import helpers, operators
 from torch_onnx_legacy.foreign.torch_state import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.options import MAX_OPSET, MIN_OPSET
+from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
 
 # These touch no graph, or do so only through functions that are redirected.
 _KEPT = frozenset(

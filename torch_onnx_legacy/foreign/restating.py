@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 import torch
 
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.schemas import schema_at
+from torch_onnx_legacy.builder.values import Value, known_ints
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.schemas import schema_at
-from torch_onnx_legacy.lowering.values import Value, known_ints
-from torch_onnx_legacy.options import MAX_OPSET
+from torch_onnx_legacy.options.settings import MAX_OPSET
 
 # The versions at which an operator's meaning changed although its inputs and attributes did not show it.
 _SILENT_CHANGES = {

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.onnx
 
-from torch_onnx_legacy.capture.patching import set_attribute
+from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.foreign.registrations import Table
-from torch_onnx_legacy.options import OperatorExportTypes, TrainingMode
+from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
 
 ONE_AT_A_TIME = threading.RLock()
 """Held while that state, which is process-wide, is changed."""

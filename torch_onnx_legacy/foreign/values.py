@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.dims import Size, is_static
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, Wrapper, python_type, unwrapped
 from torch_onnx_legacy.lowering import verbatim
 from torch_onnx_legacy.lowering.compound import Compound, Quantized
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Size, is_static
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, Wrapper, python_type, unwrapped
 from torch_onnx_legacy.symbolic_helper import is_constant, pytorch_name_to_type
 from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS, NUMBER_DTYPES
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.values import Value, known_ints
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.values import Value, known_ints
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.context import GraphContext

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.dims import Shape, Size
-from torch_onnx_legacy.lowering.values import Origin, Value
+from torch_onnx_legacy.builder.dims import Shape, Size
+from torch_onnx_legacy.builder.values import Origin, Value
 
 COMPLEX, QUANTIZED = "complex", "quantized_tensor"
 QUANTIZED_DTYPES = {torch.uint8: torch.quint8, torch.int8: torch.qint8, torch.int32: torch.qint32}

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from torch_onnx_legacy.lowering import compound, dims, registry
-from torch_onnx_legacy.lowering.dims import Size
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.lowering import compound, registry
 from torch_onnx_legacy.lowering.quantizing import QuantizingBuilder
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.options.settings import Options
 
 CURRENT: ContextVar["GraphContext | None"] = ContextVar("graph_context", default=None)
 """For the helpers whose established signatures take no `g`."""

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.lowering import dims, forms
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim, Symbol
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Number, Origin, Value, origin_of
+from torch_onnx_legacy.lowering import subgraph_types
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim, Symbol
-from torch_onnx_legacy.lowering.forms import Form, Parts, Port
-from torch_onnx_legacy.lowering.refusal import refuse
+from torch_onnx_legacy.lowering.subgraph_types import Form, Parts, Port
 from torch_onnx_legacy.lowering.tensor_lists import SequenceValue, describe, renamed
-from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
 
 Build = Callable[..., list[Any]]
@@ -59,7 +60,7 @@ def loop(g: GraphContext, trips: Any, condition: Any, carried: Sequence[Any], bo
     """
     condition, trips = _truth(g, condition), g.as_size(trips) if isinstance(trips, Value) else trips
     newest, count = g.symbol(), len(carried)
-    initial = [forms.take_apart(g, value, newest) for value in carried]
+    initial = [subgraph_types.take_apart(g, value, newest) for value in carried]
     known = [parts.form for parts in initial]
 
     def trip(iteration: Any, _: Any, *values: Any) -> list[Any]:
@@ -69,7 +70,7 @@ def loop(g: GraphContext, trips: Any, condition: Any, carried: Sequence[Any], bo
     while True:
         built = _build(g, trip, [_ITERATION, _CONDITION, *known], origin, newest)
         what = "The loop starts with {} and replaces it with {}"
-        wider = [forms.join(form, parts.form, what) for form, parts in zip(known, built.parts[1:])]
+        wider = [subgraph_types.join(form, parts.form, what) for form, parts in zip(known, built.parts[1:])]
         if wider == known:
             break
         live_nodes(built.nodes, [])
@@ -79,7 +80,9 @@ def loop(g: GraphContext, trips: Any, condition: Any, carried: Sequence[Any], bo
     scanned = [parts.form for parts in built.parts[1 + count :]]
     graph = _finish(g, "body", built, [_ITERATION, _CONDITION, *known], built.parts, [_CONDITION, *known, *scanned])
     inputs = [None if trips is None else g.tensor(trips, torch.int64), g.tensor(condition)]
-    inputs += [tensor for parts, form in zip(initial, known) if form for tensor in forms.fitted(g, parts, form)]
+    inputs += [
+        tensor for parts, form in zip(initial, known) if form for tensor in subgraph_types.fitted(g, parts, form)
+    ]
     stacked = [_stacked(form, length) for form in scanned]
     results = _emit(g, "Loop", inputs, {"body": graph}, [*known, *stacked], max(origin, origin_of(built.results)))
     return results[:count] + [_sized_when_empty(g, *pair) for pair in zip(results[count:], stacked)]
@@ -94,19 +97,19 @@ def _truth(g: GraphContext, condition: Any) -> bool | Number:
 def _same(a: Any, b: Any, newest: Symbol) -> bool:
     """Whether two branches give one value, which they then have from outside."""
     if isinstance(a, Dim):
-        return a == b and forms.is_outer(a, newest)
+        return a == b and subgraph_types.is_outer(a, newest)
     return a is b or (isinstance(a, (int, float, Number)) and type(a) is type(b) and a == b and str(a) == str(b))
 
 
 def _merged(g: GraphContext, a: Form | None, b: Form | None) -> Form | None:
-    form = forms.join(a, b, "One branch gives {} and the other {}")
+    form = subgraph_types.join(a, b, "One branch gives {} and the other {}")
     if a and b and g.opset < _UNEQUAL_BRANCHES_SINCE and [p.shape for p in a.ports] != [p.shape for p in b.ports]:
         refuse("Its branches give tensors of different shapes.", since=_UNEQUAL_BRANCHES_SINCE)
     return form
 
 
 def _stacked(form: Form | None, length: dims.Size | None) -> Form:
-    if form is None or form.kind is forms.Quantized:
+    if form is None or form.kind is subgraph_types.Quantized:
         refuse("A loop can stack only plain tensors and numbers.")
     ports = tuple(Port(port.dtype, (length, *port.shape)) for port in form.ports)
     return Form(form.kind if len(ports) > 1 else Value, ports)
@@ -125,8 +128,8 @@ def _build(g: GraphContext, build: Build, given: Sequence[Form | None], origin: 
     with g.subgraph(nodes):
         inputs = [_value(g, port, ir.Value(), origin) for port in _ports(given)]
         pending = iter(inputs)
-        results = build(*(forms.put_together(g, form, pending) for form in given))
-        return _Subgraph(nodes, inputs, results, [forms.take_apart(g, result, newest) for result in results])
+        results = build(*(subgraph_types.put_together(g, form, pending) for form in given))
+        return _Subgraph(nodes, inputs, results, [subgraph_types.take_apart(g, result, newest) for result in results])
 
 
 def _ports(described: Sequence[Form | None]) -> list[Port]:
@@ -150,7 +153,9 @@ def _finish(
 ) -> ir.Graph:
     outputs: list[ir.Value] = []
     with g.subgraph(built.nodes):
-        tensors = [x for parts, form in zip(results, wanted) if form for x in forms.fitted(g, parts, form, unknown)]
+        tensors = [
+            x for parts, form in zip(results, wanted) if form for x in subgraph_types.fitted(g, parts, form, unknown)
+        ]
         own = set(built.nodes)
         for tensor in tensors:
             # Each output must come from a node of this subgraph, and have a name of its own.
@@ -180,4 +185,4 @@ def _emit(
     node = ir.Node("", op_type, handles, blocks, len(ports))
     g.append(node)
     tensors = iter([_value(g, port, handle, origin) for port, handle in zip(ports, node.outputs)])
-    return [forms.put_together(g, form, tensors) for form in results]
+    return [subgraph_types.put_together(g, form, tensors) for form in results]

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.builder import FOLD_LIMIT
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Number, Origin, Value
 from torch_onnx_legacy.lowering import eager_folding, edges
-from torch_onnx_legacy.lowering.builder import FOLD_LIMIT
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.registry import Entry
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Origin, Value
 from torch_onnx_legacy.source.graph import Node, Operator, Stored
 
 # They say where and how a tensor is stored, which is the runtime's business.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.values import Number, Origin, Value
 from torch_onnx_legacy.lowering.compound import Compound
-from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.values import Number, Origin, Value
 from torch_onnx_legacy.source.graph import Operator
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy.builder.dims import Dim, Size
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Number, Origin, Value
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim, Size
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.tensor_lists import TensorList
-from torch_onnx_legacy.lowering.values import Number, Origin, Value
-from torch_onnx_legacy.naming import describe_axis
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
+from torch_onnx_legacy.support.naming import describe_axis
 from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
 from torch_onnx_legacy.tensors.quantization import Grid
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering.schemas import Schema
-from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.builder.schemas import Schema
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
 
 if TYPE_CHECKING:

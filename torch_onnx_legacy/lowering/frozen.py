@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Dim
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.lowering.findings import Findings, describe_axes
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.source.graph import Frozen, Node
 
 _BROADCASTING = frozenset(("Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Max", "Min", "Less", "Greater", "Equal"))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.source.graph import (
     FunctionCall,
     Node,

@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_onnx_legacy.builder.refusal import Refusal, refuse
+from torch_onnx_legacy.builder.schemas import Binding, Schema
+from torch_onnx_legacy.builder.shape_inference import Call, infer_shapes
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering import eager_folding, equivalents
-from torch_onnx_legacy.lowering.inference import Call, infer_shapes
-from torch_onnx_legacy.lowering.refusal import Refusal, refuse
-from torch_onnx_legacy.lowering.schemas import Binding, Schema
 from torch_onnx_legacy.lowering.substitutes import substitute
-from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 

@@ -6,8 +6,8 @@ taken gives our nodes the names at which vendor tools cut. These tables come fro
 
 from typing import Any
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.values import Origin, Value, origin_of
 from torch_onnx_legacy.source.graph import Node, Var, variables
 
 _SIZE_VECTOR = ("Shape", "Slice", "Concat")

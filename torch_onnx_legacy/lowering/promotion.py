@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Value, python_type
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, python_type
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering.compound import Quantized
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import Value
 from torch_onnx_legacy.lowering.versioned import VersionedBuilder, axis_of
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST
 from torch_onnx_legacy.tensors.dtypes import dtype_name, limits

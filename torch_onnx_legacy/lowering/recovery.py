@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.refusal import Refusal
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
-from torch_onnx_legacy.lowering.refusal import Refusal
-from torch_onnx_legacy.lowering.values import Origin
-from torch_onnx_legacy.options import supported_opsets
+from torch_onnx_legacy.options.settings import supported_opsets
 from torch_onnx_legacy.source.graph import (
     FROZEN_KINDS,
     Frozen,

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback, lower_call
-from torch_onnx_legacy.lowering.refusal import Refusal, refuse
-from torch_onnx_legacy.options import OperatorExportTypes
+from torch_onnx_legacy.options.settings import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node
 
 

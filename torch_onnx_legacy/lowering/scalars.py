@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.builder import Builder
-from torch_onnx_legacy.lowering.dims import Dim, Size, Symbol
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import Number, Origin, Scalar, Value, known_ints
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
+from torch_onnx_legacy.builder.dims import Dim, Size, Symbol
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Number, Origin, Scalar, Value, known_ints
+from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 _AXES_ARE_INPUTS_SINCE = 13

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.schemas import schema_at
+from torch_onnx_legacy.builder.shape_inference import Partial
+from torch_onnx_legacy.builder.values import Origin, Value, origin_of
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Size
-from torch_onnx_legacy.lowering.inference import Partial
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.schemas import schema_at
-from torch_onnx_legacy.lowering.values import Origin, Value, origin_of
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 

@@ -8,12 +8,12 @@ import onnx
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.lowering import dims, unchecked
+from torch_onnx_legacy.builder import dims, unchecked
+from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, Number, Value, python_type
 from torch_onnx_legacy.lowering.compound import kind_of
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.lowering.dims import Dim
-from torch_onnx_legacy.lowering.refusal import refuse
-from torch_onnx_legacy.lowering.values import SCALAR_TYPES, Number, Value, python_type
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Opaque, Operator, Var
 from torch_onnx_legacy.tensors.dtypes import ENUM_NUMBERS, NUMBER_DTYPES
 

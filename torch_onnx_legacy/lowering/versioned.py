@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
-from torch_onnx_legacy.lowering.dims import Dim, Size
-from torch_onnx_legacy.lowering.inference import END, reshaped
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Dim, Size
+from torch_onnx_legacy.builder.shape_inference import END, reshaped
+from torch_onnx_legacy.builder.shortcuts import merged_reshape
+from torch_onnx_legacy.builder.values import Origin, Value, known_ints, origin_of
 from torch_onnx_legacy.lowering.scalars import ScalarBuilder
-from torch_onnx_legacy.lowering.shortcuts import merged_reshape
-from torch_onnx_legacy.lowering.values import Origin, Value, known_ints, origin_of
 from torch_onnx_legacy.tensors.dtypes import limits
 
 # The opset at which attributes became inputs. Reductions other than ReduceSum followed at 18.

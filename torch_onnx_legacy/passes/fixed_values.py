@@ -3,8 +3,8 @@
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.naming import Namer
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.support.naming import Namer
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 

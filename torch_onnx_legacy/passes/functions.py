@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.naming import Namer
-from torch_onnx_legacy.options import ModuleFunction, Options
+from torch_onnx_legacy.options.settings import ModuleFunction, Options
 from torch_onnx_legacy.source.graph import Scope
+from torch_onnx_legacy.support.naming import Namer
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.weights import Weight
 

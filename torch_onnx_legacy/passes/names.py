@@ -7,8 +7,8 @@ and a second node of one type in one call, add `_1`.
 from collections.abc import Sequence
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.naming import Namer
 from torch_onnx_legacy.source.graph import Scope
+from torch_onnx_legacy.support.naming import Namer
 
 
 def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]]) -> None:

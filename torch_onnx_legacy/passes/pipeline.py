@@ -1,7 +1,7 @@
 """The clean-ups, in order."""
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.options import Options
+from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.passes.dead_nodes import remove_dead_nodes
 from torch_onnx_legacy.passes.fold_batch_norm import fold_batch_norm
 from torch_onnx_legacy.passes.fold_weights import fold_weights

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_onnx_legacy.runtime import to_edge
+from torch_onnx_legacy.pipeline.running import to_edge
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 from torch_onnx_legacy.tensors.quantization import Grid
 

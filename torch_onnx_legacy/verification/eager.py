@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.journal import WriteJournal
-from torch_onnx_legacy.capture.model_state import ModelState
-from torch_onnx_legacy.capture.patching import replace_body
-from torch_onnx_legacy.capture.trace import ONE_AT_A_TIME
-from torch_onnx_legacy.options import TrainingMode
-from torch_onnx_legacy.structure import Structure, flatten
+from torch_onnx_legacy.capture.isolation.journal import WriteJournal
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
+from torch_onnx_legacy.capture.isolation.patching import replace_body
+from torch_onnx_legacy.capture.trace.tracing import ONE_AT_A_TIME
+from torch_onnx_legacy.options.settings import TrainingMode
+from torch_onnx_legacy.signature.structure import Structure, flatten
 
 
 def run_eager(model: Any, leaves: Sequence[Any], structure: Structure, training: TrainingMode, seed: int) -> list[Any]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.threads import plain_torch
-from torch_onnx_legacy.conversion import Conversion
-from torch_onnx_legacy.runtime import from_edge, weight_feeds
+from torch_onnx_legacy.capture.isolation.threads import plain_torch
+from torch_onnx_legacy.pipeline.running import from_edge, weight_feeds
+from torch_onnx_legacy.pipeline.stages import Conversion
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Node, Var, variables

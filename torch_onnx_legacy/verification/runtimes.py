@@ -15,7 +15,7 @@ import torch
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
-from torch_onnx_legacy.runtime import Session, installed_runtime
+from torch_onnx_legacy.pipeline.running import Session, installed_runtime
 from torch_onnx_legacy.tensors.weights import Weight
 
 _WORKER = Path(__file__).with_name("other_python_worker.py")

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.arguments import Arguments, Signature
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.ir.parsing import parse_model
-from torch_onnx_legacy.options import TrainingMode
-from torch_onnx_legacy.program import ONNXProgram
-from torch_onnx_legacy.runtime import Calling, weight_feeds
-from torch_onnx_legacy.structure import Structure
+from torch_onnx_legacy.options.settings import TrainingMode
+from torch_onnx_legacy.pipeline.program import ONNXProgram
+from torch_onnx_legacy.pipeline.running import Calling, weight_feeds
+from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.verification.comparison import RELATIVE, Tolerance

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.runtime import from_edge, to_edge
+from torch_onnx_legacy.pipeline.running import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 
 Axes = Mapping[int, str]

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.arguments import Arguments, Signature, example_arguments
-from torch_onnx_legacy.capture.stand_ins import require_values_of
-from torch_onnx_legacy.conversion import require_model
+from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
-from torch_onnx_legacy.models import opened
-from torch_onnx_legacy.options import checked_training
-from torch_onnx_legacy.program import ONNXProgram
-from torch_onnx_legacy.progress import progress_bar
-from torch_onnx_legacy.runtime import to_edge
-from torch_onnx_legacy.structure import flatten
+from torch_onnx_legacy.options.settings import checked_training
+from torch_onnx_legacy.pipeline.program import ONNXProgram
+from torch_onnx_legacy.pipeline.running import to_edge
+from torch_onnx_legacy.pipeline.stages import require_model
+from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
+from torch_onnx_legacy.signature.structure import flatten
+from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.verification import trials
 from torch_onnx_legacy.verification.comparison import Tolerance, as_tensor, compare, form_problem
 from torch_onnx_legacy.verification.eager import run_eager

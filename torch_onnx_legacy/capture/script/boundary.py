@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture import quantized
-from torch_onnx_legacy.capture.recorder import active, number_tensor
+from torch_onnx_legacy.capture.isolation.script_state import is_unchanged
+from torch_onnx_legacy.capture.recording.recorder import active, number_tensor
 from torch_onnx_legacy.capture.script import scalars, tensors
 from torch_onnx_legacy.capture.script.merging import Maybe
 from torch_onnx_legacy.capture.script.recording import Recording
@@ -27,9 +28,8 @@ from torch_onnx_legacy.capture.script.values import (
     is_number,
     next_serial,
 )
-from torch_onnx_legacy.capture.script_state import is_unchanged
+from torch_onnx_legacy.signature.structure import WholeList
 from torch_onnx_legacy.source.graph import Frozen, Var
-from torch_onnx_legacy.structure import WholeList
 from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
 
 _NUMBER_KINDS = ("BoolType", "IntType", "FloatType", "NumberType")

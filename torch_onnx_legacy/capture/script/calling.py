@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.recorder import Recorder
+from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script.interpreter import Interpreter
 from torch_onnx_legacy.capture.script.program import Body
 from torch_onnx_legacy.source.location import format_stack

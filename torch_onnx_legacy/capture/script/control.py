@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch_onnx_legacy.capture.journal import Interrupted
+from torch_onnx_legacy.capture.isolation.journal import Interrupted
 from torch_onnx_legacy.capture.script import lists, merging
 from torch_onnx_legacy.capture.script.merging import Maybe, Pattern, Same, Slot
 from torch_onnx_legacy.capture.script.recording import Attempt, Recording

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_onnx_legacy.capture.recorder import Recorder
+from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script import control, lists, operations
 from torch_onnx_legacy.capture.script.boundary import Boundary
 from torch_onnx_legacy.capture.script.merging import Maybe

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.recorder import number_tensor
+from torch_onnx_legacy.capture.recording.recorder import number_tensor
 from torch_onnx_legacy.capture.script.merging import kind_of
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.scalars import range_length

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_onnx_legacy.capture.recorder import Recorder
+from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script.values import (
     STALE,
     Box,

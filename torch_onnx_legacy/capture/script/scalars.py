@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.operators import operator_of
-from torch_onnx_legacy.capture.recorder import number_tensor
+from torch_onnx_legacy.capture.recording.recorder import number_tensor
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import List, Tensor, Varying, example_of, is_number
 from torch_onnx_legacy.source import numbers, sequences

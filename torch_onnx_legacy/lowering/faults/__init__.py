@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering.faults import current, old_onnxruntime, opencv  # noqa: F401
 from torch_onnx_legacy.lowering.faults.table import DETOURS
-from torch_onnx_legacy.lowering.values import Value
 
 
 def avoid(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Value | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch_onnx_legacy.lowering.values import Value
+from torch_onnx_legacy.builder.values import Value
 
 
 def avoid(g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Value | None:

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.values import Origin, Value
 from torch_onnx_legacy.lowering.faults.table import detour
 from torch_onnx_legacy.lowering.substitutes import substitute
 from torch_onnx_legacy.lowering.substitutes.table import ints
-from torch_onnx_legacy.lowering.values import Origin, Value
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 if TYPE_CHECKING:

@@ -3,11 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Origin, Value
 from torch_onnx_legacy.lowering.faults.table import detour
-from torch_onnx_legacy.lowering.refusal import refuse
 from torch_onnx_legacy.lowering.substitutes import substitute
-from torch_onnx_legacy.lowering.values import Origin, Value
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.context import GraphContext

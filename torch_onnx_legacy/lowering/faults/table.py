@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch_onnx_legacy.targets.vocabulary import FAULTS
+from torch_onnx_legacy.options.targets.vocabulary import FAULTS
 
 Detour = Callable[..., Any]
 """Takes the operator's name, inputs and attributes, and returns its output, or None if the fault does not strike."""

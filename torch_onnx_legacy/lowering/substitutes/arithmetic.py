@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering import before_opset_9
 from torch_onnx_legacy.lowering.substitutes.table import instead_of
-from torch_onnx_legacy.lowering.values import Value
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.context import GraphContext

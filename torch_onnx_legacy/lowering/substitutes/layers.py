@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering import dims
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering.substitutes.table import instead_of, ints
-from torch_onnx_legacy.lowering.values import Value
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.lowering.context import GraphContext

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.lowering.refusal import Refusal
-from torch_onnx_legacy.lowering.values import Value, known_ints
+from torch_onnx_legacy.builder.refusal import Refusal
+from torch_onnx_legacy.builder.values import Value, known_ints
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
 
 if TYPE_CHECKING:

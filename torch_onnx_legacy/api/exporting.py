@@ -1,0 +1,190 @@
+"""`export`: checks its arguments, then takes a model through every stage."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.capture.models import checked_capture, opened
+from torch_onnx_legacy.encoding import files, writer
+from torch_onnx_legacy.foreign.registrations import Registered
+from torch_onnx_legacy.options.settings import (
+    OperatorExportTypes,
+    Options,
+    TrainingMode,
+    checked_avoid_ops,
+    checked_custom_opsets,
+    checked_export_type,
+    checked_metadata,
+    checked_opset,
+    checked_quantization,
+    checked_target,
+    checked_training,
+)
+from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
+from torch_onnx_legacy.pipeline.stages import Conversion, require_model
+from torch_onnx_legacy.signature.arguments import Signature, example_arguments
+from torch_onnx_legacy.signature.interface import Interface
+from torch_onnx_legacy.source.location import users_stack_level
+from torch_onnx_legacy.support.garbage_collection import without_full_collections
+from torch_onnx_legacy.verification import sarif
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.foreign.onnx_registry import OnnxRegistry
+
+
+def export(
+    model: "torch.nn.Module | Callable[..., Any] | torch.export.ExportedProgram | str | os.PathLike[str]",
+    args: Any = (),
+    f: Destination | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    opset_version: int | None = None,
+    target: str | os.PathLike[str] | None = None,
+    avoid_ops: Sequence[str] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    dynamic_shapes: Any = None,
+    capture: str | None = None,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool | None = None,
+    do_constant_folding: bool = True,
+    training: Any = TrainingMode.EVAL,
+    operator_export_type: Any = OperatorExportTypes.ONNX,
+    custom_opsets: Mapping[str, int] | None = None,
+    export_modules_as_functions: bool | Collection[type[torch.nn.Module]] = False,
+    autograd_inlining: bool = True,
+    strip_doc_string: bool = True,
+    strict_names: bool = True,
+    keep_unused_inputs: bool = True,
+    onnx_registry: "OnnxRegistry | None" = None,
+    verbose: bool | None = False,
+    external_data: bool | None = None,
+    defer_weight_export: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    quantization: str = "qdq",
+    allow_frozen_values: bool = False,
+    verify: bool | Mapping[str, Any] = False,
+    op_level_debug: bool = False,
+    report: str | os.PathLike[str] | None = None,
+) -> ONNXProgram:
+    """Export a model to ONNX at exactly `opset_version`, or raise an `ExportError` that says what would work.
+
+    Args:
+        model: A module or a plain function. It is called on the example, and left as it was. Or an
+            `ExportedProgram` or the path of a `.pt2` file, which bring their own example and dynamic axes. Or
+            TorchScript, or the path of its archive, which is a program: take it from trusted sources only.
+        args: The example: a tensor, or a tuple of arguments. A dict in its last position holds keyword arguments.
+        f: A path or a binary file to write to. With None, nothing is written.
+        kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.
+        opset_version: The opset of the file. The default is the highest that `target` supports, and 11 without one.
+        target: The runtime that must run the file: a name such as "onnxruntime-1.2", or the path of a TOML profile.
+        avoid_ops: ONNX operators that the file must not have. Each is rewritten exactly into others, or refused.
+        input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
+        output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
+        dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
+        dynamic_shapes: The same by argument, with `torch.export.Dim`, as `torch.export.export` takes it.
+        capture: "trace" runs the model under PyTorch's tracer, and "export" under `torch.export`. The default is
+            "trace", but for what `torch.export` has made.
+        export_params: With False, the `state_dict`'s tensors are inputs, and the file does not hold them.
+        keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
+        do_constant_folding: With False, what is computed from weights alone stays in the graph as nodes.
+        training: The mode in which the model is traced: `TrainingMode.EVAL`, `TRAINING` or `PRESERVE`.
+        operator_export_type: Which operators the file may hold besides ONNX's: see `OperatorExportTypes`.
+        custom_opsets: The version of each custom domain that symbolics use. The default is 1.
+        export_modules_as_functions: True, or a set of classes: such modules become local functions, from opset 15.
+        autograd_inlining: With False, the forward of an autograd Function without a `symbolic` is not exported.
+        strip_doc_string: With False, each node's doc string is the source line that it comes from.
+        strict_names: With False, names go by position alone, and one that fits nothing is a warning and no error.
+        keep_unused_inputs: With False, a tensor that no output depends on is no input of the file.
+        onnx_registry: An `OnnxRegistry`, whose symbolics and ONNX functions this export alone uses.
+        verbose: With True, print the graph.
+        external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
+        defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
+        metadata: Text to store as the model's metadata properties.
+        quantization: The form of quantized layers: "qdq" wraps float operators in QuantizeLinear and
+            DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
+        allow_frozen_values: With True, Python code that reads an input's values gets a warning and not an error.
+            The file then holds only for inputs on which that code does what it did on the example.
+        verify: With True, compare the file in ONNX Runtime with eager PyTorch, on the example and at other sizes,
+            and raise `VerificationError` before anything is written. A dict gives options of the function `verify`.
+        op_level_debug: With True, verify, and also find the first operator whose result differs.
+        report: A path to write the unsupported operators, warnings and mismatches to, as SARIF, even on failure.
+    """
+    with without_full_collections(), sarif.reporting(report, f):
+        model, args, kwargs = opened(model, args, kwargs)
+        require_model(model)
+        profile = checked_target(target)
+        foreign = Registered()
+        if onnx_registry is not None:
+            from torch_onnx_legacy.foreign.onnx_registry import WithRegistry
+
+            foreign = WithRegistry(onnx_registry)
+            opset_version = onnx_registry.opset_for(opset_version)
+        options = Options(
+            opset=checked_opset(opset_version, profile),
+            target=profile,
+            avoid_ops=checked_avoid_ops(avoid_ops),
+            export_params=bool(export_params),
+            keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
+            do_constant_folding=bool(do_constant_folding),
+            training=checked_training(training),
+            quantization=checked_quantization(quantization),
+            allow_frozen_values=bool(allow_frozen_values),
+            capture=checked_capture(capture, model),
+            metadata=checked_metadata(metadata),
+            operator_export_type=checked_export_type(operator_export_type),
+            custom_opsets=checked_custom_opsets(custom_opsets),
+            autograd_inlining=bool(autograd_inlining),
+            doc_strings=not strip_doc_string,
+            keep_unused_inputs=bool(keep_unused_inputs),
+            foreign=foreign,
+        )
+        if export_modules_as_functions is not False and export_modules_as_functions is not None:
+            from torch_onnx_legacy.api.module_functions import checked_functions
+
+            functions = checked_functions(export_modules_as_functions, model, options.opset)
+            options = dataclasses.replace(options, functions=functions)
+        if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
+            _require_small(model)
+        signature = Signature.of(model)
+        example = example_arguments(signature, args, kwargs)
+        interface = Interface(
+            example.names, example.leaves, input_names, output_names, dynamic_axes, bool(strict_names)
+        )
+        if dynamic_shapes is not None and dynamic_shapes is not False:
+            from torch_onnx_legacy.signature.dynamic_shapes import declare_shapes
+
+            declare_shapes(interface, dynamic_shapes, model, signature, example)
+        settings = None
+        if verify is not False or op_level_debug:
+            from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
+
+            if (settings := checked_settings(verify, op_level_debug)) is not None:
+                require_values_of(model, example.leaves)
+
+        conversion = Conversion(model, signature, example, interface, options)
+        program = conversion.program(bool(defer_weight_export))
+        for warning in conversion.warnings():
+            warnings.warn(warning, stacklevel=users_stack_level())
+        if verbose:
+            print(program)
+        if settings is not None:
+            for warning in verify_conversion(conversion, program, settings, bool(op_level_debug)):
+                warnings.warn(warning, stacklevel=users_stack_level())
+        if f is not None:
+            program.save(f, external_data=external_data)
+        return program
+
+
+def _require_small(model: Any) -> None:
+    """Refuse, before the trace, a model whose parameters cannot fit into a buffer."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    if (size := sum(p.nbytes for p in parameters if not torch.nn.parameter.is_lazy(p))) > writer.LARGEST_MESSAGE:
+        raise files.too_large_for_a_buffer(size)

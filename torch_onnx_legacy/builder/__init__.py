@@ -1,0 +1,1 @@
+"""The `g` that builds ONNX nodes, each checked against the opset and given its dtype and shape. It knows no ATen."""

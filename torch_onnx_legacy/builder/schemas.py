@@ -1,0 +1,109 @@
+"""What each opset's specification allows for a node, and what the runtime has kernels for."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import torch
+
+from torch_onnx_legacy.options.targets import Profile, load_profile
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
+
+_BY_TYPE_STRING = {f"tensor({code.name.lower()})": dtype for dtype, code in TO_ONNX.items()}
+_Option = onnx.defs.OpSchema.FormalParameterOption
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """One version of an operator. Inputs and outputs are given by their type variables."""
+
+    op_type: str
+    onnx_schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    allowed: dict[str, frozenset[torch.dtype]]
+    runnable: dict[str, frozenset[torch.dtype]]
+    """The allowed dtypes for which the runtime has a kernel."""
+    ruled_out: dict[str, frozenset[torch.dtype]]
+    """The allowed dtypes that the target lacks."""
+
+    def input_variable(self, index: int) -> str:
+        return self.inputs[min(index, len(self.inputs) - 1)]
+
+    def output_variable(self, index: int) -> str:
+        return self.outputs[min(index, len(self.outputs) - 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """A schema's type variables, as one node's inputs settle them."""
+
+    dtypes: dict[str, torch.dtype]
+    gaps: tuple[str, ...]
+    """The variables whose dtype is forbidden or has no kernel."""
+
+
+@functools.cache
+def _current_runtime() -> Profile:
+    """Made by `tools/kernel_table.py`. Its gaps are avoided for every target, so that any file can be verified."""
+    return load_profile(Path(__file__).with_name("kernels.toml"))
+
+
+@functools.lru_cache(maxsize=4096)
+def schema_at(op_type: str, opset: int, target: Profile | None = None) -> Schema | None:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, "")
+    except onnx.defs.SchemaError:
+        return None
+    if schema.deprecated:
+        return None
+    kinds: dict[str, Sequence[str]] = {
+        parameter.type_str: [parameter.type_str] for parameter in (*schema.inputs, *schema.outputs)
+    }
+    kinds.update({constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints})
+    allowed = {name: _dtypes(strings) for name, strings in kinds.items()}
+    ruled_out = {name: _lacking(target, schema, name) for name in kinds}
+    runnable = {name: allowed[name] - ruled_out[name] - _lacking(_current_runtime(), schema, name) for name in kinds}
+    inputs, outputs = (tuple(parameter.type_str for parameter in side) for side in (schema.inputs, schema.outputs))
+    return Schema(op_type, schema, inputs, outputs, allowed, runnable, ruled_out)
+
+
+def _lacking(profile: Profile | None, schema: onnx.defs.OpSchema, variable: str) -> frozenset[torch.dtype]:
+    names = profile.lacking(schema.name, schema.since_version, variable) if profile else ()
+    return frozenset(dtype for dtype in TO_ONNX if dtype_name(dtype) in names)
+
+
+def _dtypes(type_strings: Sequence[str]) -> frozenset[torch.dtype]:
+    return frozenset(_BY_TYPE_STRING[text] for text in type_strings if text in _BY_TYPE_STRING)
+
+
+@functools.lru_cache(maxsize=4096)
+def bind(
+    op_type: str,
+    opset: int,
+    target: Profile | None,
+    dtypes: tuple[torch.dtype | None, ...],
+    attributes: tuple[str, ...],
+) -> Binding:
+    """Check a node against its schema. A TypeError here is a fault in the symbolic, not in the model."""
+    schema = schema_at(op_type, opset, target)
+    assert schema is not None
+    spec, node = schema.onnx_schema, f"{op_type} at opset {opset}"
+    if not spec.min_input <= len(dtypes) <= spec.max_input:
+        raise TypeError(f"{node} does not take {len(dtypes)} inputs")
+    if unknown := set(attributes) - set(spec.attributes):
+        raise TypeError(f"{node} has no attribute {min(unknown)!r}")
+    if absent := {name for name, attribute in spec.attributes.items() if attribute.required} - set(attributes):
+        raise TypeError(f"{node} needs the attribute {min(absent)!r}")
+    bound: dict[str, torch.dtype] = {}
+    for index, dtype in enumerate(dtypes):
+        if dtype is None:
+            if spec.inputs[min(index, len(spec.inputs) - 1)].option != _Option.Optional:
+                raise TypeError(f"{node} needs input {index}")
+        elif bound.setdefault(variable := schema.input_variable(index), dtype) != dtype:
+            raise TypeError(f"{node} needs inputs of one dtype, not {bound[variable]} and {dtype}")
+    return Binding(
+        bound, tuple(variable for variable, dtype in bound.items() if dtype not in schema.runnable[variable])
+    )

@@ -1,0 +1,157 @@
+"""Captures a model with `torch.export`, and holds the result to the axes that the user has declared."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture import number_inputs
+from torch_onnx_legacy.capture.fx.exporting import run_export
+from torch_onnx_legacy.capture.fx.guards import Branch, Guards
+from torch_onnx_legacy.capture.trace.tracing import Trace
+from torch_onnx_legacy.errors import CaptureError, Finding, FrozenValueError
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.signature.arguments import Arguments
+from torch_onnx_legacy.signature.interface import Interface, Place
+from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.source.dead_code import remove_dead_code
+from torch_onnx_legacy.source.graph import Frozen, Node, Scope, Var
+from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.source.mutation import resolve_mutation
+
+
+def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
+    """The model's pure source graph. Axes that were only wished for, and cannot vary, leave `interface`."""
+
+    wanted = interface.numbers
+    if wanted is None:
+        wanted = {position: False for position, leaf in enumerate(example.leaves) if not torch.is_tensor(leaf)}
+    required = frozenset(position for position, is_required in wanted.items() if is_required)
+
+    def run(further: frozenset[int]) -> Trace:
+        while True:
+            result, guards = _run_at_a_fit_size(model, example, interface, required | further, options)
+            stuck = set(guards.fixed)
+            for branch in guards.branches:
+                stuck.update(place for place in branch.places if branch.narrows or place[0] in further)
+            optional = {place for place, axis in guards.declared.items() if axis.is_optional}
+            optional &= stuck | (confined := guards.confined() if optional else set())
+            if further and (optional or any(position in further for position, _ in stuck)):
+                raise CaptureError("The model needs one of these numbers to be fixed.")
+            interface.make_static(optional)
+            if optional <= guards.fixed.keys() | confined:
+                break
+        _require_dynamic(guards, interface)
+        for branch in (branch for branch in guards.branches if optional.isdisjoint(branch.places)):
+            if branch.narrows and branch.is_suspect and not options.allow_frozen_values:
+                raise _narrowed(branch, interface)
+            _note_branch(result, branch)
+        resolve_mutation(result.graph)
+        remove_dead_code(result.graph)
+        return result
+
+    return number_inputs.choose(run, sorted(wanted.keys() - required), _agree)
+
+
+def _run_at_a_fit_size(
+    model: Any, example: Arguments, interface: Interface, inputs: frozenset[int], options: Options
+) -> tuple[Trace, Guards]:
+    """A size of 0 or 1 invites shortcuts that fix it. The model then sees a 2, if its code does not tell them apart."""
+
+    def run(other_sizes: dict[Place, int]) -> tuple[Trace, Guards]:
+        guards = Guards(interface.declared())
+        return run_export(model, example.leaves, example.structure, inputs, options, guards, other_sizes), guards
+
+    sizes = {place: example.leaves[place[0]].shape[place[1]] for place in interface.declared()}
+    small = {place for place, size in sizes.items() if size < 2}
+    first: tuple[Trace, Guards] | CaptureError
+    try:
+        result, guards = run({})
+    except CaptureError as error:
+        first, stuck = error, small
+    else:
+        first, small = (result, guards), small - guards.pinned
+        stuck = small.intersection([*guards.fixed, *(x for b in guards.branches if b.narrows for x in b.places)])
+    for other_sizes in _enlargements(sizes, stuck, small, interface) if stuck else ():
+        with contextlib.suppress(CaptureError):
+            result, guards = run(other_sizes)
+            if other_sizes.keys().isdisjoint(guards.fixed) and all(
+                branch.holds({**guards.examples, **sizes}) for branch in guards.branches
+            ):
+                return result, guards
+    if isinstance(first, CaptureError):
+        raise first
+    return first
+
+
+def _enlargements(
+    sizes: dict[Place, int], stuck: set[Place], small: set[Place], interface: Interface
+) -> list[dict[Place, int]]:
+    """The stuck sizes and those of their labels, or all small ones. Then also with the sums that they are part of."""
+    labels = {place: axis.label for place, axis in interface.declared().items()}
+    tied = {place for place in small if any(labels[place] == labels[other] is not None for other in stuck)} | stuck
+    # As a decoder's mask spans its cache and its one new token.
+    sums = {place: size + 1 for place, size in sizes.items() if size > 1 and size - 1 in sizes.values()}
+    options = [{**dict.fromkeys(sorted(group), 2), **more} for more in ({}, sums) for group in (tied, small)]
+    return [option for index, option in enumerate(options) if option not in options[:index]]
+
+
+def _agree(disguised: Trace, plain: Trace) -> bool:
+    """No values are at hand, so the two must call the same operators for results of the same shapes."""
+
+    def summary(trace: Trace) -> tuple[Any, ...]:
+        names = Counter(node.operator.name for node in trace.graph.nodes)
+        calls = {name: count for name, count in names.items() if not name.startswith("number::")}
+        results = [(x.dtype, x.shape) if hasattr(x, "shape") else None for x in trace.results]
+        return calls, results, trace.result_structure.paths()
+
+    return summary(disguised) == summary(plain)
+
+
+def _require_dynamic(guards: Guards, interface: Interface) -> None:
+    declared = interface.declared()
+    findings = [
+        Finding("frozen-size", "error", f"{interface.describe(place)} is fixed at {guards.examples[place]}", location)
+        for place, stack in guards.fixed.items()
+        if place in declared or place[1] is None
+        for location in [user_location(stack)]
+    ]
+    if findings:
+        lines = [f"  {f.message}" + (f", by\n    {f.location}" if f.location else "") for f in findings]
+        error = CaptureError(
+            "\n".join(["torch.export has specialized what should be dynamic.", *lines, ""])
+            + "Keep sizes as `x.shape[i]`, without int(), len(), range() or a branch, or make that axis static."
+        )
+        error._findings = tuple(findings)
+        raise error
+
+
+def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
+    sizes = " and ".join(
+        f"{interface.describe(place)} is {size}" for place, size in zip(branch.places, branch.counter_example)
+    )
+    what, location = f"This line branches on a size, and decides otherwise when {sizes}.", user_location(branch.stack)
+    error = FrozenValueError(
+        f"The file would hold only for some sizes of a dynamic axis.\n  {location or '(no Python line is known)'}\n"
+        f"    {what}\nUse torch.cond, or give the range that you need as dynamic_shapes with Dim(name, min=, max=), "
+        "or make that axis static. With allow_frozen_values=True this is only a warning."
+    )
+    error._findings = (Finding("frozen-size", "error", what, location),)
+    return error
+
+
+def _note_branch(result: Trace, branch: Branch) -> None:
+    """Lowering warns of it, as of a branch in a trace."""
+    graph, scope = result.graph, Scope()
+
+    def size(place: Place) -> Var:
+        position, axis = place
+        var = graph.inputs[result.positions.index(position)]
+        if var.hint is None or axis is None:
+            return var
+        graph.nodes.append(Node(numbers.SIZE, [var, axis], [read := Var(number=var.hint.sizes[axis])], scope, ""))
+        return read
+
+    sizes = [size(place) for place in branch.places]
+    graph.nodes.append(Node(Frozen.BRANCH.operator, [sizes], [], scope, branch.stack))

@@ -1,0 +1,78 @@
+"""Changes to torch while `torch.export` runs."""
+
+import contextlib
+import importlib
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch._dynamo.utils
+import torch.export._trace
+import torch.fx.experimental._config
+import torch.onnx
+from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
+
+from torch_onnx_legacy.capture.fx.cache_cleanup import forget_compiled_code, forget_symbols
+from torch_onnx_legacy.capture.fx.cond_strides import merged_results
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+
+
+def patch_for_export(undo: ExitStack) -> None:
+    thread = threading.get_ident()
+
+    def here(value: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda original, *args, **kwargs: (value if threading.get_ident() == thread else original)(
+            *args, **kwargs
+        )
+
+    replace_body(undo, torch.onnx.is_in_onnx_export, here(lambda: True))
+    # Attention's fast paths are fused operators on nested tensors.
+    replace_body(undo, torch.backends.mha.get_fastpath_enabled, here(lambda: False))
+    # It would look at the mask's values.
+    replace_body(
+        undo,
+        nn.modules.transformer._detect_is_causal_mask,
+        here(lambda mask, is_causal=None, size=None: bool(is_causal)),
+    )
+    # Without this, sizes count as 2 or more: an example of size 1 is fixed, and `n == 1` is silently false.
+    undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+    # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.
+    set_attribute(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
+    # `Guards` does this step's work, in the user's own terms, and without a slow solver.
+    set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
+    replace_body(undo, importlib.import_module("torch._higher_order_ops.cond")._merge_output, merged_results)
+    forget_symbols(undo)
+    forget_compiled_code(undo)
+    # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
+    set_attribute(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
+    silence(undo)
+
+
+def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:
+    module.recompile()
+    signature.user_outputs = [getattr(node, "name", node) for node in module.graph.output_node().args[0]]
+    return module, signature
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Within an export, let torch run as it does outside one."""
+    with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
+        yield
+
+
+def silence(undo: ExitStack) -> None:
+    """`torch.export` logs and prints the errors that it also raises, with whole graphs."""
+    undo.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(max(logging.ERROR, logging.root.manager.disable))
+    undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+    undo.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", module=r"torch\.(export|_export|_dynamo|fx|utils|_higher_order_ops)|copyreg")
+    warnings.filterwarnings("ignore", message=".*assigned during export")

@@ -1,0 +1,80 @@
+"""Gives Python code under `torch.export` the answers that it gets in eager PyTorch, where export's would differ."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch._export import non_strict_utils
+from torch._subclasses.fake_tensor import FakeTensor
+
+from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture.isolation.patching import set_attribute
+from torch_onnx_legacy.capture.trace.number_methods import shadow_builtins
+
+_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+def patch_python(undo: ExitStack) -> None:
+    extreme, as_bool, copy = non_strict_utils._tensor_min_max, torch.Tensor.__bool__, torch.Tensor.__deepcopy__
+
+    def min_or_max(*args: Any, **kwargs: Any) -> Any:
+        """Export's own compares more than two arguments, which is a branch."""
+        is_symbolic = len(args) > 2 and any(isinstance(arg, torch.SymInt) for arg in args)
+        return extreme(args, **kwargs) if is_symbolic and len(kwargs) == 2 else extreme(*args, **kwargs)
+
+    def truth(x: torch.Tensor) -> bool:
+        """A check of the values is left out, as it is from a trace."""
+        outcome = branches.passing_outcome(sys._getframe(1)) if isinstance(x, FakeTensor) else None
+        return as_bool(x) if outcome is None else outcome
+
+    def deep_copy(x: torch.Tensor, memo: Any) -> torch.Tensor:
+        return x.clone() if _is_recorded(x) else copy(x, memo)
+
+    set_attribute(undo, non_strict_utils, "_tensor_min_max", min_or_max)
+    set_attribute(undo, torch.Tensor, "__bool__", truth)
+    set_attribute(undo, torch.Tensor, "__deepcopy__", deep_copy)
+    set_attribute(undo, torch.Tensor, "data", _data_property())
+    set_attribute(undo, torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
+    set_attribute(undo, torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
+    set_attribute(undo, torch.SymInt, "__pos__", lambda a: a)
+    for kind in _PLAIN:
+        set_attribute(undo, kind, "__format__", _formatted)
+
+
+def shadow_isinstance(undo: ExitStack, function: Callable[..., Any]) -> None:
+    shadow_builtins(undo, function, {"isinstance": _is_instance})
+
+
+def _is_instance(value: Any, kind: Any, /) -> bool:
+    """A symbolic size is an int, too."""
+    return isinstance(value, kind) or (isinstance(value, (*_PLAIN,)) and isinstance(_PLAIN[type(value)], kind))
+
+
+def _formatted(number: Any, form: str) -> str:
+    return format(number.node.hint, form) if number.node.hint is not None else str(number)
+
+
+def _is_recorded(x: Any) -> bool:
+    """Whether export is running the model's code on it, and not one of its own steps."""
+    return isinstance(x, FakeTensor) and _recorder() is not None and not torch.compiler.is_dynamo_compiling()
+
+
+_recorder = functools.partial(torch._ops._get_dispatch_mode_pre_dispatch, torch._C._TorchDispatchModeKey.PROXY)
+
+
+def _data_property() -> property:
+    """Export loses track of `x.data`."""
+    original: Any = torch._C.TensorBase.data  # type: ignore[attr-defined]
+
+    def assign(x: torch.Tensor, value: torch.Tensor) -> None:
+        if not _is_recorded(value):
+            original.__set__(x, value)
+        elif x.dtype == value.dtype and x.shape == value.shape:
+            x.copy_(value)
+        else:
+            raise TypeError("torch.export cannot follow an assignment to .data that changes the dtype or the shape")
+
+    return property(lambda x: x.detach() if _is_recorded(x) else original.__get__(x), assign)

@@ -1,0 +1,123 @@
+"""Undoes a forward pass's in-place writes to tensors that existed before it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_onnx_legacy.capture.isolation.skipping import Blanks
+
+# These update running statistics although their schemas declare no write.
+_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+_address = torch._C._storage_address  # type: ignore[attr-defined]
+_READ_ELEMENT = torch.ops.aten._local_scalar_dense.default
+_CONVOLUTION = torch.ops.aten.convolution.default
+_TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
+
+
+def tracer_allowed() -> Any:
+    """A context that lifts the ban on tracing which holds inside a dispatch mode and inside `torch.tensor`."""
+    return torch._C._SetExcludeDispatchKeyGuard(_TRACER, False)
+
+
+class Interrupted(BaseException):
+    """Unwinds the tracing thread when its caller has been interrupted."""
+
+
+@functools.cache
+def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
+    """The arguments that an operator writes, and whether its results are new memory."""
+    schema = operator._schema
+    arguments = enumerate(schema.arguments)
+    written = [(index, a.name) for index, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    is_new = [result.alias_info is None and str(result.type) == "Tensor" for result in schema.returns]
+    allocates = bool(is_new) and all(is_new) and "unsafe" not in schema.name
+    return written, allocates
+
+
+class WriteJournal(TorchDispatchMode):
+    """Copies a storage just before the first write to it, so that weights which are only read cost nothing."""
+
+    def __init__(self, blanks: Blanks | None = None) -> None:
+        super().__init__()
+        self._blanks = blanks
+        self.interrupted = False
+        self.on_read: Callable[[torch.Tensor, FrameType], None] | None = None
+        """Told when C++ code, outside any traced operator, reads a tensor's one element."""
+        self._settled: set[int] = set()  # Storages that are new, or already saved.
+        self._undo: list[Callable[[], Any]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator imports Dynamo, which takes a second.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.interrupted:
+            raise Interrupted
+        if func is _READ_ELEMENT and self.on_read and torch._C._get_tracing_state() is not None:
+            self.on_read(args[0], sys._getframe(1))
+        written, allocates = _effects(func)
+        if written and not func._schema.returns and torch._C._get_tracing_state() is not None:
+            raise TypeError(f"{func._schema.name} writes in place unseen by the tracer: use its out-of-place form")
+        for index, name in written:
+            target = args[index] if index < len(args) else kwargs.get(name)
+            for tensor in target if isinstance(target, (list, tuple)) else (target,):
+                self._save(tensor, torch.Tag.inplace_view in func.tags or index >= len(args))
+        if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
+            self._save(args[3])
+            self._save(args[4])
+        compute = _compute
+        if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
+            if func is _CONVOLUTION:  # Spelled out, so that the recorded operator comes by here and can be skipped.
+                with self, tracer_allowed():
+                    return torch.ops.aten._convolution.default(*args, False, False, True, True)
+            compute = _compute_traced
+        result = compute(func, args, kwargs) if self._blanks is None else self._blanks.run(func, args, kwargs, compute)
+        for tensor in (result if type(result) is tuple else (result,)) if allocates else ():
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+                self._settled.add(_address(tensor))
+        return result
+
+    def _save(self, tensor: Any, may_reshape: bool = False) -> None:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            return
+        if may_reshape:
+            self.save_data(tensor)
+        blanks = self._blanks
+        if (address := _address(tensor)) not in self._settled and not (blanks and blanks.is_writable(tensor)):
+            self._settled.add(address)
+            storage = tensor.untyped_storage()
+            self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
+
+    @property
+    def writes(self) -> int:
+        return len(self._undo)
+
+    def save_data(self, tensor: torch.Tensor) -> None:
+        """Remember the tensor's shape, and which storage it has."""
+        data: Any = torch._C.TensorBase.data
+        self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _compute(func: Any, args: Any, kwargs: Any) -> Any:
+    return func._op(*args, **kwargs) if kwargs else func._op(*args)
+
+
+def _compute_traced(func: Any, args: Any, kwargs: Any) -> Any:
+    """The tracer passes over some operators, and records those that they call."""
+    with tracer_allowed():
+        return _compute(func, args, kwargs)
+
+
+def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() != saved.nbytes():
+        storage.resize_(saved.nbytes())
+    storage.copy_(saved)

@@ -1,0 +1,191 @@
+"""Finds a model's modules and tensors, and puts back whatever its forward pass rebinds."""
+
+import collections
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_onnx_legacy.capture import quantized
+from torch_onnx_legacy.capture.isolation.script_state import ScriptState, is_scripted, owner_of
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.options.settings import TrainingMode
+from torch_onnx_legacy.source.graph import Stored
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
+
+
+class ModelState:
+    def __init__(self, training: TrainingMode) -> None:
+        self.paths: dict[int, str] = {}
+        """The dotted name of each module, by its id."""
+        self.scripts = ScriptState()
+        self._training = training
+        self._seen: dict[int, Any] = {}
+        self._contents: list[tuple[Any, Any]] = []
+        self._named_roots: set[str] = set()
+
+    def adopt_model(self, model: Any) -> list[Stored]:
+        """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
+        owner = owner_of(model)
+        if isinstance(owner, nn.Module):
+            return self.adopt(owner, "")
+        found = []
+        for name, value in _references(model):
+            if isinstance(value, nn.Module):
+                found += self.adopt(value, name)
+            elif isinstance(value, torch.Tensor) and self._is_new(value):
+                found.append(Stored(value, name, isinstance(value, nn.Parameter)))
+        return found
+
+    def adopt(self, root: nn.Module, prefix: str) -> list[Stored]:
+        """Take in a module and all below it, unless that has been done. Returns the tensors not seen before."""
+        if id(root) in self.paths:
+            return []
+        base, count = prefix, 0
+        while prefix in self._named_roots:
+            count += 1
+            prefix = f"{base}_{count}"
+        self._named_roots.add(prefix)
+        modules = [(path, module) for path, module in root.named_modules(prefix=prefix) if id(module) not in self.paths]
+        for path, module in modules:
+            _require_traceable(module, path)
+            self.paths[id(module)], self._seen[id(module)] = path, module
+        found = self._new_registered_tensors(modules)
+        for path, module in modules:
+            self._remember(vars(module), path, found)
+            if not is_scripted(module):
+                _uncompile(module)
+                quantized.prepare(module, path)
+        for name, value in self.scripts.adopt([(path, module) for path, module in modules if is_scripted(module)]):
+            self._remember(value, name, found)
+        wanted = self._training is TrainingMode.TRAINING
+        if self._training is not TrainingMode.PRESERVE and any(_has_other_mode(m, wanted) for _, m in modules):
+            with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.
+                root.train(wanted)
+        found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
+        return found
+
+    def _new_registered_tensors(self, modules: list[tuple[str, nn.Module]]) -> list[Stored]:
+        return [
+            Stored(tensor, _join(path, name), _is_weight(module, name), name in module._buffers)
+            for path, module in modules
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            if tensor is not None and self._is_new(tensor)
+        ]
+
+    def restore(self) -> None:
+        self.scripts.restore()
+        for container, contents in self._contents:
+            if isinstance(container, dict):
+                if not _same(container, contents) or not _same(container.values(), contents.values()):
+                    container.clear()
+                    container.update(contents)
+            elif not _same(container, contents):
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+    def _is_new(self, value: Any) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
+    def _remember(self, start: Any, path: str, found: list[Stored]) -> None:
+        """Note the contents of every container that `start` leads to, short of other modules."""
+        pending = [(start, path)]
+        while pending:
+            value, path = pending.pop()
+            if isinstance(value, nn.Module) or not self._is_new(value):
+                continue
+            if isinstance(value, torch.Tensor):
+                found.append(Stored(value, path, isinstance(value, nn.Parameter)))
+            elif isinstance(value, (*_CONTAINERS, tuple)):
+                if not isinstance(value, tuple):
+                    self._contents.append((value, dict(value) if isinstance(value, dict) else list(value)))
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                for key, item in items:
+                    if type(item) in _ATOMS:
+                        continue
+                    if type(item) in (dict, collections.OrderedDict, set) and not item:
+                        self._contents.append((item, _NOTHING))  # The quick way, for a module's dozen hook tables.
+                    else:
+                        pending.append((item, _join(path, key if isinstance(key, (str, int)) else "item")))
+            elif _is_plain_object(value):
+                pending.append((vars(value), path))
+
+
+_NOTHING: dict[Any, Any] = {}
+
+
+def _same(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and (not now or all(a is b for a, b in zip(now, before)))
+
+
+def _join(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether it may be a model's own cache or configuration, unlike a logger, a lock, a class or a function."""
+    if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, types.SimpleNamespace) or package not in sys.stdlib_module_names
+
+
+def _has_other_mode(module: nn.Module, training: bool) -> bool:
+    return getattr(module, "training", training) != training  # A frozen module has none.
+
+
+def _is_weight(module: nn.Module, name: str) -> bool:
+    """A fake quantizer's scale and switches belong to the graph's form."""
+    return name not in module._non_persistent_buffers_set and not quantized.is_fake_quantizer(module)
+
+
+def reachable_modules(model: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that can be found without running the model, with their paths."""
+    owner = getattr(model, "__self__", model)
+    for name, root in [("", owner)] if isinstance(owner, nn.Module) else _references(model):
+        if isinstance(root, nn.Module):
+            yield from root.named_modules(prefix=name, remove_duplicate=remove_duplicate)
+
+
+def _uncompile(module: nn.Module) -> None:
+    """What `torch.compile` has made refuses to be traced, so the original runs in its place."""
+    vars(module).pop("_compiled_call_impl", None)
+    if (original := module._modules.get("_orig_mod")) is not None:
+        vars(module)["forward"] = original
+
+
+def _require_traceable(module: nn.Module, path: str) -> None:
+    where = f"The module {path!r}" if path else "The model"
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and nn.parameter.is_lazy(tensor):
+            raise CaptureError(f"{where} has not initialized its {name!r} yet. Call the model once before the export.")
+        if tensor is not None and tensor.is_meta:
+            raise CaptureError(f"{where} has its {name!r} on the meta device. Make it a submodule of the model.")
+
+
+def _references(function: Any) -> Iterator[tuple[str, Any]]:
+    """The named objects that a callable can reach directly."""
+    if isinstance(function, functools.partial):
+        yield from function.keywords.items()
+        yield from ((f"argument_{index}", value) for index, value in enumerate(function.args))
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, nn.Module):
+        yield "", owner
+    elif isinstance(function, types.FunctionType):
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # An empty cell.
+                yield name, cell.cell_contents
+        yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
+    elif _is_plain_object(owner):
+        yield from vars(owner).items()

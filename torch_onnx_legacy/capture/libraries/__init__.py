@@ -1,0 +1,1 @@
+"""What capture must know about particular libraries, a file for each."""

@@ -1,0 +1,37 @@
+"""Replaces methods and functions for the model's own code, in the tracing thread only.
+
+A replacement takes the recorder, the calling frame and the original before the original's own arguments.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch_onnx_legacy.capture.isolation.patching import set_attribute
+from torch_onnx_legacy.capture.recording.recorder import Recorder, active
+
+Method = Callable[..., Any]
+
+
+def intercept(undo: ExitStack, owner: Any, replacements: Mapping[str, Method], **originals: Method) -> None:
+    """`originals` stand in for methods that `owner` lacks, with what Python does in their absence."""
+    for name, replacement in replacements.items():
+        original = originals.get(name) or getattr(owner, name)
+        set_attribute(undo, owner, name, intercepted(original, replacement))
+
+
+def intercepted(original: Method, replacement: Method) -> Method:
+    @functools.wraps(original, updated=())
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := active()) is None:
+            return original(*args, **kwargs)
+        return replacement(recorder, sys._getframe(1), original, *args, **kwargs)
+
+    return method
+
+
+def untraced(recorder: Recorder, original: Method, x: Any, *args: Any, **kwargs: Any) -> Any:
+    with recorder.paused():
+        return original(x, *args, **kwargs)

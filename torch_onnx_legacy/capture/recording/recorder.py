@@ -1,0 +1,166 @@
+"""One running trace, as the patched parts of torch see it."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_onnx_legacy.capture.isolation.journal import WriteJournal, tracer_allowed
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
+from torch_onnx_legacy.capture.recording import arithmetic, parsed_reads
+from torch_onnx_legacy.capture.recording.jit_reader import JitReader
+from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.source.foresight import Foresight
+from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of
+from torch_onnx_legacy.source.location import format_stack
+
+_local = threading.local()
+
+
+def active() -> "Recorder | None":
+    """The recorder, if this thread is tracing the model's own code now. Other threads use torch undisturbed."""
+    recorder = getattr(_local, "recorder", None)
+    return recorder if recorder is not None and torch._C._get_tracing_state() is not None else None
+
+
+def in_tracing_thread() -> bool:
+    return hasattr(_local, "recorder")
+
+
+def journal() -> WriteJournal | None:
+    return _local.recorder.journal if in_tracing_thread() else None
+
+
+def number_tensor(number: bool | int | float) -> torch.Tensor:
+    dtype = torch.bool if isinstance(number, bool) else torch.int64 if isinstance(number, int) else torch.float64
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _set_tracer(tracer: Any) -> None:
+    with tracer_allowed():
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
+class Recorder:
+    def __init__(
+        self,
+        state: ModelState,
+        journal: WriteJournal,
+        read_attribute: Callable[[str], Any],
+        foresee: Callable[[Graph], Foresight],
+    ) -> None:
+        self.tracer: Any = torch._C._get_tracing_state()
+        self.reader = JitReader(self.tracer.graph(), read_attribute)
+        self.state = state
+        self.journal = journal
+        self.script_memo: dict[Any, Any] = {}
+        """What calls of TorchScript keep for later ones."""
+        self._foresee = foresee
+        self._parsed: set[Node] = set()
+        journal.on_read = self._note_parsed
+        _local.recorder = self
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let torch run unrecorded, with the source graph up to date."""
+        _set_tracer(None)
+        try:
+            self.reader.catch_up()
+            yield
+        finally:
+            _set_tracer(self.tracer)
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within `paused`, record again."""
+        _set_tracer(self.tracer)
+        try:
+            yield
+        finally:
+            _set_tracer(None)
+            self.reader.catch_up()
+
+    @functools.cached_property
+    def foresight(self) -> Foresight:
+        return self._foresee(self.reader.graph)
+
+    def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
+        """From now on `tensor` stands for `arg`."""
+        value = self.tracer.graph().addInput()
+        value.setType(torch._C.TensorType.create_from_tensor(tensor))
+        torch._C._set_value_trace(tensor, value)  # type: ignore[attr-defined]
+        self.reader.bind(value, arg)
+        return tensor
+
+    def adopt(self, take_in: Callable[[], Sequence[Stored]]) -> None:
+        """Give variables to the tensors that `take_in` finds as it puts their modules in the export's mode."""
+        with self.paused():
+            writes = self.journal.writes
+            found = take_in()
+            # What a module's own `train` wrote, as LoRA's does to merge weights, is undone but belongs in the file.
+            keep = torch.Tensor.clone if self.journal.writes > writes else lambda tensor: tensor
+            with _disable_current_modes():
+                variables = [Var(hint_of(stored.tensor)) for stored in found]
+                for var, stored in zip(variables, found):
+                    self.reader.graph.stored[var] = stored._replace(tensor=keep(stored.tensor.detach()))
+        for var, stored in zip(variables, found):
+            self.represent(stored.tensor, var)
+
+    def arg(self, tensor: torch.Tensor) -> Any:
+        """What `tensor` stands for in the source graph."""
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+        with self.paused():
+            return self.reader.arg(value)
+
+    def number(self, tensor: Any) -> Any:
+        """The Python number that `tensor` is in eager code, or None if it is a tensor there too."""
+        if not isinstance(tensor, torch.Tensor) or tensor.dim():
+            return None
+        return arithmetic.example(self.arg(tensor))
+
+    def switch_scope(self, scope: Scope) -> None:
+        with self.paused():
+            self.reader.scope = scope
+
+    def compute(self, name: str, *operands: Any, frame: FrameType) -> torch.Tensor:
+        """An operation on Python numbers that tensors do not offer."""
+        args = [self.arg(operand) if isinstance(operand, torch.Tensor) else operand for operand in operands]
+        with self.paused():
+            result = self.reader.compute(numbers.NUMBER_OPERATORS[name], args, self.reader.scope, format_stack(frame))
+            tensor = number_tensor(arithmetic.example(result))
+        return self.represent(tensor, result)
+
+    def derive(self, operator: Operator, args: list[Any], number: Any, frame: FrameType) -> Var:
+        node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame))
+        return node.outputs[0]
+
+    def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, by_parser: bool = False) -> None:
+        if isinstance(arg, (Var, list)):
+            node = self.reader.freeze(kind, arg, self.reader.scope, format_stack(frame))
+            if by_parser:
+                self._parsed.add(node)
+
+    def freeze_sizes(self, tensor: torch.Tensor, axes: Sequence[int], frame: FrameType) -> None:
+        if isinstance(arg := self.arg(tensor), Var) and arg.hint is not None:
+            sizes = [self.derive(numbers.SIZE, [arg, axis], arg.hint.sizes[axis], frame) for axis in axes]
+            self.freeze(Frozen.NUMBER, sizes, frame)
+
+    def _note_parsed(self, tensor: torch.Tensor, frame: FrameType) -> None:
+        with tracer_allowed():
+            self.freeze(Frozen.NUMBER, self.arg(tensor), frame, by_parser=True)
+
+    def has_just_read_a_number(self) -> bool:
+        """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
+        with self.paused():
+            return parsed_reads.ends_in_a_number(self.reader.graph, self._parsed)
+
+    def finish(self) -> None:
+        with self.paused():
+            parsed_reads.settle(self.reader.graph, self._parsed)

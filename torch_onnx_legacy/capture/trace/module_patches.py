@@ -1,0 +1,66 @@
+"""Changes to modules and to a few of torch's functions during a trace."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.onnx
+from torch import nn
+
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
+from torch_onnx_legacy.capture.recording.recorder import active, in_tracing_thread
+from torch_onnx_legacy.capture.trace.layer_patches import patch_layers
+from torch_onnx_legacy.capture.trace.number_methods import shadow_builtins
+from torch_onnx_legacy.source.graph import Scope
+
+_LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
+
+
+def patch_torch(undo: ExitStack) -> None:
+    set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
+    replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
+    patch_layers(undo)
+    patch_detectors(undo)
+    replace_body(undo, torch._check_with, _check)
+    # Attention's fast paths are fused operators on nested tensors.
+    replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
+    undo.enter_context(warnings.catch_warnings())
+    # The recorder reports the reads that matter; the tracer would warn of all.
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+    warnings.filterwarnings("ignore", message="To copy construct from a tensor")
+    warnings.filterwarnings("always", message=_LIST_AS_TUPLE)
+    warnings.showwarning = functools.partial(_watch_indexing, warnings.showwarning)
+
+
+def _watch_indexing(show: Callable[..., None], message: Any, *args: Any, **kwargs: Any) -> None:
+    """PyTorch takes a list that holds a tensor for a tuple of indices, and only this warning tells that it did."""
+    if str(message).startswith(_LIST_AS_TUPLE) and (recorder := active()) and recorder.has_just_read_a_number():
+        raise TypeError("while tracing, x[[..., size]] is read as x[..., size]. Write x[torch.tensor([..., size])]")
+    show(message, *args, **kwargs)
+
+
+def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwargs: Any) -> Any:
+    if (recorder := active()) is None:
+        return module.forward(*args, **kwargs)
+    paths = recorder.state.paths
+    if id(module) not in paths:
+        recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
+    shadow_builtins(undo, getattr(type(module), "forward", None))
+    outer = recorder.reader.scope
+    recorder.switch_scope(Scope(paths[id(module)], outer))
+    try:
+        return module.forward(*args, **kwargs)
+    finally:
+        recorder.switch_scope(outer)
+
+
+def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:
+    """`torch._check` insists on a bool, which a comparison of traced sizes is not."""
+    if (recorder := active()) is not None and isinstance(cond, torch.Tensor):
+        with recorder.paused():
+            cond = bool(cond)
+    original(error_type, cond, *args, **kwargs)

@@ -1,0 +1,119 @@
+"""Mends the operations on tensors that the tracer loses track of, or records with the example's sizes."""
+
+import math
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
+from torch_onnx_legacy.capture.recording.recorder import Recorder, active, journal
+
+
+def patch_tensors(undo: ExitStack) -> None:
+    methods: dict[str, Method] = {
+        "__iter__": _iterate,
+        "__deepcopy__": lambda recorder, frame, original, x, memo: x.clone(),
+        "__copy__": lambda recorder, frame, original, x: x.detach(),
+        "new": _new,
+        "resize_": _resize,
+        "resize_as_": lambda recorder, frame, original, x, other: x.resize_(other.shape),
+        "split": _split,
+        "sum_to_size": _sum_to_size,
+    }
+    intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
+    intercept(undo, torch, dict.fromkeys(("tensor", "as_tensor"), _from_list))
+    replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
+    set_attribute(undo, torch.Tensor, "data", _data_property())
+
+
+def _plain_copy(x: torch.Tensor) -> torch.Tensor:
+    build, arguments = x.__reduce_ex__(4)[:2]
+    return build(*arguments)  # type: ignore[operator]
+
+
+def _iterate(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor) -> Any:
+    return iter(x.unbind(0)) if x.dim() else original(x)
+
+
+def _split(recorder: Recorder, frame: FrameType, original: Method, x: Any, split_size: Any, dim: int = 0) -> Any:
+    if isinstance(split_size, torch.Tensor) and not split_size.dim():
+        return torch._VF.split(x, split_size, dim)  # type: ignore[attr-defined]
+    return original(x, split_size, dim)
+
+
+def _new(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
+    if any(recorder.number(size) is not None for size in sizes):
+        return x.new_empty(list(sizes), **kwargs)
+    return original(x, *args, **kwargs)
+
+
+def _resize(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The first elements stay. What other views of them see of later writes is not followed."""
+    sizes = list(args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args)
+    grown = torch.constant_pad_nd(x.reshape(x.numel()), [0, math.prod(sizes) - x.numel()]).reshape(sizes)
+    arg = recorder.arg(grown)
+    with recorder.paused():
+        if not x.is_contiguous():
+            raise RuntimeError("resize_ of a tensor that is not contiguous cannot be traced: use reshape")
+        original(x, grown.shape, **kwargs).copy_(grown)
+    return recorder.represent(x, arg)
+
+
+def _from_list(recorder: Recorder, frame: FrameType, original: Method, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([height, width])` would be a constant."""
+    data = args[0] if args else None
+    if not isinstance(data, (list, tuple)) or not _holds_tensor(data):
+        return original(*args, **kwargs)
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return [plain(inner) for inner in item]
+        number = recorder.number(item)
+        return item if number is None else number
+
+    example = untraced(recorder, original, plain(data), *args[1:], **kwargs)
+
+    def stacked(item: Any) -> torch.Tensor:
+        if isinstance(item, (list, tuple)):
+            return torch.stack([stacked(inner) for inner in item])
+        return original(item, dtype=example.dtype, device=example.device).reshape(())
+
+    return stacked(data)
+
+
+def _holds_tensor(data: Any) -> bool:
+    return any(map(_holds_tensor, data)) if isinstance(data, (list, tuple)) else isinstance(data, torch.Tensor)
+
+
+def _sum_to_size(recorder: Recorder, frame: FrameType, original: Method, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(torch.ops.aten.alias(x), *args, **kwargs)
+
+
+def _broadcast_tensors(original: Method, *tensors: Any) -> Any:
+    """Like `sum_to_size` it returns an argument that fits already, which the tracer then takes for the result."""
+    return original(*(map(torch.ops.aten.alias, tensors) if active() else tensors))
+
+
+def _data_property() -> property:
+    """The tracer takes `x.data` for a constant, and loses what is written or assigned to it."""
+    original: Any = torch._C.TensorBase.data  # type: ignore[attr-defined]
+
+    def get(x: torch.Tensor) -> torch.Tensor:
+        return x.detach() if active() else original.__get__(x)
+
+    def assign(x: torch.Tensor, value: torch.Tensor) -> None:
+        if (recorder := active()) is not None:
+            arg = recorder.arg(value)
+            with recorder.paused():
+                assign(x, value)
+            recorder.represent(x, arg)
+            return
+        if (writes := journal()) is not None:
+            writes.save_data(x)
+        original.__set__(x, value)
+
+    return property(get, assign)

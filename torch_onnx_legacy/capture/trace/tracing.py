@@ -1,0 +1,169 @@
+"""One traced call of a model, after which the model and torch are as they were."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.isolation.journal import WriteJournal
+from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
+from torch_onnx_legacy.capture.isolation.skipping import Blanks, ValuesNeeded
+from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
+from torch_onnx_legacy.capture.quantized import PackedParameters
+from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
+from torch_onnx_legacy.capture.trace.module_patches import patch_torch
+from torch_onnx_legacy.capture.trace.number_methods import add_number_methods, shadow_builtins
+from torch_onnx_legacy.capture.trace.operator_calls import patch_operator_calls
+from torch_onnx_legacy.capture.trace.script_calls import interpret_scripts
+from torch_onnx_legacy.capture.trace.tensor_patches import patch_tensors
+from torch_onnx_legacy.capture.trace.value_reads import record_reads
+from torch_onnx_legacy.errors import CaptureError, ExportError
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.signature.structure import Structure, WholeList, flatten
+from torch_onnx_legacy.source.foresight import Foresee
+from torch_onnx_legacy.source.graph import Graph, Var, hint_of
+from torch_onnx_legacy.source.location import failing_line
+from torch_onnx_legacy.tensors.absence import on_meta
+
+ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
+
+
+@dataclasses.dataclass
+class Trace:
+    graph: Graph
+    positions: list[int]
+    """For each of the graph's inputs, its position among the arguments' leaves."""
+    results: list[Any]
+    result_structure: Structure
+    as_fx: Callable[[Sequence[str]], torch.fx.GraphModule] | None = None
+    """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
+    fixed_numbers: dict[int, str] = dataclasses.field(default_factory=dict)
+    """By position, the numbers that would be inputs if a script could then be exported, each with its error."""
+
+
+class _Finished(Exception):
+    """Leaves the tracer before its own clean-ups, which cost time and whose result is not used."""
+
+
+def trace(
+    model: Any,
+    leaves: Sequence[Any],
+    structure: Structure,
+    traced_numbers: Collection[int],
+    options: Options,
+    foresee: Foresee,
+    blanks: Blanks | None,
+) -> Trace:
+    """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
+
+    Python numbers at the positions `traced_numbers` become inputs; the model gets the others as they are. With
+    `blanks`, heavy arithmetic is skipped.
+    """
+    if in_tracing_thread():
+        raise CaptureError("export() was called by a model that is itself being exported.")
+    state, journal = ModelState(options.training), WriteJournal(blanks)
+    packed = PackedParameters(reachable_modules(model))
+    traces: list[Trace] = []
+
+    def forward() -> None:
+        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
+        recorder = Recorder(state, journal, packed.read, lambda graph: foresee(graph, positions))
+        inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
+        with journal:
+            recorder.adopt(lambda: state.adopt_model(model))
+            args, kwargs = structure.fill(inputs)
+            result = model(*args, **kwargs)
+        with recorder.paused():
+            results, result_structure = flatten(result)
+        graph = recorder.reader.graph
+        graph.outputs = [recorder.arg(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in results]
+        for index, leaf in enumerate(results):
+            if isinstance(leaf, WholeList):
+                graph.outputs[index], results[index] = leaf.content.var, leaf.content.sample
+        recorder.finish()
+        traces.append(Trace(graph, positions, results, result_structure))
+        raise _Finished
+
+    def work() -> None:
+        try:
+            torch._C._create_graph_by_tracing(forward, (), lambda _: "", False, False, packed.holder())  # type: ignore[attr-defined]
+        except _Finished:
+            pass
+        finally:
+            journal.on_read = None
+            journal.undo()
+
+    with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+        undo.callback(state.restore)
+        undo.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+        )
+        patch_torch(undo)
+        patch_functions(undo, options.keeps_functions)
+        patch_tensors(undo)
+        record_reads(undo)
+        if blanks is not None:
+            blanks.watch_reads(undo)
+        add_number_methods(undo)
+        shadow_builtins(undo, model)
+        patch_operator_calls(undo)
+        interpret_scripts(undo)
+        try:
+            run_in_fresh_thread(work, interrupt=lambda: setattr(journal, "interrupted", True))
+        except ExportError:
+            raise
+        except Exception as error:
+            raise CaptureError(_describe(error)) from error
+    return traces.pop()
+
+
+def with_least_arithmetic(traced: Callable[[Blanks | None], Trace], stand_ins: Sequence[torch.Tensor]) -> Trace:
+    """A trace whose graph is that of a full one. Its results may have no values."""
+    blanks = Blanks(stand_ins)
+    try:
+        result = traced(blanks)
+    except (ValuesNeeded, ExportError):
+        if blanks.is_final or not blanks.is_in_use:
+            raise
+    else:
+        if blanks.is_final:
+            if any(blanks.is_derived(stored) for stored in result.graph.stored.values()):
+                raise CaptureError("The model makes a new tensor from absent weights, unseen by the tracer. Load them.")
+            return result
+        if not blanks.is_in_use:
+            return result
+        result.results = [on_meta(leaf) if leaf in blanks else leaf for leaf in result.results]
+        if not blanks.was_read and not blanks.have_escaped():
+            return result
+    return traced(None)
+
+
+def _add_input(recorder: Recorder, leaf: Any) -> torch.Tensor:
+    with recorder.paused():
+        if isinstance(leaf, torch.Tensor):
+            # A copy, since the model may write to it, and one tensor may be passed for two arguments.
+            tensor = leaf.detach().clone()
+            var = Var(hint_of(tensor))
+            recorder.reader.from_inputs.add(var)
+        else:
+            tensor, var = number_tensor(leaf), Var(number=leaf)
+    recorder.reader.graph.inputs.append(var)
+    return recorder.represent(tensor, var)
+
+
+def _describe(error: Exception) -> str:
+    where = failing_line(error)
+    if "Cannot insert a Tensor that requires grad as a constant" in str(error):
+        return (
+            f"The model uses a tensor that requires grad and belongs to none of its modules.{where}\n"
+            "  Register it as a parameter of the model, or detach it."
+        )
+    if any(Path(frame.filename).parent.name == "_higher_order_ops" for frame in extract_tb(error.__traceback__)):
+        return f'The tracer cannot record torch.cond, while_loop or scan.{where}\n  Pass capture="export".'
+    return f"The model raised an error on the example arguments.{where}\n  {type(error).__name__}: {error}"

@@ -1,0 +1,191 @@
+"""The options of one export, checked once and then frozen."""
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.options.targets import Profile, load_profile, vocabulary
+
+MIN_OPSET = 7
+MAX_OPSET = 20
+DEFAULT_OPSET = 11
+
+
+class TrainingMode(enum.Enum):
+    """The mode in which the model is exported. `torch.onnx.TrainingMode` is accepted in its place."""
+
+    EVAL = 0
+    PRESERVE = 1
+    TRAINING = 2
+
+
+class OperatorExportTypes(enum.Enum):
+    """Which operators the file may hold besides ONNX's. `torch.onnx.OperatorExportTypes` is accepted in its place."""
+
+    ONNX = 0
+    """None."""
+    ONNX_ATEN = 1
+    """Every ATen operator is an `ATen` node."""
+    ONNX_ATEN_FALLBACK = 2
+    """An ATen operator that has no ONNX form is an `ATen` node."""
+    ONNX_FALLTHROUGH = 3
+    """An operator that has no ONNX form is a node of its own name, in its namespace's domain."""
+    RAW = 4
+    """Nothing is translated: the file shows the source graph."""
+
+
+class ModuleFunction(NamedTuple):
+    """A module whose calls become calls of a model-local function."""
+
+    kind: type
+    name: str
+    attributes: Mapping[str, Any]
+
+
+class ForeignSymbolics(Protocol):
+    """Symbolics of another exporter's convention, which take precedence."""
+
+    def find(self, operator: Any, opset: int) -> Callable[..., Any] | None:
+        """What lowers a node of this operator, with the arguments of `lower_call`."""
+
+    def takes_functions(self, opset: int) -> bool:
+        """Whether one of them is for all autograd Functions."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    opset: int = DEFAULT_OPSET
+    target: Profile | None = None
+    avoid_ops: frozenset[str] = frozenset()
+    export_params: bool = True
+    keep_initializers_as_inputs: bool = False
+    do_constant_folding: bool = True
+    training: TrainingMode = TrainingMode.EVAL
+    quantization: str = "qdq"
+    allow_frozen_values: bool = False
+    capture: str = "trace"
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    operator_export_type: OperatorExportTypes = OperatorExportTypes.ONNX
+    custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    autograd_inlining: bool = True
+    doc_strings: bool = False
+    keep_unused_inputs: bool = True
+    functions: Mapping[str, ModuleFunction] = dataclasses.field(default_factory=dict)
+    """By the modules' paths."""
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    """What `torch.export` is to break up, by overload."""
+    foreign: ForeignSymbolics | None = None
+
+    @property
+    def keeps_functions(self) -> bool:
+        """Whether an autograd Function without a `symbolic` stays one node."""
+        return not self.autograd_inlining or (self.foreign is not None and self.foreign.takes_functions(self.opset))
+
+    @property
+    def weights_are_inputs(self) -> bool:
+        """Whether the file's user may supply other weights, which rules out folding them."""
+        return self.keep_initializers_as_inputs or not self.export_params
+
+    @property
+    def faults(self) -> frozenset[str]:
+        return self.target.faults if self.target else frozenset()
+
+    def permits(self, op_type: str) -> bool:
+        return op_type not in self.avoid_ops and (self.target is None or self.target.has_operator(op_type))
+
+
+def supported_opsets(target: Profile | None) -> range:
+    opsets = target.opsets if target else range(MIN_OPSET, MAX_OPSET + 1)
+    return range(max(MIN_OPSET, opsets.start), min(MAX_OPSET + 1, opsets.stop))
+
+
+def checked_target(target: Any) -> Profile | None:
+    profile = None if target is None else load_profile(target)
+    if profile and not supported_opsets(profile):
+        raise InvalidArgumentError(f"{profile.name} supports none of the opsets from {MIN_OPSET} to {MAX_OPSET}.")
+    return profile
+
+
+def checked_avoid_ops(names: Any) -> frozenset[str]:
+    names = [] if names is None else names.replace(",", " ").split() if isinstance(names, str) else names
+    names = list(names) if isinstance(names, Iterable) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(f"avoid_ops must be a list of ONNX operators' names, not {names!r}.")
+    try:
+        known = vocabulary.operator_spellings() if names else {}
+        return frozenset(vocabulary.resolve(name.removeprefix("onnx::"), known, "operator") for name in names)
+    except LookupError as error:
+        raise InvalidArgumentError(f"avoid_ops has the {error}") from None
+
+
+def checked_opset(opset: Any, target: Profile | None = None) -> int:
+    supported = supported_opsets(target)
+    if opset is None:
+        return supported[-1] if target else DEFAULT_OPSET
+    if not isinstance(opset, numbers.Integral) or not MIN_OPSET <= int(opset) <= MAX_OPSET:
+        raise InvalidArgumentError(f"opset_version must be an integer from {MIN_OPSET} to {MAX_OPSET}, not {opset!r}.")
+    if target and int(opset) not in supported:
+        raise InvalidArgumentError(
+            f"{target.name} supports opsets {supported[0]} to {supported[-1]}, not opset_version={opset}. "
+            f"Leave opset_version out to get {supported[-1]}."
+        )
+    return int(opset)
+
+
+def checked_training(training: Any) -> TrainingMode:
+    if training is None or isinstance(training, bool):
+        return TrainingMode.TRAINING if training else TrainingMode.EVAL
+    name = getattr(training, "name", None)
+    if not isinstance(name, str) or name not in TrainingMode.__members__:
+        raise InvalidArgumentError(f"training must be TrainingMode.EVAL, PRESERVE or TRAINING, not {training!r}.")
+    return TrainingMode[name]
+
+
+def checked_export_type(kind: Any) -> OperatorExportTypes:
+    name = "ONNX" if kind is None else getattr(kind, "name", None)
+    if not isinstance(name, str) or name not in OperatorExportTypes.__members__:
+        members = ", ".join(OperatorExportTypes.__members__)
+        raise InvalidArgumentError(
+            f"operator_export_type must be one of OperatorExportTypes ({members}), not {kind!r}."
+        )
+    return OperatorExportTypes[name]
+
+
+def checked_custom_opsets(opsets: Any) -> dict[str, int]:
+    if opsets is None:
+        return {}
+    if not isinstance(opsets, Mapping):
+        raise InvalidArgumentError(f"custom_opsets must be a dict such as {{'com.microsoft': 1}}, not {opsets!r}.")
+    for domain, version in opsets.items():
+        if not is_text(domain) or domain in ("", "ai.onnx"):
+            raise InvalidArgumentError(
+                f"The keys of custom_opsets are custom domains, unlike {domain!r}. ONNX's own is opset_version."
+            )
+        if not isinstance(version, numbers.Integral) or isinstance(version, bool) or not 0 < int(version) < 2**31:
+            raise InvalidArgumentError(f"custom_opsets[{domain!r}] must be a positive integer, not {version!r}.")
+    return {domain: int(version) for domain, version in opsets.items()}
+
+
+def checked_quantization(form: Any) -> str:
+    if not isinstance(form, str) or form.lower() not in ("qdq", "qoperator"):
+        raise InvalidArgumentError(f"quantization must be 'qdq' or 'qoperator', not {form!r}.")
+    return form.lower()
+
+
+def checked_metadata(metadata: Any) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise InvalidArgumentError(f"metadata must be a dict of strings, not {type(metadata).__name__}.")
+    for key, value in metadata.items():
+        if not is_text(key) or not is_text(value):
+            raise InvalidArgumentError(f"metadata holds text only, but has {key!r}: {value!r}. Convert it with str().")
+    return dict(metadata)
+
+
+def is_text(value: Any) -> bool:
+    """Whether `value` is a string that a file can hold: lone surrogates have no UTF-8 form."""
+    return isinstance(value, str) and not any(0xD800 <= ord(letter) <= 0xDFFF for letter in value)

@@ -1,0 +1,150 @@
+"""The result of an export."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import torch
+
+from torch_onnx_legacy import ir
+from torch_onnx_legacy.capture.isolation.threads import plain_torch
+from torch_onnx_legacy.encoding import files, text, writer
+from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
+from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings
+from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
+    from torch_onnx_legacy.verification.report import VerificationReport
+
+Destination = str | os.PathLike[str] | IO[bytes]
+
+
+class _Arrays(Mapping[str, np.ndarray]):
+    def __init__(self, weights: Mapping[str, Weight], owner: Blueprint) -> None:
+        self._weights = weights
+        self._owner = owner  # The weights hold their tensors for as long as it lives.
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._weights[name].numpy()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._weights
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} weights>"
+
+
+class ONNXProgram:
+    """An exported model, which `export` returns.
+
+    It refers to the PyTorch model's weights and does not copy them, so save it before you change those in place.
+    """
+
+    def __init__(self, file: File, blueprint: Blueprint, calling: Calling, defers_weights: bool) -> None:
+        self._file, self._blueprint = file, blueprint
+        self._model, self._weights = file.model, file.weights
+        self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
+        self._calling = calling
+        self._defers_weights = defers_weights
+        self.verification: VerificationReport | None = None
+        """The report of `verify=True`, and None without it."""
+
+    @functools.cached_property
+    def model_proto(self) -> onnx.ModelProto:
+        """The model, built on first access. After `defer_weight_export=True` its initializers hold no bytes.
+
+        While weights are absent it is the graph alone, which takes them as inputs. Changes to it reach neither
+        `save` nor a call: write it with `onnx.save`.
+        """
+        if self._defers_weights:
+            return writer.without_weights(self._model)
+        parts = writer.Encoding(self._form(False, True) if absent_names(self._weights.values()) else self._model).parts
+        if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
+            raise files.too_large_for_a_buffer(size)
+        return onnx.ModelProto.FromString(b"".join(writer.blocks(parts)))
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """Each initializer by name, as a new array that is evaluated when you ask for it.
+
+        After `export_params=False`, the weights that the file takes as inputs.
+        """
+        return _Arrays(self._weights, self._blueprint)
+
+    def apply_weights(self, *sources: "Source") -> None:
+        """Take the weights from checkpoints, which are read one tensor at a time when the file is written.
+
+        A source is a state dict, a file from `torch.save` or safetensors, or a sharded checkpoint's index. Names match
+        exactly, or after one prefix is removed. If anything does not fit, one error lists it all and nothing changes.
+        """
+        from torch_onnx_legacy.pipeline.weightless.applying import loads_for
+
+        with plain_torch():
+            self._loads = loads_for(self._blueprint, self._file, sources, self._loads)
+        self._supply(self._file)
+        self.verification = None
+        for cached in ("model_proto", "_runner"):
+            vars(self).pop(cached, None)
+
+    def save(
+        self,
+        f: Destination,
+        *,
+        external_data: bool | None = None,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+    ) -> None:
+        """Write the model to a path or a binary file.
+
+        Args:
+            f: Where to write.
+            external_data: With True, and for a model over 2 GB, the weights go into `<f>.data`.
+            include_initializers: With False, write the graph alone. It takes the `state_dict`'s tensors as inputs.
+            keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
+        """
+        files.checked_destination(f, external_data)
+        files.save(self._form(bool(include_initializers), bool(keep_initializers_as_inputs)), f, external_data)
+
+    def optimize(self) -> None:
+        """Does nothing, since `export` has cleaned the graph. Scripts written for PyTorch's exporter call it."""
+
+    def _form(self, has_weights: bool, as_inputs: bool) -> ir.Model:
+        own = self._blueprint.options
+        if not own.export_params or (has_weights and as_inputs <= own.keep_initializers_as_inputs):
+            return self._model
+        options = dataclasses.replace(own, export_params=has_weights, keep_initializers_as_inputs=True)
+        self._supply(file := self._blueprint.build(options)[1])
+        return file.model
+
+    def _supply(self, file: File) -> None:
+        for weight in model_weights(file.weights.values()):
+            weight.supplied = self._loads.get(weight.state_name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model in ONNX Runtime on the CPU. Arguments and results nest as the PyTorch model's do.
+
+        `options=ONNXRuntimeOptions(...)` chooses other providers and session options.
+        """
+        settings = kwargs.pop("options") if isinstance(kwargs.get("options"), SessionSettings) else None
+        if (runner := vars(self).get("_runner")) is None or runner.settings is not settings:
+            self._runner = runner = Runner(self._model, self._weights, self._calling, settings)
+        return runner.run(args, kwargs)
+
+    def __str__(self) -> str:
+        return text.to_text(self._model)
+
+    def __repr__(self) -> str:
+        graph = self._model.graph
+        inputs, outputs = ([value.name for value in side] for side in (graph.inputs, graph.outputs))
+        return f"<ONNXProgram opset={graph.opset_imports['']} inputs={inputs} outputs={outputs} nodes={len(graph)}>"

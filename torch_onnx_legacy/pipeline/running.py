@@ -1,0 +1,188 @@
+"""Runs an exported model in ONNX Runtime on the original model's arguments."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_onnx_legacy import ir
+from torch_onnx_legacy.encoding import files, writer
+from torch_onnx_legacy.errors import InvalidArgumentError, RunError, UnsatisfiedDependencyError
+from torch_onnx_legacy.options.settings import TrainingMode
+from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.structure import Structure
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
+from torch_onnx_legacy.tensors.quantization import Grid
+from torch_onnx_legacy.tensors.weights import Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Calling:
+    """How the original model's arguments and results correspond to the file's inputs and outputs."""
+
+    signature: Signature
+    inputs: Mapping[str, str]
+    """Each input's name in the file, by its argument's own name."""
+    fixed: Mapping[str, Any]
+    """The arguments that the export has built in."""
+    results: Structure
+    grids: Mapping[str, Grid]
+    """By name, the quantized inputs' and outputs'."""
+    complex_outputs: Collection[str]
+    training: TrainingMode
+    unused: Collection[str] = ()
+    """The tensor arguments for which another exporter's file has no input."""
+
+    def feeds(self, arguments: Arguments, graph: ir.Graph) -> dict[str, torch.Tensor]:
+        """The file's inputs for a call."""
+        given = dict(zip(arguments.names, arguments.leaves))
+        for name, value in {**arguments.constants, **given}.items():
+            if name in self.fixed and not _same(value, self.fixed[name]):
+                raise InvalidArgumentError(f"The export has fixed the argument {name!r} at {self.fixed[name]!r}.")
+        expected = [name for name in self.inputs if name not in given]
+        surplus = [name for name in given if not (name in self.inputs or name in self.fixed or name in self.unused)]
+        if expected or surplus:
+            raise InvalidArgumentError(
+                f"The program takes the example's arguments, {list(self.inputs)}, but was given {list(given)}."
+            )
+        dtypes = {value.name: FROM_ONNX.get(value.dtype or 0) for value in graph.inputs}
+        return {input: self._feed(name, given[name], input, dtypes[input]) for name, input in self.inputs.items()}
+
+    def _feed(self, name: str, leaf: Any, input_name: str, dtype: torch.dtype | None) -> torch.Tensor:
+        if not isinstance(leaf, torch.Tensor):
+            tensor = torch.tensor(leaf, dtype=dtype, device="cpu")
+            if not tensor.is_floating_point() and tensor.item() != leaf:
+                raise InvalidArgumentError(f"The argument {name!r} was exported as {tensor.dtype}, unlike {leaf!r}.")
+            return tensor
+        if leaf.is_quantized and not (input_name in self.grids and self.grids[input_name].is_same(Grid.of(leaf))):
+            raise InvalidArgumentError(f"The argument {name!r} needs the example's scale and zero point.")
+        return to_edge(leaf)
+
+
+def to_edge(tensor: torch.Tensor) -> torch.Tensor:
+    """As a file has it: a quantized tensor as its integers, a complex one in pairs."""
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def from_edge(tensor: torch.Tensor, is_complex: bool, grid: Grid | None) -> torch.Tensor:
+    if is_complex:
+        return torch.view_as_complex(tensor)
+    return tensor if grid is None else grid.apply(tensor)
+
+
+def installed_runtime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        message = "Running a model needs ONNX Runtime: pip install onnxruntime."
+        raise UnsatisfiedDependencyError("onnxruntime", message) from error
+    return onnxruntime
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SessionSettings:
+    session_options: Any = None
+    execution_providers: Sequence[Any] | None = None
+    """In order of preference. The default is the CPU's."""
+    execution_provider_options: Sequence[dict[Any, Any]] | None = None
+
+
+class Session:
+    """A model or a file, loaded into this process's ONNX Runtime."""
+
+    def __init__(self, model: ir.Model | Path, optimize: bool = True, settings: SessionSettings | None = None) -> None:
+        self._runtime = runtime = installed_runtime()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # Its errors are raised.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch needs the cores in between.
+        if not optimize:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings = settings or SessionSettings()
+        providers = list(settings.execution_providers or ["CPUExecutionProvider"])
+        for name in (provider if isinstance(provider, str) else provider[0] for provider in providers):
+            if name not in (available := runtime.get_available_providers()):  # It would fall back on the CPU.
+                raise UnsatisfiedDependencyError(name, f"This ONNX Runtime has no {name}. It has {available}.")
+        source = self._loadable(model)
+        try:
+            self._session = runtime.InferenceSession(
+                source,
+                settings.session_options or options,
+                providers=providers,
+                provider_options=settings.execution_provider_options or None,
+            )
+        except Exception as error:
+            raise RunError(f"ONNX Runtime could not load the model: {error}") from error
+
+    def _loadable(self, model: ir.Model | Path) -> bytes | str:
+        if isinstance(model, Path):
+            return os.fspath(model)
+        parts = writer.Encoding(model).parts
+        if writer.byte_count(parts) <= writer.LARGEST_MESSAGE:
+            return b"".join(writer.blocks(parts))
+        self._folder = tempfile.TemporaryDirectory()  # The session may map the data file, so it stays.
+        files.save(model, path := Path(self._folder.name, "model.onnx"), external_data=True)
+        return str(path)
+
+    def run(self, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
+        """Each output as a tensor, and a sequence as a list of them."""
+        try:
+            values = {name: self._to_runtime(tensor) for name, tensor in feeds.items()}
+            if any(output.type.startswith("seq") for output in self._session.get_outputs()):
+                return [from_arrays(result) for result in self._session.run(None, values)]
+            return [_to_torch(value) for value in self._session.run_with_ort_values(None, values)]
+        except Exception as error:
+            raise RunError(f"ONNX Runtime could not run the model: {error}") from error
+
+    def _to_runtime(self, tensor: torch.Tensor) -> Any:
+        array = Weight.of(tensor).numpy()
+        if tensor.dtype == torch.bfloat16:
+            return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+                array.view(np.uint16), TO_ONNX[tensor.dtype]
+            )
+        return self._runtime.OrtValue.ortvalue_from_numpy(array)
+
+
+def weight_feeds(graph: ir.Graph, weights: Mapping[str, Weight]) -> dict[str, torch.Tensor]:
+    """The weights that the file takes as inputs and does not hold."""
+    return {name: weight.evaluate() for name, weight in weights.items() if name not in graph.initializers}
+
+
+class Runner:
+    def __init__(
+        self, model: ir.Model, weights: Mapping[str, Weight], calling: Calling, settings: SessionSettings | None = None
+    ) -> None:
+        self.settings = settings
+        self._graph, self._weights, self._calling = model.graph, weights, calling
+        self._session = Session(model, settings=settings)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        calling, graph = self._calling, self._graph
+        feeds = calling.feeds(Arguments.of(calling.signature, args, kwargs), graph)
+        results = self._session.run({**feeds, **weight_feeds(graph, self._weights)})
+        return calling.results.fill(
+            from_edge(tensor, output.name in calling.complex_outputs, calling.grids.get(output.name or ""))
+            for output, tensor in zip(graph.outputs, results)
+        )
+
+
+def _same(value: Any, fixed: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return False
+    return value == fixed if isinstance(fixed, (bool, int, float, str, type(None))) else type(value) is type(fixed)
+
+
+def from_arrays(result: Any) -> Any:
+    return [from_arrays(item) for item in result] if isinstance(result, list) else torch.from_numpy(result.copy())
+
+
+def _to_torch(value: Any) -> torch.Tensor:
+    if value.element_type() == ir.DataType.BFLOAT16:
+        return torch.from_dlpack(value).clone()  # NumPy has no such type.
+    return torch.from_numpy(value.numpy().copy())

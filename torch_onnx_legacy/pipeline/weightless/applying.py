@@ -1,0 +1,38 @@
+"""Tells what an exported file needs of a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+
+from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
+from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
+from torch_onnx_legacy.pipeline.weightless.matching import Load, Wanted, match
+from torch_onnx_legacy.source.dead_code import read_by_python
+from torch_onnx_legacy.tensors.weights import model_weights
+
+
+def loads_for(
+    blueprint: Blueprint, file: File, sources: Sequence[Source], earlier: Mapping[str, Load]
+) -> dict[str, Load]:
+    """What loads each of the model's tensors, by its name. What `earlier` has, the sources may leave out."""
+    graph, weights = blueprint.graph, model_weights(file.weights.values())
+    stored = {entry.name: entry for entry in graph.stored.values() if entry.name}
+    # A fake quantizer's scale is a constant, although the `state_dict` has it.
+    built_in = {name for name, entry in stored.items() if not entry.is_weight}
+    built_in.update(file.built_in, filter(None, (graph.stored[var].name for var in read_by_python(graph))))
+    wanted = {
+        name: Wanted(names, entry.tensor, is_required=False, is_built_in=True)
+        for name, entry in stored.items()
+        if name in built_in and (names := blueprint.state_names.get(name))
+    }
+    is_weightless = any(weight.tensor.is_meta for weight in weights)
+    for weight in weights:
+        name, entry = weight.state_name, stored.get(weight.state_name)
+        # Beside absent parameters a real one has been loaded, but a real buffer may still have its first values.
+        is_loaded = name in earlier or (is_weightless and not weight.is_absent and not (entry and entry.is_buffer))
+        wanted[name] = Wanted(
+            blueprint.names_of(name),
+            entry.tensor if entry else weight.tensor,
+            is_required=not is_loaded,
+            is_saved=bool(blueprint.state_names.get(name, True)),
+            is_built_in=name in built_in,
+        )
+    return {**earlier, **match(sources, wanted, (name for name, names in blueprint.state_names.items() if names))}

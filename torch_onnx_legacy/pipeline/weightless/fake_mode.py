@@ -1,0 +1,156 @@
+"""`enable_fake_mode`: builds a model whose parameters take no memory."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.pipeline.weightless import checkpoints
+from torch_onnx_legacy.tensors.absence import is_absent, mark_absent, on_meta
+
+_LARGEST_REAL = 1 << 26  # Elements. A larger tensor without fixed values is taken for a parameter before it is one.
+_HUB_KERNELS = "USE_HUB_KERNELS"  # With them, `from_pretrained` fails for a model on the meta device.
+
+
+@dataclasses.dataclass
+class ONNXFakeContext:
+    """What `enable_fake_mode` yields."""
+
+    fake_mode: FakeTensorMode
+    """Enter it to make example inputs that take no memory."""
+    state_dict_paths: tuple[Any, ...] = ()
+    """The checkpoints that were loaded inside, in order, for `ONNXProgram.apply_weights`."""
+
+
+_CURRENT: ContextVar[ONNXFakeContext | None] = ContextVar("fake_context", default=None)
+
+
+@contextlib.contextmanager
+def enable_fake_mode() -> Iterator[ONNXFakeContext]:
+    """Inside, modules get their parameters on the meta device, and checkpoints are noted and not read.
+
+    Buffers stay real, since a checkpoint holds only the persistent ones. Other threads are not affected.
+    """
+    context = ONNXFakeContext(FakeTensorMode(allow_non_fake_inputs=True))
+    token = _CURRENT.set(context)
+    try:
+        with _PATCHES.held(), _StayOnMeta():
+            yield context
+    finally:
+        _CURRENT.reset(token)
+
+
+class _Patches:
+    """They are process-wide, so the first to enter makes them and the last to leave undoes them."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+        self._replacements: dict[int, nn.Parameter] = {}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._apply()
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+    def _apply(self) -> None:
+        self._undo.callback(nn.modules.module.register_module_parameter_registration_hook(self._to_meta).remove)
+        replace_body(self._undo, torch.load, _load)
+        with contextlib.suppress(ImportError):
+            import safetensors.torch
+
+            replace_body(self._undo, safetensors.torch.load_file, _load_safetensors)
+            set_attribute(self._undo, safetensors.safe_open, "__init__", _note_opened)
+        if _HUB_KERNELS not in os.environ:
+            os.environ[_HUB_KERNELS] = "NO"
+            self._undo.callback(os.environ.pop, _HUB_KERNELS, None)
+
+    def _to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if _CURRENT.get() is None or is_absent(parameter) or nn.parameter.is_lazy(parameter):
+            return None
+        if (key := id(parameter)) not in self._replacements:  # One that two modules share stays tied.
+            self._replacements[key] = replacement = nn.Parameter(on_meta(parameter), parameter.requires_grad)
+            vars(replacement).update(vars(parameter))
+            weakref.finalize(parameter, self._replacements.pop, key)
+        return self._replacements[key]
+
+
+_PATCHES = _Patches()
+
+
+def _note(context: ONNXFakeContext, source: Any) -> None:
+    name = getattr(source, "name", None) if hasattr(source, "read") else source  # An open file may soon be closed.
+    noted = name if isinstance(name, (str, os.PathLike)) else source
+    if noted not in context.state_dict_paths:
+        context.state_dict_paths += (noted,)
+
+
+def _load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+    if (context := _CURRENT.get()) is None:
+        return original(f, *args, **kwargs)
+    if not hasattr(f, "read") and checkpoints.format_of(os.fspath(f)) == "safetensors":
+        return _load_safetensors(original, f)
+    loaded = checkpoints.load(f if hasattr(f, "read") else os.fspath(f), map_location="meta")
+    _note(context, f)
+    return loaded
+
+
+def _load_safetensors(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+    if (context := _CURRENT.get()) is None:
+        return original(filename, *args, **kwargs)
+    layout = checkpoints.safetensors_layout(os.fspath(filename))
+    _note(context, filename)
+    return layout
+
+
+def _note_opened(file: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+    """Its tensors stay real, since loaders move them in threads of their own. They are only mapped, and not read."""
+    if (context := _CURRENT.get()) is not None:
+        _note(context, filename)
+
+
+class _StayOnMeta(TorchFunctionMode):
+    """Lets the code that builds and loads a model treat meta parameters as if they were real."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first: Any = args[0] if args else None
+        if func in (torch.empty, torch.rand, torch.randn):
+            sizes = kwargs.get("size", first if isinstance(first, (list, tuple)) else args)
+            if all(type(size) is int for size in sizes) and math.prod(sizes) > _LARGEST_REAL:
+                kwargs = {**kwargs, "device": "meta"}
+        elif func is torch.Tensor.copy_ and len(args) > 1 and getattr(args[1], "is_meta", False):
+            if not first.is_meta:
+                mark_absent(first)
+            return first
+        elif isinstance(first, torch.Tensor) and first.is_meta:
+            if func in (torch.Tensor.cpu, torch.Tensor.cuda):
+                return first
+            if func is torch.Tensor.to:
+                dtype = torch._C._nn._parse_to(*args[1:], **{k: v for k, v in kwargs.items() if k != "copy"})[1]
+                return first.to(dtype or first.dtype)
+            if func == _SET_DATA:
+                args = (first, on_meta(args[1]))
+        return func(*args, **kwargs)
+
+
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__

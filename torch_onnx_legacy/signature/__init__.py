@@ -1,0 +1,1 @@
+"""A call's arguments and results as the file's inputs and outputs: their nesting, names and dynamic axes."""

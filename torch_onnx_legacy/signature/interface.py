@@ -1,0 +1,219 @@
+"""The names and dynamic axes of the file's inputs and outputs."""
+
+import dataclasses
+import difflib
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch_onnx_legacy.errors import Finding, InvalidArgumentError
+from torch_onnx_legacy.options.settings import is_text
+from torch_onnx_legacy.support.naming import Namer, describe_axis
+
+Axes = dict[int, str]
+Place = tuple[int, int | None]
+"""A leaf's position among the arguments, and its axis. None for a number."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """What the user has said of a size that may vary."""
+
+    label: str | None = None
+    low: int = 0
+    high: float = math.inf
+    is_optional: bool = False
+    """Whether it becomes static, without an error, if the model allows only one size."""
+    root: "Axis | None" = None
+    derive: Callable[[Any], Any] | None = None
+    """Gives this size for that of `root`."""
+
+
+class Interface:
+    """Checks all that it can when it is made, before the model runs, and the outputs once they are known."""
+
+    def __init__(
+        self,
+        defaults: Sequence[str],
+        leaves: Sequence[Any],
+        input_names: Any,
+        output_names: Any,
+        dynamic_axes: Any,
+        is_strict: bool = True,
+    ) -> None:
+        given = asked = _checked_names("input_names", input_names)
+        self._given_outputs = _checked_names("output_names", output_names)
+        self._is_strict = is_strict
+        self.complaints: list[str] = []
+        """What would have been errors, if the names were strict."""
+        given, self._given_outputs = self._distinct(given, self._given_outputs)
+        given = self._at_most("input", given, len(leaves))
+        if is_strict and (set(given) == set(defaults[: len(given)]) or set(given) == set(defaults)):
+            given = list(defaults[: len(given)])  # They name the arguments themselves, in another order.
+        self._namer = Namer([*given, *self._given_outputs])
+        self.input_names = given + [self._namer.unique(name) for name in defaults[len(given) :]]
+        self._axes = _checked_axes(dynamic_axes)
+        for old, new in zip(asked, given):  # An input that gave its name up to an output has that one's axes too.
+            if old in self._axes and old in self._given_outputs:
+                self._axes.setdefault(new, self._axes[old])
+        known = [*self.input_names, *self._given_outputs]
+        self._require_known([name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)], known)
+        self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
+        self._input_shapes = [_shape(leaf) for leaf in leaves]
+        self._declared: dict[Place, Axis] = {}
+        self.numbers: dict[int, bool] | None = None
+        """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
+        self.output_names: list[str] = []
+        self.output_axes: list[Axes] = []
+        self._output_shapes: list[Sequence[int]] = []
+
+    def declared(self) -> dict[Place, Axis]:
+        """The inputs' dynamic axes."""
+        return {
+            (position, axis): self._declared.get((position, axis), Axis(label))
+            for position, axes in enumerate(self.input_axes)
+            for axis, label in axes.items()
+        }
+
+    def make_dynamic(self, position: int, axis: int, label: str | None, declared: Axis | None = None) -> str:
+        """Returns the axis's label. One that `dynamic_axes` has given stays."""
+        if axis not in (axes := self.input_axes[position]):
+            axes[axis] = label or f"{self.input_names[position]}_dim_{axis}"
+        elif declared is not None:
+            declared = dataclasses.replace(declared, is_optional=False)
+        if declared is not None:
+            self._declared[position, axis] = declared
+        return axes[axis]
+
+    def make_static(self, places: Iterable[Place]) -> None:
+        for position, axis in places:
+            if axis is not None:
+                self.input_axes[position].pop(axis, None)
+
+    def give_up_axes(self, findings: Sequence[Finding]) -> bool:
+        """Make the optional axes static that `findings` name. Returns whether there were any."""
+        optional = [place for place, axis in self.declared().items() if axis.is_optional] if findings else []
+        named = [place for place in optional if any(self.describe(place) in found.message for found in findings)]
+        self.make_static(named)
+        return bool(named)
+
+    def describe(self, place: Place) -> str:
+        position, axis = place
+        name = self.input_names[position]
+        return f"the argument {name!r}" if axis is None else describe_axis(name, axis, self.input_axes[position][axis])
+
+    def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
+        self._given_outputs = self._at_most("output", self._given_outputs, len(shapes))
+        defaults = ["output"] if len(shapes) == 1 else [f"output_{index}" for index in range(len(shapes))]
+        self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
+        self._require_known(list(self._axes), [*self.input_names, *self.output_names])
+        self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]
+        self._output_shapes = list(shapes)
+
+    def label_warning(self) -> str | None:
+        """Says which names stand for different sizes in the example itself."""
+        uses: dict[str, dict[str, int]] = {}
+        names, shapes = [*self.input_names, *self.output_names], [*self._input_shapes, *self._output_shapes]
+        for name, axes, shape in zip(names, [*self.input_axes, *self.output_axes], shapes):
+            for axis, label in axes.items():
+                uses.setdefault(label, {})[f"axis {axis} of {name!r}"] = shape[axis]
+        clashes = [
+            f"The dynamic axis {label!r} has different sizes in the example: "
+            + ", ".join(f"{size} on {place}" for place, size in sizes.items())
+            + "."
+            for label, sizes in uses.items()
+            if len(set(sizes.values())) > 1
+        ]
+        advice = "ONNX Runtime takes axes with one name to be equal, and may fail on them. Give each its own name."
+        return "\n".join([*clashes, advice]) if clashes else None
+
+    def _axes_of(self, name: str, shape: Sequence[int]) -> Axes:
+        axes: Axes = {}
+        for axis, label in self._axes.get(name, {}).items():
+            if not -len(shape) <= axis < len(shape):
+                raise InvalidArgumentError(
+                    f"dynamic_axes names axis {axis} of {name!r}, which has only {len(shape)} axes: {list(shape)}."
+                )
+            if axes.setdefault(axis % len(shape), label) != label:
+                raise InvalidArgumentError(f"dynamic_axes names axis {axis % len(shape)} of {name!r} twice.")
+        return axes
+
+    def _complain(self, message: str, remedy: str) -> None:
+        if self._is_strict:
+            raise InvalidArgumentError(message)
+        self.complaints.append(f"{message} {remedy}")
+
+    def _distinct(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+        """The last use of a name keeps it."""
+        names, taken, seen = [*inputs, *outputs], {*inputs, *outputs}, set()
+        for position, name in reversed(list(enumerate(names))):
+            if name in seen:
+                names[position] = next(new for n in itertools.count(1) if (new := f"{name}.{n}") not in taken)
+                message = f"The name {name!r} is a duplicate: each input and output needs its own."
+                self._complain(message, f"Its earlier use is now {names[position]!r}.")
+                taken.add(names[position])
+            seen.add(name)
+        return names[: len(inputs)], names[len(inputs) :]
+
+    def _at_most(self, side: str, names: list[str], count: int) -> list[str]:
+        if len(names) > count:
+            self._complain(
+                f"{side}_names has {len(names)} names, but the model has {count} {side}{'s' * (count != 1)}: "
+                f"{names[count:]} would name nothing.",
+                "They are ignored.",
+            )
+        return names[:count]
+
+    def _require_known(self, names: Iterable[str], known: Sequence[str]) -> None:
+        for name in names:
+            if name not in known:
+                guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
+                self._complain(
+                    f"dynamic_axes names {name!r}, which is no input or output. Their names are {list(known)}.{guess}",
+                    "It is ignored.",
+                )
+                del self._axes[name]
+
+
+def _shape(leaf: Any) -> Sequence[int]:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def _checked_names(option: str, names: Any) -> list[str]:
+    if names is None:
+        return []
+    if isinstance(names, (str, bytes, set, frozenset)) or not isinstance(names, Iterable):
+        raise InvalidArgumentError(f"{option} must be a list of strings, not {names!r}.")
+    names = list(names)
+    for name in names:
+        if not is_text(name) or not name:
+            raise InvalidArgumentError(f"Each of {option} must be a string that is not empty, which {name!r} is not.")
+    return names
+
+
+def _checked_axes(dynamic_axes: Any) -> dict[str, Axes]:
+    if dynamic_axes is None:
+        return {}
+    if not isinstance(dynamic_axes, Mapping):
+        raise InvalidArgumentError(
+            f"dynamic_axes must be a dict such as {{'x': {{0: 'batch'}}}}, not {dynamic_axes!r}."
+        )
+    checked = {}
+    for name, axes in dynamic_axes.items():
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"The keys of dynamic_axes are names of inputs and outputs, unlike {name!r}.")
+        if not isinstance(axes, (Mapping, list, tuple, range)):
+            raise InvalidArgumentError(f"dynamic_axes[{name!r}] must be a list of axes or a dict, not {axes!r}.")
+        for axis in axes:
+            if not isinstance(axis, numbers.Integral) or isinstance(axis, bool):
+                raise InvalidArgumentError(f"dynamic_axes[{name!r}] has {axis!r} where an axis's number belongs.")
+        if not isinstance(axes, Mapping):
+            axes = {axis: f"{name}_dynamic_axes_{count}" for count, axis in enumerate(dict.fromkeys(axes), 1)}
+        for label in axes.values():
+            if not is_text(label) or not label:
+                raise InvalidArgumentError(f"dynamic_axes[{name!r}] has {label!r} where an axis's name belongs.")
+        checked[name] = {int(axis): label for axis, label in axes.items()}
+    return checked
