@@ -22,15 +22,15 @@ test-torch-%:
 
 # Old ONNX Runtime and OpenCV releases, for the tests of targets: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
 runtimes:
-	$(PYTHON) tools/install_runtimes.py
+	$(PYTHON) tools/install/runtimes.py
 
 # Ultralytics' and Brevitas' own export code under patch_torch(), in an environment of its own.
 clients: $(CLIENTS)/.ready
-	$(CLIENTS)/bin/python -m tools.client_sweep
+	$(CLIENTS)/bin/python -m tools.sweeps.clients
 
-$(CLIENTS)/.ready: tools/clients.txt
+$(CLIENTS)/.ready: tools/sweeps/clients.txt
 	test -x $(CLIENTS)/bin/python || $(PYTHON) -m venv $(CLIENTS)
-	$(CLIENTS)/bin/python -m pip install --quiet --requirement tools/clients.txt
+	$(CLIENTS)/bin/python -m pip install --quiet --requirement tools/sweeps/clients.txt
 	touch $@
 
 lint: $(VENV)/.ready
@@ -38,9 +38,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy torch_onnx_legacy symbolics
 
-$(VENV)/.ready: pyproject.toml setup.py tools/install_torch.py
+$(VENV)/.ready: pyproject.toml setup.py tools/install/pytorch.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python tools/install_torch.py
+	$(BIN)/python tools/install/pytorch.py
 	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
 	touch $@
 

@@ -6,8 +6,9 @@
 
 from setuptools import find_packages, setup
 
+subjects = [f"torch_onnx_legacy.symbolics.{name}" for name in find_packages("symbolics")]
 setup(
-    packages=[*find_packages(include=["torch_onnx_legacy*"]), "torch_onnx_legacy.symbolics"],
+    packages=[*find_packages(include=["torch_onnx_legacy*"]), "torch_onnx_legacy.symbolics", *subjects],
     package_dir={"torch_onnx_legacy": "torch_onnx_legacy", "torch_onnx_legacy.symbolics": "symbolics"},
     package_data={
         "torch_onnx_legacy": ["py.typed"],

@@ -1,1 +1,1 @@
-"""PyTorch's operators in terms of ONNX's, a file for each family. The registry imports every file here."""
+"""PyTorch's operators in terms of ONNX's: a folder for each subject, and a file for each family of operators."""

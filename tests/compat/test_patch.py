@@ -14,7 +14,7 @@ from torch.onnx import export as imported_earlier
 
 import torch_onnx_legacy
 from tests import harness
-from tests.compat.support import assert_runs_like, imports, sizes
+from tests.foreign.support import assert_runs_like, imports, sizes
 from torch_onnx_legacy import ExportWarning, FrozenValueWarning, InvalidArgumentError, patch_torch
 from torch_onnx_legacy.cli.main import main
 from torch_onnx_legacy.foreign import torch_state

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.quantization.support import statically
+from tests.symbolics.quantized.support import statically
 from tests.verification.support import faulty
-from tools.install_runtimes import installed_python
+from tools.install.runtimes import installed_python
 from torch_onnx_legacy import (
     ExportError,
     ExportWarning,

@@ -47,7 +47,7 @@ class Binding:
 
 @functools.cache
 def _current_runtime() -> Profile:
-    """Made by `tools/kernel_table.py`. Its gaps are avoided for every target, so that any file can be verified."""
+    """Made by `tools/tables/kernels.py`. Its gaps are avoided for every target, so that any file can be verified."""
     return load_profile(Path(__file__).with_name("kernels.toml"))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch_onnx_legacy.lowering import registry
 
 MEASURED = Path(__file__).with_name("lowest_opsets.json")
-"""Written by `python -m tools.operator_table --measure`."""
+"""Written by `python -m tools.tables.operators --measure`."""
 _QUANTIZED_SINCE = 10
 
 

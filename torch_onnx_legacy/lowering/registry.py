@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -54,11 +53,11 @@ def symbolic(*names: str, since: int = BASE_OPSET, promote: Promotion | None = N
         raise InvalidArgumentError(f"since must be an opset's number, not {since!r}.")
 
     def register(function: F) -> F:
-        package, _, file = _importing().rpartition(".")
-        is_built_in = package == _PACKAGE
+        module = _importing()
+        is_built_in = module.startswith(f"{_PACKAGE}.")
         for name in names:
             if is_built_in:
-                _files.setdefault(file, set()).add(name.partition(".")[0])
+                _files.setdefault(module.removeprefix(f"{_PACKAGE}."), set()).add(name.partition(".")[0])
             versions = (_built_in if is_built_in else _users).setdefault(name, {})
             if is_built_in and since in versions:
                 raise ValueError(f"{name} is registered twice for opset {since}")
@@ -122,7 +121,8 @@ def _homes() -> dict[str, tuple[str, ...]]:
 
 @functools.cache
 def _all_files() -> tuple[str, ...]:
-    return tuple(module.name for module in pkgutil.iter_modules(_symbolics_package().__path__))
+    files = sorted(Path(_symbolics_package().__path__[0]).glob("*/[!_]*.py"))
+    return tuple(f"{file.parent.name}.{file.stem}" for file in files)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Arithmetic, logic, casts and `torch.special`: operators that treat each element by itself."""

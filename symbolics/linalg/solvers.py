@@ -1,0 +1,237 @@
+"""Inverses, determinants, linear systems and factorizations, for batches of small matrices."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+
+from ..nn.sliding_windows import has_native_layers
+from .gaussian_elimination import (
+    block,
+    diagonal_of,
+    eliminate,
+    first_failure,
+    lower_cholesky,
+    same_batch,
+    steps_for,
+    substitute,
+)
+from .matmul import identity_like
+
+
+def _flip(g: GraphContext, x: Value, whether: bool = True) -> Value:
+    return g.swap_axes(x, -1, -2) if whether else x
+
+
+def _singular_step(g: GraphContext, factors: Value) -> Value:
+    return first_failure(g, [g.op("Equal", pivot, 0) for pivot in diagonal_of(g, factors)], factors.shape[:-2])
+
+
+def _solve(g: GraphContext, a: Value, b: Value) -> Value:
+    size = steps_for(a.shape[-1])
+    reduced, _ = eliminate(g, g.concat(same_batch(g, a, b), -1), size)
+    return substitute(g, g.narrow(reduced, -1, 0, size), g.narrow(reduced, -1, size, b.shape[-1]), upper=True)
+
+
+@symbolic("aten::linalg_inv", "aten::inverse")
+def inverse(g: GraphContext, a: Value) -> Value:
+    """Needs a static size of up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    return _solve(g, a, identity_like(g, a))
+
+
+@symbolic("aten::linalg_inv_ex")
+def inverse_with_info(g: GraphContext, a: Value, *, check_errors: bool = False) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    return inverse(g, a), lu_factor_with_info(g, a)[2]
+
+
+def _holds_vectors(a: Value, b: Value) -> bool:
+    """PyTorch reads `b` as vectors if it has one axis, or the shape of `a` without the last."""
+    if b.rank != a.rank - 1 or b.rank == 1:
+        return b.rank == 1
+    for pair in zip(a.shape, b.shape):
+        examples = {dims.example(size) for size in pair}
+        if pair[0] != pair[1] and None in examples:
+            dims.refuse_dynamic(*pair)
+        if len(examples) > 1:
+            return False
+    return True
+
+
+@symbolic("aten::linalg_solve")
+def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
+    """Needs a static size of up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    if _holds_vectors(a, b):
+        return g.squeeze(_solve(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
+    return _flip(g, _solve(g, _flip(g, a, not left), _flip(g, b, not left)), not left)
+
+
+@symbolic("aten::linalg_solve_ex")
+def solve_with_info(
+    g: GraphContext, a: Value, b: Value, *, left: bool = True, check_errors: bool = False
+) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    return solve(g, a, b, left=left), lu_factor_with_info(g, a)[2]
+
+
+@symbolic("aten::linalg_tensorsolve")
+def tensorsolve(g: GraphContext, a: Value, b: Value, last: list[int] | None = None) -> Value:
+    """Needs a static size of up to 64 rows."""
+    moved = [axis % a.rank for axis in last or ()]
+    a = g.transpose(a, [axis for axis in range(a.rank) if axis not in moved] + moved)
+    return g.reshape(_solve(g, g.reshape(a, [b.numel] * 2), g.reshape(b, [b.numel, 1])), a.shape[b.rank :])
+
+
+@symbolic("aten::linalg_solve_triangular")
+def solve_triangular(
+    g: GraphContext, a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Value:
+    """Needs a static size of up to 64 rows."""
+    return _flip(g, substitute(g, _flip(g, a, not left), _flip(g, b, not left), upper == left, unitriangular), not left)
+
+
+@symbolic("aten::triangular_solve")
+def triangular_solve(
+    g: GraphContext, b: Value, a: Value, upper: bool = True, transpose: bool = False, unit: bool = False
+) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    return substitute(g, _flip(g, a, transpose), b, upper != transpose, unit), same_batch(g, a, b)[0]
+
+
+def _signed_pivots(g: GraphContext, a: Value) -> list[Value]:
+    """Factors of the determinant."""
+    factors, rows = eliminate(g, a, steps_for(a.shape[-1]))
+    pivots = zip(diagonal_of(g, factors), rows)
+    signed = [g.op("Where", row > step, -pivot, pivot) for step, (pivot, row) in enumerate(pivots)]
+    return signed or [g.full(a.shape[:-2], 1, a.dtype)]
+
+
+@symbolic("aten::linalg_det", "aten::det")
+def det(g: GraphContext, a: Value) -> Value:
+    """Below opset 11, and in float64, it needs a static size of up to 64 rows."""
+    if g.has("Det") and has_native_layers(a) and 0 not in a.shape:
+        return g.assume_shape(g.op("Det", a), a.shape[:-2])
+    return functools.reduce(operator.mul, _signed_pivots(g, a))
+
+
+@symbolic("aten::linalg_slogdet", "aten::slogdet")
+def slogdet(g: GraphContext, a: Value) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    pivots = _signed_pivots(g, a)
+    sign = functools.reduce(operator.mul, (g.call("aten::sign", pivot) for pivot in pivots))
+    return sign, functools.reduce(operator.add, (g.op("Log", g.op("Abs", pivot)) for pivot in pivots))
+
+
+@symbolic("aten::logdet")
+def logdet(g: GraphContext, a: Value) -> Value:
+    """Needs a static size of up to 64 rows."""
+    sign, magnitude = slogdet(g, a)
+    return g.op("Where", sign < 0, math.nan, magnitude)
+
+
+@symbolic("aten::linalg_cholesky_ex")
+def cholesky_with_info(
+    g: GraphContext, a: Value, *, upper: bool = False, check_errors: bool = False
+) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows. Where `info` is not 0 the factor is of no use, and not PyTorch's."""
+    factor, info = lower_cholesky(g, _flip(g, a, upper))
+    return _flip(g, factor, upper), info
+
+
+@symbolic("aten::linalg_cholesky", "aten::cholesky")
+def cholesky(g: GraphContext, a: Value, upper: bool = False) -> Value:
+    """Needs a static size of up to 64 rows. A matrix that is not positive definite gives NaN, where PyTorch raises."""
+    return cholesky_with_info(g, a, upper=upper)[0]
+
+
+@symbolic("aten::cholesky_solve")
+def cholesky_solve(g: GraphContext, b: Value, factor: Value, upper: bool = False) -> Value:
+    """Needs a static size of up to 64 rows."""
+    lower = _flip(g, factor, upper)
+    return substitute(g, _flip(g, lower), substitute(g, lower, b, upper=False), upper=True)
+
+
+@symbolic("aten::cholesky_inverse")
+def cholesky_inverse(g: GraphContext, factor: Value, upper: bool = False) -> Value:
+    """Needs a static size of up to 64 rows."""
+    return cholesky_solve(g, identity_like(g, factor), factor, upper)
+
+
+@symbolic("aten::linalg_lu_factor_ex")
+def lu_factor_with_info(
+    g: GraphContext, a: Value, *, pivot: bool = True, check_errors: bool = False
+) -> tuple[Value, Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    if not pivot:
+        refuse("LU is exported with pivoting only. Pass pivot=True.")
+    factors, rows = eliminate(g, a, steps_for(min(map(int, a.shape[-2:]))))
+    swaps = g.stack(rows, -1) + 1 if rows else g.full([*a.shape[:-2], 0], 0, torch.int64)
+    return factors, g.cast(swaps, torch.int32), _singular_step(g, factors)
+
+
+@symbolic("aten::_lu_with_info")
+def old_lu(g: GraphContext, a: Value, pivot: bool = True, check_errors: bool = True) -> tuple[Value, Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    return lu_factor_with_info(g, a, pivot=pivot)
+
+
+@symbolic("aten::linalg_lu_factor")
+def lu_factor(g: GraphContext, a: Value, *, pivot: bool = True) -> tuple[Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    return lu_factor_with_info(g, a, pivot=pivot)[:2]
+
+
+def _permutation(g: GraphContext, factors: Value, swaps: Value) -> Value:
+    """The matrix P of A = P L U, from the rows that each step exchanged, counted from 1."""
+    size = factors.shape[-2]
+    rows = g.arange(size)
+    places = g.expand(rows, [*swaps.shape[:-1], size])  # Where each of A's rows has got to.
+    for step in range(steps_for(swaps.shape[-1])):
+        other = g.cast(g.narrow(swaps, -1, step, 1), torch.int64) - 1
+        moved_up = g.op("Where", g.op("Equal", places, other), step, places)
+        places = g.op("Where", g.op("Equal", places, step), other, moved_up)
+    return g.cast(g.op("Equal", g.unsqueeze(places, [-1]), rows), factors.dtype)
+
+
+@symbolic("aten::lu_unpack")
+def lu_unpack(
+    g: GraphContext, factors: Value, swaps: Value, unpack_data: bool = True, unpack_pivots: bool = True
+) -> tuple[Value, Value, Value]:
+    """Needs a static size of up to 64 rows."""
+    height, width = factors.shape[-2:]
+    inner, nothing = dims.minimum(height, width), g.full([0], 0, factors.dtype)
+    left, top = block(g, factors, (0, height), (0, inner)), block(g, factors, (0, inner), (0, width))
+    lower, upper = g.call("aten::tril", left, -1) + identity_like(g, left), g.call("aten::triu", top, 0)
+    permutation = _permutation(g, factors, swaps) if unpack_pivots else nothing
+    return (permutation, lower, upper) if unpack_data else (permutation, nothing, nothing)
+
+
+@symbolic("aten::linalg_lu")
+def lu(g: GraphContext, a: Value, *, pivot: bool = True) -> Any:
+    """Needs a static size of up to 64 rows."""
+    return lu_unpack(g, *lu_factor(g, a, pivot=pivot))
+
+
+@symbolic("aten::linalg_lu_solve")
+def lu_solve(
+    g: GraphContext, factors: Value, swaps: Value, b: Value, *, left: bool = True, adjoint: bool = False
+) -> Value:
+    """Needs a static size of up to 64 rows."""
+    permutation, b = _permutation(g, factors, swaps), _flip(g, b, not left)
+    if left != adjoint:
+        halfway = substitute(g, factors, g.call("aten::matmul", _flip(g, permutation), b), upper=False, unit=True)
+        return _flip(g, substitute(g, factors, halfway, upper=True), not left)
+    halfway = substitute(g, _flip(g, factors), b, upper=False)
+    shuffled = substitute(g, _flip(g, factors), halfway, upper=True, unit=True)
+    return _flip(g, g.call("aten::matmul", permutation, shuffled), not left)
+
+
+@symbolic("aten::lu_solve")
+def old_lu_solve(g: GraphContext, b: Value, factors: Value, swaps: Value) -> Value:
+    """Needs a static size of up to 64 rows."""
+    return lu_solve(g, factors, swaps, b)

@@ -1,0 +1,220 @@
+"""Activation functions."""
+
+import math
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
+
+from ..creation.random import uniform
+from ..elementwise.primitives import absolute, equal, exp, expm1, log, log1p, maximum, where
+
+_SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.
+
+
+@symbolic("aten::relu")
+def relu(g: GraphContext, x: Value) -> Value:
+    return g.op("Relu", x)
+
+
+@symbolic("aten::sigmoid", promote=floating(0))
+def sigmoid(g: GraphContext, x: Value) -> Value:
+    return g.op("Sigmoid", x)
+
+
+@symbolic("aten::silu", promote=floating(0))
+def silu(g: GraphContext, x: Value) -> Value:
+    return x * g.op("Sigmoid", x)
+
+
+@symbolic("aten::hardtanh")
+def hardtanh(g: GraphContext, x: Value, low: Scalar = -1, high: Scalar = 1) -> Value:
+    return g.clip(x, low, high)
+
+
+@symbolic("aten::relu6")
+def relu6(g: GraphContext, x: Value) -> Value:
+    return g.clip(x, 0, 6)
+
+
+@symbolic("aten::hardsigmoid")
+def hardsigmoid(g: GraphContext, x: Value) -> Value:
+    return g.clip(x + 3, 0, 6) / 6 if x.dtype == torch.float64 else g.op("HardSigmoid", x, alpha_f=1 / 6)
+
+
+@symbolic("aten::hardswish")
+def hardswish(g: GraphContext, x: Value) -> Value:
+    return x * hardsigmoid(g, x) if x.dtype == torch.float64 else g.op("HardSwish", x)
+
+
+@symbolic("aten::leaky_relu")
+def leaky_relu(g: GraphContext, x: Value, slope: Scalar = 0.01) -> Value:
+    if _fits_attributes(x, slope):
+        return g.op("LeakyRelu", x, alpha_f=slope)
+    return g.op("Where", x > 0, x, g.scale(x, slope))
+
+
+@symbolic("aten::rrelu")
+@parse_args("v", "f", "f", "b")
+def rrelu(g: GraphContext, x: Value, low: float, high: float, training: bool = False, generator: Any = None) -> Value:
+    if not training:
+        return leaky_relu(g, x, (low + high) / 2)
+    return where(x > 0, x, x * uniform(g, x.shape, x.dtype, low, high, generator=generator))
+
+
+@symbolic("aten::prelu")
+def prelu(g: GraphContext, x: Value, slopes: Value) -> Value:
+    per_channel = g.reshape(slopes, [slopes.numel, *[1] * (x.rank - 2)] if x.rank else [])
+    return prelu_kernel(g, x, per_channel)
+
+
+@symbolic("aten::_prelu_kernel")
+def prelu_kernel(g: GraphContext, x: Value, slopes: Value) -> Value:
+    return where(x > 0, x, x * slopes) if x.dtype == torch.float64 else g.op("PRelu", x, slopes)
+
+
+def _fits_attributes(x: Value, *numbers: Scalar) -> bool:
+    return x.dtype != torch.float64 and all(isinstance(number, (int, float)) for number in numbers)
+
+
+@symbolic("aten::elu")
+def elu(g: GraphContext, x: Value, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1) -> Value:
+    if input_scale == 1 and _fits_attributes(x, alpha, scale):
+        return g.op("Elu", x, alpha_f=alpha) if scale == 1 else g.op("Selu", x, alpha_f=alpha, gamma_f=scale)
+    return g.scale(where(x > 0, x, g.scale(expm1(g.scale(x, input_scale)), alpha)), scale)
+
+
+@symbolic("aten::selu")
+def selu(g: GraphContext, x: Value) -> Value:
+    return elu(g, x, alpha=1.6732632423543772, scale=1.0507009873554805)
+
+
+@symbolic("aten::celu", since=9)
+@parse_args("v", "f")
+def celu_9(g: GraphContext, x: Value, alpha: float = 1) -> Value:
+    return elu(g, x, alpha, input_scale=1 / alpha)
+
+
+@symbolic("aten::celu", since=12)
+@parse_args("v", "f")
+def celu_12(g: GraphContext, x: Value, alpha: float = 1) -> Value:
+    return g.op("Celu", x, alpha_f=alpha) if x.dtype == torch.float32 and alpha > 0 else celu_9(g, x, alpha)
+
+
+def _softplus(g: GraphContext, x: Value) -> Value:
+    return maximum(x, 0) + log1p(exp(-absolute(x))) if x.dtype == torch.float64 else g.op("Softplus", x)
+
+
+@symbolic("aten::softplus", promote=floating(0, wide=True))
+def softplus(g: GraphContext, x: Value, beta: Scalar = 1, threshold: Scalar = 20) -> Value:
+    scaled = g.scale(x, beta)
+    curve = _softplus(g, scaled) if beta == 1 else _softplus(g, scaled) / beta
+    if _fits_attributes(x, threshold) and g.require_constant(threshold) >= _SOFTPLUS_IS_LINEAR:
+        return curve
+    return where(scaled > threshold, x, curve)
+
+
+@symbolic("aten::log_sigmoid")
+def log_sigmoid(g: GraphContext, x: Value) -> Value:
+    return -_softplus(g, -x)
+
+
+@symbolic("aten::log_sigmoid_forward")
+def log_sigmoid_forward(g: GraphContext, x: Value) -> tuple[Value, Value]:
+    return log_sigmoid(g, x), exp(-absolute(x))
+
+
+@symbolic("aten::mish", since=9)
+def mish_9(g: GraphContext, x: Value) -> Value:
+    return x * g.op("Tanh", _softplus(g, x))
+
+
+@symbolic("aten::mish", since=18)
+def mish_18(g: GraphContext, x: Value) -> Value:
+    return g.op("Mish", x) if x.dtype == torch.float32 else mish_9(g, x)
+
+
+@symbolic("aten::glu")
+@parse_args("v", "i")
+def glu(g: GraphContext, x: Value, dim: int = -1) -> Value:
+    values, gates = g.split(x, [x.shape[dim] // 2] * 2, dim)
+    return values * g.op("Sigmoid", gates)
+
+
+@symbolic("aten::threshold")
+def threshold(g: GraphContext, x: Value, limit: Scalar, fill: Scalar) -> Value:
+    return where(x <= limit, fill, x)
+
+
+@symbolic("aten::hardshrink")
+def hardshrink(g: GraphContext, x: Value, limit: Scalar = 0.5) -> Value:
+    return where(absolute(x) <= limit, 0, x)  # ONNX's Shrink turns a NaN into 0.
+
+
+@symbolic("aten::softshrink")
+def softshrink(g: GraphContext, x: Value, limit: Scalar = 0.5) -> Value:
+    bound = g.tensor(limit, x.dtype)
+    return x - g.clip(x, -bound, bound)
+
+
+@symbolic("aten::gelu", since=9)
+def gelu_9(g: GraphContext, x: Value, approximate: str = "none") -> Value:
+    # In the order of operations that ONNX Runtime fuses back into one node.
+    if approximate == "tanh":
+        gate = g.op("Tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * g.op("Pow", x, 3)))
+        return x * 0.5 * (gate + 1)
+    if x.dtype == torch.float32 and "erf-of-nan" in g.options.faults:  # The product with x brings the NaN back.
+        return x * (g.plain("Erf", x / math.sqrt(2)) + 1) * 0.5
+    return x * (g.call("aten::erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+@symbolic("aten::gelu", since=20)
+def gelu_20(g: GraphContext, x: Value, approximate: str = "none") -> Value:
+    return gelu_9(g, x, approximate) if x.dtype == torch.float64 else g.op("Gelu", x, approximate_s=approximate)
+
+
+def _log_softmax_by_parts(g: GraphContext, x: Value, dim: int) -> Value:
+    shifted = x - g.reduce("ReduceMax", x, [dim], keepdim=True)
+    return shifted - log(g.reduce("ReduceSum", exp(shifted), [dim], keepdim=True))
+
+
+def _register_softmax(name: str, op_type: str) -> None:
+    def needs_expansion(x: Value, dtype: torch.dtype | None) -> bool:
+        # ONNX Runtime's float64 kernel gives finite numbers beside a NaN.
+        return op_type == "LogSoftmax" and (dtype or x.dtype) == torch.float64
+
+    @symbolic(name, since=9)
+    @parse_args("v", "i", "dtype")
+    def softmax_9(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+        # Until opset 13 the operator flattens from its axis onward, so it agrees with torch only on the last axis.
+        if not x.rank:
+            return g.squeeze(softmax_9(g, g.unsqueeze(x, [0]), 0, dtype), [0])
+        if needs_expansion(x, dtype):
+            return _log_softmax_by_parts(g, g.cast(x, dtype), dim)
+        moved = g.swap_axes(g.cast(x, dtype), dim, -1)
+        return g.swap_axes(g.op(op_type, moved, axis_i=x.rank - 1), dim, -1)
+
+    @symbolic(name, since=13)
+    @parse_args("v", "i", "dtype")
+    def softmax_13(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+        if not x.rank or needs_expansion(x, dtype):
+            return softmax_9(g, x, dim, dtype)
+        return g.op(op_type, g.cast(x, dtype), axis_i=axis_of(x.rank, dim))
+
+
+_register_softmax("aten::softmax", "Softmax")
+_register_softmax("aten::log_softmax", "LogSoftmax")
+symbolic("aten::_softmax")(lambda g, x, dim, widen: g.call("aten::softmax", x, dim, torch.float32 if widen else None))
+symbolic("aten::_log_softmax")(
+    lambda g, x, dim, widen: g.call("aten::log_softmax", x, dim, torch.float32 if widen else None)
+)
+
+
+@symbolic("aten::_safe_softmax")
+@parse_args("v", "i", "dtype")
+def safe_softmax(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    unmasked = g.reduce("ReduceSum", g.cast(~equal(x, -math.inf), torch.float32), [dim], keepdim=True)
+    return where(unmasked > 0, g.call("aten::softmax", x, dim, dtype), 0)

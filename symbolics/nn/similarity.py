@@ -1,0 +1,20 @@
+"""How alike two batches of vectors are, pair by pair."""
+
+from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
+
+from ..elementwise.primitives import maximum
+
+
+@symbolic("aten::cosine_similarity", promote=floating(0, 1, wide=True))
+def cosine_similarity(g: GraphContext, a: Value, b: Value, dim: int = 1, eps: Scalar = 1e-8) -> Value:
+    # The norms are those after broadcasting.
+    a, b = (x / maximum(g.call("aten::linalg_vector_norm", x, 2, [dim], True), eps) for x in g.broadcast(a, b))
+    return g.call("aten::sum", a * b, [dim])
+
+
+@symbolic("aten::pairwise_distance")
+def pairwise_distance(
+    g: GraphContext, a: Value, b: Value, order: Scalar = 2, eps: Scalar = 1e-6, keepdim: bool = False
+) -> Value:
+    return g.call("aten::linalg_vector_norm", g.call("aten::add", g.call("aten::sub", a, b), eps), order, [-1], keepdim)

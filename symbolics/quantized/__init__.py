@@ -1,0 +1,1 @@
+"""Operators on quantized tensors, quantized layers and fake quantization."""

@@ -1,0 +1,46 @@
+"""A fixed sample of PyTorch's operator database at opset 11. `python -m tools.sweeps.operators` runs all of it."""
+
+import re
+import zlib
+
+import pytest
+
+from tools.sweeps.operator_cases import cases
+from tools.sweeps.operators import check
+from tools.tables import operators as operator_table
+from torch_onnx_legacy import ExportError
+from torch_onnx_legacy.lowering import registry
+
+KNOWN_GAPS = {
+    r"pinverse|norm\.nuc|linalg\.(cond|lstsq|matrix_norm|matrix_rank|norm\.sub|pinv|svdvals)": "needs singular values",
+    r"linalg\.(ldl|householder)|matrix_exp|ormqr": "its steps depend on the matrix's values",
+    r"special\.(hermite|laguerre|legendre)": "the degree is a tensor, and the graph needs a step for each degree",
+    r"igamma": "needs a series whose length depends on the values",
+    r"histogram": "edges computed from the data could round differently",
+    r"gradient": "the tracer cannot record a list of scalars",
+    r"_native_batch_norm_legit|_batch_norm_with_update": "it writes to its arguments",
+    r"nn\.functional\.interpolate\.inter-area": "OpenCV's area filter has no symbolic",
+    r"hash_tensor": "needs the bits of a float",
+}
+
+
+def sample():
+    """Chosen by name, so that it stays the same when the database grows. Every known gap is in it."""
+    for case in cases():
+        reason = next((reason for pattern, reason in KNOWN_GAPS.items() if re.match(pattern, case.name)), None)
+        if reason is not None:
+            yield pytest.param(case, id=case.name, marks=pytest.mark.xfail(reason=reason, raises=ExportError))
+        elif zlib.crc32(case.name.encode()) % 6 == 0:
+            yield pytest.param(case, id=case.name)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::torch_onnx_legacy.ExportWarning")
+@pytest.mark.parametrize("case", list(sample()))
+def test_matches_eager(case):
+    if not check(case, opset=11):
+        pytest.skip("eager PyTorch accepts none of its samples")
+
+
+def test_the_operator_table_is_up_to_date():
+    written = [path.read_text(encoding="utf-8") for path in (operator_table.PAGE, registry.INDEX)]
+    assert written == [operator_table.render(), registry.current_index()], "run: python -m tools.tables.operators"

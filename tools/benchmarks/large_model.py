@@ -1,0 +1,97 @@
+"""Exports a 5 GB Llama from sharded safetensors, and reports the whole process's peak memory.
+
+Each step is a process of its own. It needs transformers, Linux, 12 GB of memory and 11 GB of temporary files.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+import torch_onnx_legacy
+
+MOST_GIGABYTES, TOLERANCE = 1.5, 1e-4
+OTHER_IDS = torch.arange(22).reshape(2, 11) * 1234
+
+
+def build() -> torch.nn.Module:
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 26, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, vocab_size=32000, use_cache=False)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def prepare(folder: Path, capture: str) -> None:
+    torch.manual_seed(0)
+    model = build()
+    model.save_pretrained(folder, max_shard_size="1GB")
+    with torch.no_grad():
+        torch.save(model(OTHER_IDS).logits, folder / "logits.pt")
+    print(f"Weights: {sum(p.nbytes for p in model.parameters()) / 1e9:.2f} GB")
+
+
+def export(folder: Path, capture: str) -> None:
+    start = time.perf_counter()
+    with torch_onnx_legacy.enable_fake_mode():
+        model = build()
+    axes = {"input_ids": {0: "batch", 1: "length"}}
+    program = torch_onnx_legacy.export(model, torch.randint(32000, (3, 8)), dynamic_axes=axes, capture=capture)
+    program.apply_weights(folder / "model.safetensors.index.json")
+    program.save(folder / "llama.onnx")
+    peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+    print(f"Export: {time.perf_counter() - start:.0f} s, with a peak of {peak:.2f} GB")
+    sys.exit(peak >= MOST_GIGABYTES)
+
+
+def compare(folder: Path, capture: str) -> None:
+    import onnxruntime
+
+    [logits] = onnxruntime.InferenceSession(folder / "llama.onnx").run(None, {"input_ids": OTHER_IDS.numpy()})
+    expected = torch.load(folder / "logits.pt")
+    error = float((torch.from_numpy(logits) - expected).abs().max() / expected.abs().max())
+    print(f"ONNX Runtime at another size: an error of {error:.1e} of the largest logit")
+    sys.exit(not error <= TOLERANCE)
+
+
+STEPS = {step.__name__: step for step in (prepare, export, compare)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--capture", nargs="+", choices=("trace", "export"), default=["trace", "export"])
+    parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.step:
+        STEPS[options.step[0]](Path(options.step[1]), options.capture[0])
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+
+        def fails(step: str, capture: str = "trace") -> bool:
+            command = [
+                sys.executable,
+                "-m",
+                "tools.benchmarks.large_model",
+                "--capture",
+                capture,
+                "--step",
+                step,
+                folder,
+            ]
+            return subprocess.run(command).returncode != 0
+
+        if fails("prepare"):
+            return 1
+        failures = 0
+        for capture in options.capture:
+            print(f'capture="{capture}"', flush=True)
+            failures += fails("export", capture) + fails("compare", capture)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Installs what the tests need beside the package. These run on a bare Python."""

@@ -1,0 +1,1 @@
+"""Finds what old runtimes can run, by running files in them."""

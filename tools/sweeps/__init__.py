@@ -1,0 +1,1 @@
+"""Exports many operators or models, and compares each file with eager PyTorch."""
