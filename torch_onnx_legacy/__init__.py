@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.pipeline.program import ONNXProgram
     from torch_onnx_legacy.pipeline.weightless.attaching import save_model_with_external_data
     from torch_onnx_legacy.pipeline.weightless.fake_mode import ONNXFakeContext, enable_fake_mode
-    from torch_onnx_legacy.verification.report import VerificationReport
+    from torch_onnx_legacy.support.verification_report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
 
 __all__ = [
@@ -114,7 +114,7 @@ _HOMES = {
     "enable_fake_mode": "pipeline.weightless.fake_mode",
     "save_model_with_external_data": "pipeline.weightless.attaching",
     "verify": "verification.verifying",
-    "VerificationReport": "verification.report",
+    "VerificationReport": "support.verification_report",
 }
 
 

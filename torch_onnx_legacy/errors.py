@@ -1,12 +1,19 @@
 """The errors and warnings that an export raises."""
 
+import linecache
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torch_onnx_legacy.source.location import Location
-    from torch_onnx_legacy.verification.report import VerificationReport
+from torch_onnx_legacy.support.verification_report import VerificationReport
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}  {linecache.getline(self.file, self.line).strip()}".rstrip()
 
 
 class Finding(NamedTuple):
@@ -16,7 +23,7 @@ class Finding(NamedTuple):
     level: str
     """One of "error", "warning" and "note"."""
     message: str
-    location: "Location | None" = None
+    location: Location | None = None
     module: str = ""
 
 
@@ -76,7 +83,7 @@ class UnsatisfiedDependencyError(RunError):
 class VerificationError(ExportError):
     """The file's results are not eager PyTorch's, so it was not written. `report` has every check."""
 
-    def __init__(self, message: str, report: "VerificationReport | None" = None) -> None:
+    def __init__(self, message: str, report: VerificationReport | None = None) -> None:
         super().__init__(message)
         self.report = report
 

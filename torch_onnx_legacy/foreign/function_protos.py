@@ -16,6 +16,7 @@ from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.promotion import Promotion
 from torch_onnx_legacy.source.graph import Node, Var
+from torch_onnx_legacy.tensors.attributes import from_proto
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 _Kind = onnx.AttributeProto
@@ -62,13 +63,13 @@ class OnnxFunction:
         return inputs, {name: _attribute(arg) for name, arg in attributes.items() if arg is not None}
 
     def _call(self, g: GraphContext, proto: Any, inputs: Sequence[Any], given: dict[str, Any]) -> list[Value]:
-        attributes = {**{attribute.name: _value(attribute) for attribute in proto.attribute_proto}, **given}
+        attributes = {**{attribute.name: from_proto(attribute) for attribute in proto.attribute_proto}, **given}
         if any(attribute.type in (_Kind.GRAPH, _Kind.GRAPHS) for node in proto.node for attribute in node.attribute):
             return self._as_one_node(g, proto, inputs, attributes)
         opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), g.opset)
         values = {**dict.fromkeys(["", *proto.input]), **dict(zip(proto.input, inputs))}
         for node in proto.node:
-            own = {x.name: _value(x) for x in node.attribute if not x.ref_attr_name}
+            own = {x.name: from_proto(x) for x in node.attribute if not x.ref_attr_name}
             references = (x for x in node.attribute if x.ref_attr_name in attributes)
             own.update({x.name: _as_kind(attributes[x.ref_attr_name], x.type) for x in references})
             operands = [values[name] for name in node.input]
@@ -126,13 +127,3 @@ def _as_kind(value: Any, kind: int) -> Any:
     if kind in (_Kind.FLOATS, _Kind.INTS):
         return tuple(map(convert, value if isinstance(value, tuple) else [value]))
     return convert(value) if convert else value
-
-
-def _value(attribute: onnx.AttributeProto) -> Any:
-    """As `Builder.node` takes it."""
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return torch.from_numpy(onnx.numpy_helper.to_array(value).copy())
-    if isinstance(value, list):
-        return tuple(x.decode() if isinstance(x, bytes) else x for x in value)
-    return value.decode() if isinstance(value, bytes) else value

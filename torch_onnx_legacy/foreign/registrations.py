@@ -9,12 +9,10 @@ from typing import Any
 import torch.onnx
 
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.foreign.torch_state import Table
 from torch_onnx_legacy.lowering import registry
 from torch_onnx_legacy.lowering.context import CURRENT
 from torch_onnx_legacy.source.graph import FunctionCall, Operator
-
-Table = dict[str, dict[int, Callable[..., Any]]]
-"""Symbolics by operator, and by the opset from which each applies."""
 
 PYTHON_OP = "prim::PythonOp"
 # The built-in exporter's names for operators that capture renames.

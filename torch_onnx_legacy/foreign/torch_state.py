@@ -6,13 +6,16 @@ import os
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch.onnx
 
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.foreign.registrations import Table
 from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
+
+Table = dict[str, dict[int, Callable[..., Any]]]
+"""Symbolics by operator, and by the opset from which each applies."""
 
 ONE_AT_A_TIME = threading.RLock()
 """Held while that state, which is process-wide, is changed."""

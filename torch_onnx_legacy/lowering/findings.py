@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from torch_onnx_legacy.errors import Finding, FrozenValueError, UnsupportedOperatorError
+from torch_onnx_legacy.errors import Finding, FrozenValueError, Location, UnsupportedOperatorError
 from torch_onnx_legacy.source.graph import Node
-from torch_onnx_legacy.source.location import Location, user_location
+from torch_onnx_legacy.source.location import user_location
 
 _MOST_LINES = 10
 

@@ -19,7 +19,7 @@ from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weight
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
-    from torch_onnx_legacy.verification.report import VerificationReport
+    from torch_onnx_legacy.support.verification_report import VerificationReport
 
 Destination = str | os.PathLike[str] | IO[bytes]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.decomposition import decompose
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.capture.models import program_of
-from torch_onnx_legacy.capture.number_inputs import capture
-from torch_onnx_legacy.capture.trace.tracing import Trace
+from torch_onnx_legacy.capture.trace.capturing import capture
 from torch_onnx_legacy.errors import (
     CaptureError,
     ExportWarning,
@@ -52,7 +52,7 @@ def _inference(*args: Any) -> Foresight:
     return Inference(*args)
 
 
-def _captured(model: Any, example: Arguments, interface: Interface, options: Options, stand_ins: StandIns) -> Trace:
+def _captured(model: Any, example: Arguments, interface: Interface, options: Options, stand_ins: StandIns) -> Captured:
     example = dataclasses.replace(example, leaves=stand_ins.leaves)
     if options.capture == "trace":
         foresee = functools.partial(_inference, options, interface.input_axes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import linecache
 import os
 import re
 import sys
@@ -11,22 +10,15 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
 
 import torch
+
+from torch_onnx_legacy.errors import Location
 
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (threading.__file__, contextlib.__file__, warnings.__file__, copy.__file__)
-
-
-class Location(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}  {linecache.getline(self.file, self.line).strip()}".rstrip()
 
 
 def format_stack(frame: FrameType | None) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import onnx
 import torch
 
 from torch_onnx_legacy import ir
@@ -75,3 +76,19 @@ def _attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, ir.ProtoTensor):
         return ir.Attr(name, _Type.TENSOR, value)
     return ir.Attr(name, _TYPES[type(value)][0], value)
+
+
+def from_proto(attribute: onnx.AttributeProto) -> Any:
+    """The value as `Builder.node` takes it: text as a str, a list as a tuple and a tensor as a `torch.Tensor`."""
+    value = onnx.helper.get_attribute_value(attribute)
+    if not isinstance(value, list):
+        return _decoded(value)
+    return tuple(map(_decoded, value)) or {_Type.FLOATS: _NoFloats(), _Type.STRINGS: _NoStrings()}.get(
+        attribute.type, ()
+    )
+
+
+def _decoded(item: Any) -> Any:
+    if isinstance(item, onnx.TensorProto):
+        return torch.from_numpy(onnx.numpy_helper.to_array(item).copy())
+    return item.decode() if isinstance(item, bytes) else item

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch_onnx_legacy.errors import ExportWarning, Finding, InvalidArgumentError, RunError, VerificationError
+from torch_onnx_legacy.errors import ExportWarning, Finding, InvalidArgumentError, Location, RunError, VerificationError
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.stages import Conversion
-from torch_onnx_legacy.source.location import Location, user_location
+from torch_onnx_legacy.source.location import user_location
+from torch_onnx_legacy.support.verification_report import OperatorMismatch
 from torch_onnx_legacy.verification import sarif
 from torch_onnx_legacy.verification.operator_level import Search, first_mismatch
-from torch_onnx_legacy.verification.report import OperatorMismatch
 from torch_onnx_legacy.verification.subject import Subject
 from torch_onnx_legacy.verification.verifying import Settings, Verifier
 

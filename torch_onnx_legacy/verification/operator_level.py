@@ -18,9 +18,9 @@ from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Node, Var, variables
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.source.packed import Packed
+from torch_onnx_legacy.support.verification_report import OperatorMismatch
 from torch_onnx_legacy.verification.comparison import Outcome, Tolerance, compare
 from torch_onnx_legacy.verification.eager import without_effects
-from torch_onnx_legacy.verification.report import OperatorMismatch
 from torch_onnx_legacy.verification.trials import nudged
 from torch_onnx_legacy.verification.verifying import Settings
 

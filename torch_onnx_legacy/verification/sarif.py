@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_onnx_legacy.encoding import files
-from torch_onnx_legacy.errors import ON_WARNING, ExportWarning, Finding, InvalidArgumentError, WriteError
-from torch_onnx_legacy.source.location import Location, format_stack, user_location
+from torch_onnx_legacy.errors import ON_WARNING, ExportWarning, Finding, InvalidArgumentError, Location, WriteError
+from torch_onnx_legacy.source.location import format_stack, user_location
 from torch_onnx_legacy.version import __version__
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -20,10 +20,10 @@ from torch_onnx_legacy.pipeline.stages import require_model
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten
 from torch_onnx_legacy.support.progress import progress_bar
+from torch_onnx_legacy.support.verification_report import Check, VerificationReport
 from torch_onnx_legacy.verification import trials
 from torch_onnx_legacy.verification.comparison import Tolerance, as_tensor, compare, form_problem
 from torch_onnx_legacy.verification.eager import run_eager
-from torch_onnx_legacy.verification.report import Check, VerificationReport
 from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.fx.export_patches import silence
-from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.trace.tracing import ONE_AT_A_TIME
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, set_attribute
 from torch_onnx_legacy.errors import InvalidArgumentError
 
 _ARITHMETIC = (ast.Expression, ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.Load)

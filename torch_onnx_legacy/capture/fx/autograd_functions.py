@@ -16,12 +16,12 @@ from torch.autograd.function import FunctionCtx
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
+from torch_onnx_legacy.capture.autograd_functions import is_one_node, listed, patch_each_function
 from torch_onnx_legacy.capture.fx.examples import SYMBOLIC, Examples
 from torch_onnx_legacy.capture.fx.export_patches import unrecorded
 from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.capture.fx.reader import FxReader
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.trace.autograd_functions import is_one_node, listed, patch_each_function
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.source import numbers

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture import number_inputs
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.exporting import run_export
 from torch_onnx_legacy.capture.fx.guards import Branch, Guards
-from torch_onnx_legacy.capture.trace.tracing import Trace
 from torch_onnx_legacy.errors import CaptureError, Finding, FrozenValueError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.arguments import Arguments
@@ -21,7 +21,7 @@ from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.source.mutation import resolve_mutation
 
 
-def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Trace:
+def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:
     """The model's pure source graph. Axes that were only wished for, and cannot vary, leave `interface`."""
 
     wanted = interface.numbers
@@ -29,7 +29,7 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
         wanted = {position: False for position, leaf in enumerate(example.leaves) if not torch.is_tensor(leaf)}
     required = frozenset(position for position, is_required in wanted.items() if is_required)
 
-    def run(further: frozenset[int]) -> Trace:
+    def run(further: frozenset[int]) -> Captured:
         while True:
             result, guards = _run_at_a_fit_size(model, example, interface, required | further, options)
             stuck = set(guards.fixed)
@@ -56,16 +56,16 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
 
 def _run_at_a_fit_size(
     model: Any, example: Arguments, interface: Interface, inputs: frozenset[int], options: Options
-) -> tuple[Trace, Guards]:
+) -> tuple[Captured, Guards]:
     """A size of 0 or 1 invites shortcuts that fix it. The model then sees a 2, if its code does not tell them apart."""
 
-    def run(other_sizes: dict[Place, int]) -> tuple[Trace, Guards]:
+    def run(other_sizes: dict[Place, int]) -> tuple[Captured, Guards]:
         guards = Guards(interface.declared())
         return run_export(model, example.leaves, example.structure, inputs, options, guards, other_sizes), guards
 
     sizes = {place: example.leaves[place[0]].shape[place[1]] for place in interface.declared()}
     small = {place for place, size in sizes.items() if size < 2}
-    first: tuple[Trace, Guards] | CaptureError
+    first: tuple[Captured, Guards] | CaptureError
     try:
         result, guards = run({})
     except CaptureError as error:
@@ -97,10 +97,10 @@ def _enlargements(
     return [option for index, option in enumerate(options) if option not in options[:index]]
 
 
-def _agree(disguised: Trace, plain: Trace) -> bool:
+def _agree(disguised: Captured, plain: Captured) -> bool:
     """No values are at hand, so the two must call the same operators for results of the same shapes."""
 
-    def summary(trace: Trace) -> tuple[Any, ...]:
+    def summary(trace: Captured) -> tuple[Any, ...]:
         names = Counter(node.operator.name for node in trace.graph.nodes)
         calls = {name: count for name, count in names.items() if not name.startswith("number::")}
         results = [(x.dtype, x.shape) if hasattr(x, "shape") else None for x in trace.results]
@@ -141,7 +141,7 @@ def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
     return error
 
 
-def _note_branch(result: Trace, branch: Branch) -> None:
+def _note_branch(result: Captured, branch: Branch) -> None:
     """Lowering warns of it, as of a branch in a trace."""
     graph, scope = result.graph, Scope()
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.fx.reader import read_fx
-from torch_onnx_legacy.capture.trace.tracing import ONE_AT_A_TIME
+from torch_onnx_legacy.capture.fx.examples import Examples
+from torch_onnx_legacy.capture.fx.reader import FxReader
+from torch_onnx_legacy.capture.fx.regions import READERS
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.source.dead_code import remove_dead_code
 from torch_onnx_legacy.source.decomposition import FreeInt, FreeTensor, NeedsStaticSizes
 from torch_onnx_legacy.source.graph import Graph, Operator
@@ -133,7 +135,7 @@ def _trace(
         module = make_fx(function, decomposition_table=_primitives_as_aten(), tracing_mode="symbolic")(*inputs)
     conditions = [guard.expr for guard in environment.guards if not _is_harmless(guard.expr, may_equate)]
     constrained = {n for n, symbol in symbols.items() if any(symbol in c.free_symbols for c in conditions)}
-    return read_fx(module), constrained
+    return _read(module), constrained
 
 
 def _is_harmless(condition: Any, may_equate: bool) -> bool:
@@ -146,3 +148,11 @@ def _is_harmless(condition: Any, may_equate: bool) -> bool:
     if kind != "Unequality" or any("Mod" in type(part).__name__ for part in condition.atoms(sympy.Function)):
         return False
     return all(side in (0, 1) or not side.is_number for side in condition.args)
+
+
+def _read(module: torch.fx.GraphModule) -> Graph:
+    reader = FxReader(Examples(), READERS)
+    graph = reader.graph
+    graph.inputs = [reader.examples.var(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
+    graph.outputs = reader.read(module, graph.inputs)
+    return graph

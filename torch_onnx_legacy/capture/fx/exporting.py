@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.autograd_functions import keep_functions
 from torch_onnx_legacy.capture.fx.examples import Examples
 from torch_onnx_legacy.capture.fx.export_patches import patch_for_export, silence, unrecorded
@@ -19,8 +20,8 @@ from torch_onnx_legacy.capture.fx.python_patches import patch_python, shadow_isi
 from torch_onnx_legacy.capture.fx.shape_rules import loosen_shape_rules
 from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread, number_tensor
-from torch_onnx_legacy.capture.trace.tracing import ONE_AT_A_TIME, Trace
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.interface import Place
@@ -69,7 +70,7 @@ def run_export(
     options: Options,
     guards: Guards,
     other_sizes: Mapping[Place, int],
-) -> Trace:
+) -> Captured:
     """Python numbers at the positions `numbers` become inputs; the model gets the others as they are.
 
     The model sees `other_sizes` in place of the example's.
@@ -113,7 +114,7 @@ def run_export(
     graph, operands = read_program(program, variables, stored, examples, autocasts)
     graph.inputs = variables
     as_fx = functools.partial(with_weights_as_inputs, program, graph, operands)
-    return Trace(graph, positions, blank_results(graph), flat.result_structure(), as_fx)
+    return Captured(graph, positions, blank_results(graph), flat.result_structure(), as_fx)
 
 
 def _decomposed(program: Any, table: Mapping[Any, Any]) -> Any:

@@ -7,9 +7,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy.capture import PROGRAM
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.examples import SYMBOLIC, Examples
 from torch_onnx_legacy.capture.fx.programs import blank_results, input_for, read_program, user_inputs
-from torch_onnx_legacy.capture.trace.tracing import Trace
 from torch_onnx_legacy.errors import CaptureError, InvalidArgumentError
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Interface
@@ -30,7 +30,7 @@ def as_module(program: Any, args: Any, kwargs: Any) -> tuple[torch.nn.Module, An
     return module, args, kwargs
 
 
-def capture_program(program: Any, example: Arguments, interface: Interface) -> Trace:
+def capture_program(program: Any, example: Arguments, interface: Interface) -> Captured:
     """The program's pure source graph. Its dynamic axes join those of `interface`."""
     fakes, places = user_inputs(program), _positions(program, example)
     variables: dict[int, Var] = {}
@@ -69,7 +69,7 @@ def capture_program(program: Any, example: Arguments, interface: Interface) -> T
     graph.outputs = [outputs.get(id(result), result) for result in results]
     resolve_mutation(graph)
     remove_dead_code(graph)
-    return Trace(graph, positions, results, structure)
+    return Captured(graph, positions, results, structure)
 
 
 def _varies(size: Any) -> bool:

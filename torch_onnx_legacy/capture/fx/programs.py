@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture.fx.examples import Examples
 from torch_onnx_legacy.capture.fx.reader import FxReader
+from torch_onnx_legacy.capture.fx.regions import READERS
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.source.graph import Graph, Stored, Var, hint_of
 
@@ -38,7 +39,7 @@ def read_program(
 
     `known` has the model's tensors in their order, each with what the graph is to store for it.
     """
-    reader = FxReader(examples)
+    reader = FxReader(examples, READERS)
     reader.autocasts = autocasts
     for fake, arg in zip(user_inputs(program), args):
         if isinstance(arg, Var):

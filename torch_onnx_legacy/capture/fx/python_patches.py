@@ -11,8 +11,7 @@ from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_onnx_legacy.capture import branches
-from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.trace.number_methods import shadow_builtins
+from torch_onnx_legacy.capture.isolation.patching import set_attribute, shadow_builtins
 
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,16 +44,10 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def read_fx(module: torch.fx.GraphModule) -> Graph:
-    reader = FxReader(Examples())
-    graph = reader.graph
-    graph.inputs = [reader.examples.var(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
-    graph.outputs = reader.read(module, graph.inputs)
-    return graph
-
-
 class FxReader:
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Examples, higher_order: Mapping[str, Callable[..., Any]]) -> None:
+        """`higher_order` has, by name, the functions that read operators with subgraphs, such as `cond`."""
+        self._higher_order = higher_order
         self.graph = Graph()
         self.examples = examples
         self.autocasts = False
@@ -109,11 +103,8 @@ class FxReader:
                     self.scope = self._scopes.setdefault((self.scope, key), Scope(path, self.scope))
 
     def _call(self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
-        if isinstance(target, torch._ops.HigherOrderOperator):
-            from torch_onnx_legacy.capture.fx.regions import READERS
-
-            if (read := READERS.get(target.name())) is not None:
-                return read(self, example, *args, **kwargs)
+        if isinstance(target, torch._ops.HigherOrderOperator) and (read := self._higher_order.get(target.name())):
+            return read(self, example, *args, **kwargs)
         if hasattr(type(target), "read_into"):  # An autograd Function that is kept whole.
             return target.read_into(self, args, example)
         if target is torch.sym_sum:

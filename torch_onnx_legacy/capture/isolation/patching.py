@@ -1,11 +1,15 @@
 """Temporary changes to torch, each undone when its `ExitStack` closes."""
 
 import functools
+import inspect
+import threading
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+ONE_AT_A_TIME = threading.Lock()
+"""Held while a model runs under patches, since those are process-wide."""
 _ABSENT = object()
 
 
@@ -38,3 +42,17 @@ def replace_body(undo: ExitStack, function: Any, replacement: Callable[..., Any]
         undo.callback(setattr, function, name, getattr(function, name))
         setattr(function, name, value)
     set_attribute(undo, function, "__wrapped__", original)  # Keeps `inspect` on the real source and signature.
+
+
+def shadow_builtins(undo: ExitStack, function: Any, replacements: dict[str, Any]) -> None:
+    """Give the file that defines `function` its own versions of built-ins such as `isinstance`.
+
+    The real built-ins stay as they are: a module that is imported meanwhile would keep the replacements for good.
+    """
+    namespace = getattr(inspect.unwrap(function), "__globals__", {"__name__": "torch"})
+    if namespace.get("__name__", "").partition(".")[0] == "torch":  # Its own code is written for the tracer.
+        return
+    for name, replacement in replacements.items():
+        if name not in namespace:
+            namespace[name] = replacement
+            undo.callback(namespace.pop, name, None)

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body
+from torch_onnx_legacy.capture.recording.intercepts import forgiving
 from torch_onnx_legacy.capture.recording.recorder import active
-from torch_onnx_legacy.capture.trace.layer_patches import forgiving
 from torch_onnx_legacy.source.graph import Frozen
 
 _NOT_TRACING = types.SimpleNamespace(_is_tracing=lambda: False)

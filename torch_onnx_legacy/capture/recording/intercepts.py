@@ -11,6 +11,7 @@ from typing import Any
 
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
+from torch_onnx_legacy.source.graph import Frozen
 
 Method = Callable[..., Any]
 
@@ -35,3 +36,12 @@ def intercepted(original: Method, replacement: Method) -> Method:
 def untraced(recorder: Recorder, original: Method, x: Any, *args: Any, **kwargs: Any) -> Any:
     with recorder.paused():
         return original(x, *args, **kwargs)
+
+
+def forgiving(kind: Frozen, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of PyTorch's whose reads of this kind are known to freeze nothing."""
+    nodes = recorder.reader.graph.nodes if (recorder := active()) else []
+    start = len(nodes)
+    result = function(*args, **kwargs)
+    nodes[start:] = [node for node in nodes[start:] if node.operator is not kind.operator]
+    return result

@@ -1,20 +1,17 @@
 """Autograd Functions in a trace: one with a `symbolic` is a single node, and any other is its forward's operators."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.autograd_functions import is_one_node, listed, patch_each_function
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
 from torch_onnx_legacy.source.graph import FunctionCall, Opaque, Operator, Parameter, Var, hint_of
-
-
-def is_one_node(function: type, keeps_all: bool) -> bool:
-    return keeps_all or getattr(function, "symbolic", None) is not None
 
 
 def patch_functions(undo: ExitStack, keeps_all: bool) -> None:
@@ -28,20 +25,6 @@ def patch_functions(undo: ExitStack, keeps_all: bool) -> None:
             )
 
     patch_each_function(undo, patch)
-
-
-def patch_each_function(undo: ExitStack, patch: Callable[[Any], None]) -> None:
-    """Those that are defined later, too."""
-    for function in dict.fromkeys(_subclasses(torch.autograd.Function)):
-        patch(function)
-    set_attribute(undo, torch.autograd.Function, "__init_subclass__", classmethod(patch))
-
-
-def _subclasses(base: type) -> Iterator[type]:
-    subclass: type
-    for subclass in type.__subclasses__(base):
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _traced_forward(forward: Callable[..., Any], keeps_all: bool) -> Callable[..., Any]:
@@ -70,10 +53,6 @@ def _traced_forward(forward: Callable[..., Any], keeps_all: bool) -> Callable[..
         return result
 
     return wrapper
-
-
-def listed(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _as_one_node(

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.recording.intercepts import forgiving
 from torch_onnx_legacy.capture.recording.recorder import active
 from torch_onnx_legacy.source.graph import Frozen
 
@@ -92,15 +93,6 @@ def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: An
     names = {**original.__globals__, "scaled_dot_product_attention": attend}
     general = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
     return forgiving(Frozen.BRANCH, general, *args, **kwargs)
-
-
-def forgiving(kind: Frozen, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function of PyTorch's whose reads of this kind are known to freeze nothing."""
-    nodes = recorder.reader.graph.nodes if (recorder := active()) else []
-    start = len(nodes)
-    result = function(*args, **kwargs)
-    nodes[start:] = [node for node in nodes[start:] if node.operator is not kind.operator]
-    return result
 
 
 def _interpolate(

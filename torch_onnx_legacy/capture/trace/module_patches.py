@@ -10,11 +10,11 @@ import torch
 import torch.onnx
 from torch import nn
 
-from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, shadow_builtins
 from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
 from torch_onnx_legacy.capture.recording.recorder import active, in_tracing_thread
 from torch_onnx_legacy.capture.trace.layer_patches import patch_layers
-from torch_onnx_legacy.capture.trace.number_methods import shadow_builtins
+from torch_onnx_legacy.capture.trace.number_methods import BUILTINS
 from torch_onnx_legacy.source.graph import Scope
 
 _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
@@ -49,7 +49,7 @@ def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwarg
     paths = recorder.state.paths
     if id(module) not in paths:
         recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
-    shadow_builtins(undo, getattr(type(module), "forward", None))
+    shadow_builtins(undo, getattr(type(module), "forward", None), BUILTINS)
     outer = recorder.reader.scope
     recorder.switch_scope(Scope(paths[id(module)], outer))
     try:

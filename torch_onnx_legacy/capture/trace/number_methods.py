@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import inspect
 import math
 import operator
 from contextlib import ExitStack
@@ -44,20 +43,6 @@ def add_number_methods(undo: ExitStack) -> None:
     }
     intercept(undo, torch.Tensor, methods, **_ABSENT)
     intercept(undo, torch, {f"sym_{name}": functools.partial(_extreme, name) for name in ("min", "max")})
-
-
-def shadow_builtins(undo: ExitStack, function: Any, replacements: dict[str, Any] | None = None) -> None:
-    """Give the file that defines `function` an `isinstance`, a `min` and a `max` that know traced numbers.
-
-    The real built-ins stay as they are: a module that is imported meanwhile would keep the replacements for good.
-    """
-    namespace = getattr(inspect.unwrap(function), "__globals__", {"__name__": "torch"})
-    if namespace.get("__name__", "").partition(".")[0] == "torch":  # Its own code is written for the tracer.
-        return
-    for name, replacement in (replacements or _BUILTINS).items():
-        if name not in namespace:
-            namespace[name] = replacement
-            undo.callback(namespace.pop, name, None)
 
 
 def _rebind(pure: Method, recorder: Recorder, frame: FrameType, original: Method, x: Any, other: Any) -> Any:
@@ -106,7 +91,7 @@ def _is_instance(value: Any, kind: Any, /) -> bool:
     return isinstance(number, kind) or (isinstance(value, kind) and not isinstance([], kind))
 
 
-_BUILTINS = {
+BUILTINS = {
     "isinstance": _is_instance,
     **{name: intercepted(getattr(builtins, name), functools.partial(_extreme, name)) for name in ("min", "max")},
 }

@@ -1,24 +1,24 @@
 """One traced call of a model, after which the model and torch are as they were."""
 
 import contextlib
-import dataclasses
-import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
-from torch_onnx_legacy.capture.isolation.skipping import Blanks, ValuesNeeded
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, shadow_builtins
+from torch_onnx_legacy.capture.isolation.skipping import Blanks
 from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
-from torch_onnx_legacy.capture.trace.number_methods import add_number_methods, shadow_builtins
+from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods
 from torch_onnx_legacy.capture.trace.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.trace.script_calls import interpret_scripts
 from torch_onnx_legacy.capture.trace.tensor_patches import patch_tensors
@@ -27,24 +27,8 @@ from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.structure import Structure, WholeList, flatten
 from torch_onnx_legacy.source.foresight import Foresee
-from torch_onnx_legacy.source.graph import Graph, Var, hint_of
+from torch_onnx_legacy.source.graph import Var, hint_of
 from torch_onnx_legacy.source.location import failing_line
-from torch_onnx_legacy.tensors.absence import on_meta
-
-ONE_AT_A_TIME = threading.Lock()  # The patches are process-wide.
-
-
-@dataclasses.dataclass
-class Trace:
-    graph: Graph
-    positions: list[int]
-    """For each of the graph's inputs, its position among the arguments' leaves."""
-    results: list[Any]
-    result_structure: Structure
-    as_fx: Callable[[Sequence[str]], torch.fx.GraphModule] | None = None
-    """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
-    fixed_numbers: dict[int, str] = dataclasses.field(default_factory=dict)
-    """By position, the numbers that would be inputs if a script could then be exported, each with its error."""
 
 
 class _Finished(Exception):
@@ -59,7 +43,7 @@ def trace(
     options: Options,
     foresee: Foresee,
     blanks: Blanks | None,
-) -> Trace:
+) -> Captured:
     """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
 
     Python numbers at the positions `traced_numbers` become inputs; the model gets the others as they are. With
@@ -69,7 +53,7 @@ def trace(
         raise CaptureError("export() was called by a model that is itself being exported.")
     state, journal = ModelState(options.training), WriteJournal(blanks)
     packed = PackedParameters(reachable_modules(model))
-    traces: list[Trace] = []
+    traces: list[Captured] = []
 
     def forward() -> None:
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
@@ -87,7 +71,7 @@ def trace(
             if isinstance(leaf, WholeList):
                 graph.outputs[index], results[index] = leaf.content.var, leaf.content.sample
         recorder.finish()
-        traces.append(Trace(graph, positions, results, result_structure))
+        traces.append(Captured(graph, positions, results, result_structure))
         raise _Finished
 
     def work() -> None:
@@ -111,7 +95,7 @@ def trace(
         if blanks is not None:
             blanks.watch_reads(undo)
         add_number_methods(undo)
-        shadow_builtins(undo, model)
+        shadow_builtins(undo, model, BUILTINS)
         patch_operator_calls(undo)
         interpret_scripts(undo)
         try:
@@ -121,27 +105,6 @@ def trace(
         except Exception as error:
             raise CaptureError(_describe(error)) from error
     return traces.pop()
-
-
-def with_least_arithmetic(traced: Callable[[Blanks | None], Trace], stand_ins: Sequence[torch.Tensor]) -> Trace:
-    """A trace whose graph is that of a full one. Its results may have no values."""
-    blanks = Blanks(stand_ins)
-    try:
-        result = traced(blanks)
-    except (ValuesNeeded, ExportError):
-        if blanks.is_final or not blanks.is_in_use:
-            raise
-    else:
-        if blanks.is_final:
-            if any(blanks.is_derived(stored) for stored in result.graph.stored.values()):
-                raise CaptureError("The model makes a new tensor from absent weights, unseen by the tracer. Load them.")
-            return result
-        if not blanks.is_in_use:
-            return result
-        result.results = [on_meta(leaf) if leaf in blanks else leaf for leaf in result.results]
-        if not blanks.was_read and not blanks.have_escaped():
-            return result
-    return traced(None)
 
 
 def _add_input(recorder: Recorder, leaf: Any) -> torch.Tensor:

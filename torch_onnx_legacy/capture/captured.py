@@ -1,0 +1,23 @@
+"""What every front end returns: the source graph, and how it relates to the model's arguments and results."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.signature.structure import Structure
+from torch_onnx_legacy.source.graph import Graph
+
+
+@dataclasses.dataclass
+class Captured:
+    graph: Graph
+    positions: list[int]
+    """For each of the graph's inputs, its position among the arguments' leaves."""
+    results: list[Any]
+    result_structure: Structure
+    as_fx: Callable[[Sequence[str]], torch.fx.GraphModule] | None = None
+    """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
+    fixed_numbers: dict[int, str] = dataclasses.field(default_factory=dict)
+    """By position, the numbers that would be inputs if a script could then be exported, each with its error."""
