@@ -34,16 +34,18 @@ def export(flags: Namespace) -> int:
 
 
 def _export_whole(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
+    from torch_onnx_legacy.api import exporting
     from torch_onnx_legacy.capture.models import opened
     from torch_onnx_legacy.cli.checkpoints import load_weights
 
     model, *own_example = opened(load_model(*reference), (), None)
     if flags.weights is not None and (unused := load_weights(model, flags.weights)):
         warnings.warn(unused, ExportWarning, stacklevel=1)
-    return export.export(model, f=flags.output, **_example(model, specs, *own_example), **options)
+    return exporting.export(model, f=flags.output, **_example(model, specs, *own_example), **options)
 
 
 def _export_meta(flags: Namespace, reference: Any, specs: Sequence[InputSpec], options: dict[str, Any]) -> Any:
+    from torch_onnx_legacy.api import exporting
     from torch_onnx_legacy.capture.models import opened
     from torch_onnx_legacy.encoding.files import checked_destination
     from torch_onnx_legacy.pipeline.weightless.fake_mode import enable_fake_mode
@@ -52,7 +54,7 @@ def _export_meta(flags: Namespace, reference: Any, specs: Sequence[InputSpec], o
     with enable_fake_mode() as context:
         model, *own_example = opened(load_model(*reference), (), None)
     sources = context.state_dict_paths if flags.weights is None else [flags.weights]
-    program = export.export(model, **_example(model, specs, *own_example), **options)
+    program = exporting.export(model, **_example(model, specs, *own_example), **options)
     if sources:
         program.apply_weights(*sources)
     elif options["export_params"]:
