@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= test,lint
 CLIENTS ?= .clients
 RELEASES ?= .releases
 TORCH_RELEASES ?= 2.13.0 2.14.1 newest
@@ -11,7 +12,7 @@ demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n auto -rfEs
+	$(BIN)/python -m pytest -n auto -rfEs $(PYTEST_FLAGS)
 
 # The tests on each release of PyTorch, each in an environment of its own.
 test-releases: $(TORCH_RELEASES:%=test-torch-%)
@@ -37,12 +38,13 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy torch_onnx_legacy symbolics
+	$(BIN)/lint-imports
 
 $(VENV)/.ready: pyproject.toml setup.py tools/install/pytorch.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python tools/install/pytorch.py
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(CLIENTS) $(RELEASES) .runtimes build dist *.egg-info
+	rm -rf $(VENV) .venv-ci $(CLIENTS) $(RELEASES) .runtimes build dist *.egg-info

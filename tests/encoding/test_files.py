@@ -195,6 +195,6 @@ def test_bfloat16_is_refused_below_13_and_runs_from_there():
     torch.testing.assert_close(export(model, x, opset_version=13)(x), model(x), rtol=2e-2, atol=1e-2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_model_on_the_gpu_gives_the_same_file():
     assert export(network().cuda(), X.cuda()).model_proto == export(network(), X).model_proto

@@ -37,8 +37,7 @@ def sample():
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::torch_onnx_legacy.ExportWarning")
 @pytest.mark.parametrize("case", list(sample()))
 def test_matches_eager(case):
-    if not check(case, opset=11):
-        pytest.skip("eager PyTorch accepts none of its samples")
+    assert check(case, opset=11), "eager PyTorch accepts none of its samples"
 
 
 def test_the_operator_table_is_up_to_date():

@@ -72,17 +72,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
 
         def fails(step: str, capture: str = "trace") -> bool:
-            command = [
-                sys.executable,
-                "-m",
-                "tools.benchmarks.large_model",
-                "--capture",
-                capture,
-                "--step",
-                step,
-                folder,
-            ]
-            return subprocess.run(command).returncode != 0
+            flags = ["--capture", capture, "--step", step, folder]
+            return subprocess.run([sys.executable, "-m", "tools.benchmarks.large_model", *flags]).returncode != 0
 
         if fails("prepare"):
             return 1

@@ -15,6 +15,8 @@ _NO_SINGLE_ANSWER = re.compile(
     r"|fractional_max_pool|multi_head_attention_forward|svd$|eig|qr$|geqrf|resize_"
 )
 _NOT_FOR_INFERENCE = re.compile(r"jiterator|sparse|_backward|\.grad|^(item|equal|allclose)$")
+_UNRUNNABLE = (torch.bfloat16, torch.complex32)  # NumPy, through which the runtime is fed, has no such types.
+_CASTS_TO_UNRUNNABLE = re.compile(r"^(bfloat16|chalf)$")
 _ANY_INDEX_OF_A_TIE = re.compile(r"topk|sort$|kthvalue|^mode|median")
 
 
@@ -43,7 +45,7 @@ def cases(dtype_names: tuple[str, ...] = ("float32", "int64")) -> Iterator[Case]
         from torch.testing._internal.common_methods_invocations import op_db
 
     for info in op_db:
-        if _NO_SINGLE_ANSWER.search(info.full_name) or _NOT_FOR_INFERENCE.search(info.full_name):
+        if any(names.search(info.full_name) for names in (_NO_SINGLE_ANSWER, _NOT_FOR_INFERENCE, _CASTS_TO_UNRUNNABLE)):
             continue
         for name in dtype_names:
             has_ties = name != "float32" and _ANY_INDEX_OF_A_TIE.search(info.full_name)
@@ -73,6 +75,3 @@ def _as_function(
         return None
     is_dense = all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in results)
     return (function, example) if results and is_dense and all(x.dtype not in _UNRUNNABLE for x in results) else None
-
-
-_UNRUNNABLE = (torch.bfloat16, torch.complex32)  # NumPy, through which the runtime is fed, has no such types.
