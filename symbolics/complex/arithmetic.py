@@ -192,7 +192,7 @@ for _name in ("linear", "convolution", "conv1d.default", "conv2d.default", "conv
 
 @symbolic("complex::einsum", promote=same_precision(1))
 def einsum(g: GraphContext, equation: str, operands: list[Operand], path: Any = None) -> Complex:
-    """Costs one real einsum for each choice of parts: 4 for two complex operands, 8 for three."""
+    """Becomes 4 real einsums for two complex operands, and 8 for three."""
     terms: list[tuple[int, list[Value]]] = [(0, [])]  # The power of i, and the parts that it multiplies.
     for operand in operands:
         parts = operand.parts if isinstance(operand, Complex) else (operand,)

@@ -39,7 +39,7 @@ def _part(arg: Any, index: int) -> Any:
 
 
 def on_parts(name: str, g: GraphContext, *args: Any) -> Any:
-    """An operator that is linear in its complex arguments, with real coefficients."""
+    # For operators that are linear in their complex arguments, with real coefficients.
     real, imag = (g.call(name, *_part(list(args), index)) for index in (0, 1))
     return [Complex(*pair) for pair in zip(real, imag)] if isinstance(real, (list, tuple)) else Complex(real, imag)
 

@@ -147,7 +147,7 @@ def bernoulli(g: GraphContext, x: Value, p: Any = None, *, generator: Any = None
 def multinomial(
     g: GraphContext, weights: Value, count: Size, replacement: bool = False, *, generator: Any = None
 ) -> Value:
-    """With replacement, it needs a fixed number of samples."""
+    """With `replacement=True`, `num_samples` must be constant."""
     _check_generator(generator)
     scores = g.cast(log(g.cast(weights, compute_dtype(weights.dtype))), torch.float32)
     if not replacement and count != 1:  # The first to finish in a race of exponential clocks.

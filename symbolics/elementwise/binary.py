@@ -79,7 +79,7 @@ def _has_other_sign(rest: Value, b: Value) -> Value:
 
 @symbolic("aten::pow", promote=common(0, 1, wide_numbers=True))
 def power(g: GraphContext, a: Value, b: Value) -> Value:
-    """Integers are multiplied out: a few nodes for each bit that the exponent can have."""
+    """On integers it is exact, by repeated squaring: a few nodes for each bit of the exponent."""
     return g.op("Pow", a, b) if a.is_floating else integer_power(g, a, b)
 
 

@@ -57,7 +57,7 @@ def _register_bitwise(op_type: str, from_and: Callable[[Value, Value, Value], Va
 
     @symbolic(name, since=9, promote=common(0, 1))
     def bitwise_9(g: GraphContext, a: Value, b: Value) -> Value:
-        """Below opset 18, two integer tensors take a temporary with 2 to 16 int64 digits for each element."""
+        """Below opset 18, on two integer tensors, it takes 16 to 128 bytes of memory for each element at run time."""
         return g.op(op_type, a, b) if a.dtype == torch.bool else from_and(a, b, _and(g, a, b))
 
     @symbolic(name, since=18, promote=common(0, 1))
@@ -124,7 +124,7 @@ def _fixed_power(g: GraphContext, base: Value, exponent: int) -> Value:
 
 @symbolic("aten::gcd", promote=common(0, 1))
 def gcd(g: GraphContext, a: Value, b: Value) -> Value:
-    """Euclid's algorithm, unrolled for the dtype's worst case: about 150 nodes for int32 and 300 for int64."""
+    """Takes about 150 nodes for int32, and 300 for int64."""
     are_zero = equal(a, 0) & equal(b, 0)
     a, b = where(are_zero, 1, absolute(a)), absolute(b)
     golden_ratio = (1 + math.sqrt(5)) / 2
@@ -136,6 +136,6 @@ def gcd(g: GraphContext, a: Value, b: Value) -> Value:
 
 @symbolic("aten::lcm", promote=common(0, 1))
 def lcm(g: GraphContext, a: Value, b: Value) -> Value:
-    """As large as `gcd`."""
+    """Takes about 150 nodes for int32, and 300 for int64."""
     divisor = gcd(g, a, b)
     return absolute(a / where(equal(divisor, 0), 1, divisor) * b)

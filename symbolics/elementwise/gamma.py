@@ -88,7 +88,7 @@ def zeta(g: GraphContext, s: Value, q: Value) -> Value:
 @symbolic("aten::polygamma", "aten::special_polygamma", promote=floating(1, wide=True))
 @parse_args("i", "v")
 def polygamma(g: GraphContext, order: int, x: Value) -> Value:
-    """From the order 2 on, computed in float64."""
+    """Computed in float64 for `n` of 2 or more."""
     if order == 0:
         return digamma(g, x)
     if order == 1:

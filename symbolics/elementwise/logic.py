@@ -1,4 +1,4 @@
-"""Comparisons, logic on truth values, and choosing by them."""
+"""Comparisons, logical operators, `where` and `masked_fill`."""
 
 import math
 from functools import partial

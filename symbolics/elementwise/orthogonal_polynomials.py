@@ -21,7 +21,7 @@ _RECURRENCES: dict[str, Callable[[Value, int, Any, Any], Value]] = {
 def _register_recurrence(name: str, step: Callable[[Value, int, Any, Any], Value]) -> None:
     @symbolic(f"aten::special_{name}", promote=floating(0, 1))
     def unrolled(g: GraphContext, x: Value, degrees: Value) -> Value:
-        """Needs fixed degrees, and takes a few nodes for each degree up to the highest."""
+        """The degree `n` must be constant. Takes a few nodes for each degree up to `n`."""
         if degrees.const is None:
             refuse("The graph has a step for each degree, so the degree must be fixed. Pass it as a Python int.")
         wanted = degrees.const.long()
@@ -51,7 +51,7 @@ def _register_chebyshev(kind: str, weight: Callable[[Value], Any], is_shifted: b
 
     @symbolic(f"aten::special_{'shifted_' * is_shifted}chebyshev_polynomial_{kind}", promote=floating(0, 1))
     def closed_form(g: GraphContext, x: Value, degree: Value) -> Value:
-        """Computed in float64. A result that overflows is infinite, where PyTorch's recurrence may reach NaN."""
+        """Computed in float64. A result that overflows is infinite, where PyTorch may give NaN."""
         point = g.cast(x * 2 - 1 if is_shifted else x, torch.float64)
         n = g.cast(g.cast(degree, torch.int64), torch.float64)
         value = _second_kind(g, point, n)

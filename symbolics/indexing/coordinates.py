@@ -1,4 +1,4 @@
-"""Tensors of positions, from which the indexing operators are built."""
+"""Index tensors for Gather and Scatter: coordinates along an axis, flat offsets, and the positions of a mask."""
 
 from collections.abc import Sequence
 

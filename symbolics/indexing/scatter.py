@@ -19,7 +19,7 @@ from .view_writes import fit
 def scatter_reduce(
     g: GraphContext, x: Value, dim: int, index: Value, source: Any, how: str | None, *, include_self: bool = True
 ) -> Value:
-    """Sorts the indices below opset 16, and for "amax" and "amin" below 18. Opset 9 needs a static `index`."""
+    """Slower below opset 16 (18 for "amax" and "amin"), where it sorts. At opset 9 `index` needs a static shape."""
     if index.numel == 0:
         return x
     axis, target, index = axis_of(x.rank, dim), with_axis(g, x), with_axis(g, index)
@@ -51,7 +51,7 @@ def scatter(g: GraphContext, x: Value, dim: int, index: Value, source: Any, *, r
 
 @symbolic("aten::scatter_add")
 def scatter_add(g: GraphContext, x: Value, dim: int, index: Value, source: Value) -> Value:
-    """Sorts the indices below opset 16. Opset 9 needs a static `index`."""
+    """Slower below opset 16, where it sorts. At opset 9 `index` needs a static shape."""
     return scatter_reduce(g, x, dim, index, source, "sum")
 
 
@@ -60,14 +60,14 @@ def scatter_add(g: GraphContext, x: Value, dim: int, index: Value, source: Value
 def index_reduce(
     g: GraphContext, x: Value, dim: int, index: Value, source: Value, how: str | None, *, include_self: bool = True
 ) -> Value:
-    """Sorts the indices below opset 16, and for "amax" and "amin" below 18. Opset 9 needs a static `index`."""
+    """Slower below opset 16 (18 for "amax" and "amin"), where it sorts. At opset 9 `index` needs a static shape."""
     target, index, source = (with_axis(g, value) for value in (x, index, source))
     return g.reshape(scatter_along(g, target, axis_of(x.rank, dim), index, source, how, include_self), x.shape)
 
 
 @symbolic("aten::index_add")
 def index_add(g: GraphContext, x: Value, dim: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
-    """Sorts the indices below opset 16. Opset 9 needs a static `index`."""
+    """Slower below opset 16, where it sorts. At opset 9 `index` needs a static shape."""
     if alpha != 1:
         factor = g.tensor(alpha, x.dtype)
         source = source & factor if x.dtype == torch.bool else source * factor
@@ -91,7 +91,7 @@ def index_fill(g: GraphContext, x: Value, dim: int, index: Value, fill: Any) -> 
 def index_put(
     g: GraphContext, x: Value, indices: list[Any], values: Value, accumulate: bool = False, unsafe: bool = False
 ) -> Value:
-    """With `accumulate` it sorts the indices below opset 16, and opset 9 needs a static number of them."""
+    """`accumulate=True` is slower below opset 16, where it sorts, and at opset 9 the indices need static shapes."""
     values = g.cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in MASK_DTYPES and values.numel == 1:
@@ -134,7 +134,7 @@ def segment_reduce(
     unsafe: bool = False,
     initial: Any = None,
 ) -> Value:
-    """Costs a `searchsorted` and a `scatter_reduce`."""
+    """Has the limits of `searchsorted` and `scatter_reduce`."""
     axis = axis_of(x.rank, axis)
     if offsets is None:
         assert lengths is not None

@@ -1,4 +1,4 @@
-"""What remains of in-place writes once they are resolved: a new value put into the place of a view."""
+"""Writes through views, such as `x[:, 1] = y`, as operators that return a copy of `x` with that part replaced."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ def _lengths(g: GraphContext, differences: Value, p: float) -> Value:
 @symbolic("aten::cdist", "aten::_cdist_forward")
 @parse_args("v", "v", "f", "i")
 def cdist(g: GraphContext, a: Value, b: Value, p: float = 2.0, mode: int | None = None) -> Value:
-    """Holds all pairs' differences in memory, unless `p` is 2 and there are many points or features."""
+    """Takes memory for the difference of every pair of points, unless `p` is 2 and the inputs are large."""
     counts = a.shape[-2], b.shape[-2]
     if p == 2 and mode != 2:
         if mode == 1 or any(dims.at_least(count, _MOST_DIRECT_POINTS + 1) for count in counts):

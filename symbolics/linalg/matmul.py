@@ -73,7 +73,7 @@ def vecdot(g: GraphContext, a: Value, b: Value, *, dim: int = -1) -> Value:
 
 @symbolic("aten::linalg_multi_dot", "aten::chain_matmul")
 def multi_dot(g: GraphContext, factors: list[Value]) -> Value:
-    """Multiplies from left to right."""
+    """Multiplies from left to right, which may not be the cheapest order."""
     return functools.reduce(functools.partial(matmul, g), factors)
 
 
@@ -103,7 +103,7 @@ def identity_like(g: GraphContext, x: Value) -> Value:
 @symbolic("aten::linalg_matrix_power", "aten::matrix_power")
 @parse_args("v", "i")
 def matrix_power(g: GraphContext, x: Value, n: int) -> Value:
-    """A negative power needs matrices of a small static size."""
+    """A negative power needs matrices of a static size, up to 64 rows."""
     if n < 0:
         return matrix_power(g, g.call("aten::linalg_inv", x), -n)
     if n < 2:

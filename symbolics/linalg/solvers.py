@@ -40,13 +40,13 @@ def _solve(g: GraphContext, a: Value, b: Value) -> Value:
 
 @symbolic("aten::linalg_inv", "aten::inverse")
 def inverse(g: GraphContext, a: Value) -> Value:
-    """Needs a static size of up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
     return _solve(g, a, identity_like(g, a))
 
 
 @symbolic("aten::linalg_inv_ex")
 def inverse_with_info(g: GraphContext, a: Value, *, check_errors: bool = False) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return inverse(g, a), lu_factor_with_info(g, a)[2]
 
 
@@ -65,7 +65,7 @@ def _holds_vectors(a: Value, b: Value) -> bool:
 
 @symbolic("aten::linalg_solve")
 def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
-    """Needs a static size of up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
     if _holds_vectors(a, b):
         return g.squeeze(_solve(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
     return _flip(g, _solve(g, _flip(g, a, not left), _flip(g, b, not left)), not left)
@@ -75,13 +75,13 @@ def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
 def solve_with_info(
     g: GraphContext, a: Value, b: Value, *, left: bool = True, check_errors: bool = False
 ) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return solve(g, a, b, left=left), lu_factor_with_info(g, a)[2]
 
 
 @symbolic("aten::linalg_tensorsolve")
 def tensorsolve(g: GraphContext, a: Value, b: Value, last: list[int] | None = None) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     moved = [axis % a.rank for axis in last or ()]
     a = g.transpose(a, [axis for axis in range(a.rank) if axis not in moved] + moved)
     return g.reshape(_solve(g, g.reshape(a, [b.numel] * 2), g.reshape(b, [b.numel, 1])), a.shape[b.rank :])
@@ -91,7 +91,7 @@ def tensorsolve(g: GraphContext, a: Value, b: Value, last: list[int] | None = No
 def solve_triangular(
     g: GraphContext, a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return _flip(g, substitute(g, _flip(g, a, not left), _flip(g, b, not left), upper == left, unitriangular), not left)
 
 
@@ -99,7 +99,7 @@ def solve_triangular(
 def triangular_solve(
     g: GraphContext, b: Value, a: Value, upper: bool = True, transpose: bool = False, unit: bool = False
 ) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return substitute(g, _flip(g, a, transpose), b, upper != transpose, unit), same_batch(g, a, b)[0]
 
 
@@ -113,7 +113,7 @@ def _signed_pivots(g: GraphContext, a: Value) -> list[Value]:
 
 @symbolic("aten::linalg_det", "aten::det")
 def det(g: GraphContext, a: Value) -> Value:
-    """Below opset 11, and in float64, it needs a static size of up to 64 rows."""
+    """Below opset 11, and in float64, it needs matrices of a static size, up to 64 rows."""
     if g.has("Det") and has_native_layers(a) and 0 not in a.shape:
         return g.assume_shape(g.op("Det", a), a.shape[:-2])
     return functools.reduce(operator.mul, _signed_pivots(g, a))
@@ -121,7 +121,7 @@ def det(g: GraphContext, a: Value) -> Value:
 
 @symbolic("aten::linalg_slogdet", "aten::slogdet")
 def slogdet(g: GraphContext, a: Value) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     pivots = _signed_pivots(g, a)
     sign = functools.reduce(operator.mul, (g.call("aten::sign", pivot) for pivot in pivots))
     return sign, functools.reduce(operator.add, (g.op("Log", g.op("Abs", pivot)) for pivot in pivots))
@@ -129,7 +129,7 @@ def slogdet(g: GraphContext, a: Value) -> tuple[Value, Value]:
 
 @symbolic("aten::logdet")
 def logdet(g: GraphContext, a: Value) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     sign, magnitude = slogdet(g, a)
     return g.op("Where", sign < 0, math.nan, magnitude)
 
@@ -138,27 +138,29 @@ def logdet(g: GraphContext, a: Value) -> Value:
 def cholesky_with_info(
     g: GraphContext, a: Value, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows. Where `info` is not 0 the factor is of no use, and not PyTorch's."""
+    """Needs matrices of a static size, up to 64 rows. Where `info` is not 0, the factor differs from PyTorch's."""
     factor, info = lower_cholesky(g, _flip(g, a, upper))
     return _flip(g, factor, upper), info
 
 
 @symbolic("aten::linalg_cholesky", "aten::cholesky")
 def cholesky(g: GraphContext, a: Value, upper: bool = False) -> Value:
-    """Needs a static size of up to 64 rows. A matrix that is not positive definite gives NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows. A matrix that is not positive definite gives NaN, where PyTorch
+    raises.
+    """
     return cholesky_with_info(g, a, upper=upper)[0]
 
 
 @symbolic("aten::cholesky_solve")
 def cholesky_solve(g: GraphContext, b: Value, factor: Value, upper: bool = False) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     lower = _flip(g, factor, upper)
     return substitute(g, _flip(g, lower), substitute(g, lower, b, upper=False), upper=True)
 
 
 @symbolic("aten::cholesky_inverse")
 def cholesky_inverse(g: GraphContext, factor: Value, upper: bool = False) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return cholesky_solve(g, identity_like(g, factor), factor, upper)
 
 
@@ -166,7 +168,7 @@ def cholesky_inverse(g: GraphContext, factor: Value, upper: bool = False) -> Val
 def lu_factor_with_info(
     g: GraphContext, a: Value, *, pivot: bool = True, check_errors: bool = False
 ) -> tuple[Value, Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     if not pivot:
         refuse("LU is exported with pivoting only. Pass pivot=True.")
     factors, rows = eliminate(g, a, steps_for(min(map(int, a.shape[-2:]))))
@@ -176,13 +178,13 @@ def lu_factor_with_info(
 
 @symbolic("aten::_lu_with_info")
 def old_lu(g: GraphContext, a: Value, pivot: bool = True, check_errors: bool = True) -> tuple[Value, Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return lu_factor_with_info(g, a, pivot=pivot)
 
 
 @symbolic("aten::linalg_lu_factor")
 def lu_factor(g: GraphContext, a: Value, *, pivot: bool = True) -> tuple[Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return lu_factor_with_info(g, a, pivot=pivot)[:2]
 
 
@@ -202,7 +204,7 @@ def _permutation(g: GraphContext, factors: Value, swaps: Value) -> Value:
 def lu_unpack(
     g: GraphContext, factors: Value, swaps: Value, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Value, Value, Value]:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     height, width = factors.shape[-2:]
     inner, nothing = dims.minimum(height, width), g.full([0], 0, factors.dtype)
     left, top = block(g, factors, (0, height), (0, inner)), block(g, factors, (0, inner), (0, width))
@@ -213,7 +215,7 @@ def lu_unpack(
 
 @symbolic("aten::linalg_lu")
 def lu(g: GraphContext, a: Value, *, pivot: bool = True) -> Any:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return lu_unpack(g, *lu_factor(g, a, pivot=pivot))
 
 
@@ -221,7 +223,7 @@ def lu(g: GraphContext, a: Value, *, pivot: bool = True) -> Any:
 def lu_solve(
     g: GraphContext, factors: Value, swaps: Value, b: Value, *, left: bool = True, adjoint: bool = False
 ) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     permutation, b = _permutation(g, factors, swaps), _flip(g, b, not left)
     if left != adjoint:
         halfway = substitute(g, factors, g.call("aten::matmul", _flip(g, permutation), b), upper=False, unit=True)
@@ -233,5 +235,5 @@ def lu_solve(
 
 @symbolic("aten::lu_solve")
 def old_lu_solve(g: GraphContext, b: Value, factors: Value, swaps: Value) -> Value:
-    """Needs a static size of up to 64 rows."""
+    """Needs matrices of a static size, up to 64 rows."""
     return lu_solve(g, factors, swaps, b)

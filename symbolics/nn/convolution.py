@@ -84,7 +84,9 @@ def convolution(
     output_padding: list[Size],
     groups: Size,
 ) -> Value:
-    """Integers, float64 and a dynamic number of groups become a MatMul of patches, at the kernel's size in memory."""
+    """With integers, float64 or a dynamic number of groups, any convolution becomes a MatMul in place of a Conv, and
+    takes a copy of the input for each element of the kernel.
+    """
     args = x, weight, bias, _slides(x, weight, stride, padding, dilation), groups
     if transposed:
         return with_batch_axis(_convolve_transposed, weight.rank, g, *args, per_axis(output_padding, weight.rank - 2))

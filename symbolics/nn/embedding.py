@@ -22,7 +22,7 @@ def embedding(g: GraphContext, weight: Value, indices: Value, *_: Any) -> Value:
 
 @symbolic("aten::embedding_renorm")
 def embedding_renorm(g: GraphContext, weight: Value, indices: Value, largest: float, order: float) -> Value:
-    """`max_norm` copies the table in each run."""
+    """`nn.Embedding` with `max_norm` copies its table in each run."""
     used = g.flatten(g.wrap_index(indices, weight.shape[0]))
     return scatter_along(g, weight, 0, used, renorm(g, g.op("Gather", weight, used), order, 0, largest))
 
@@ -41,7 +41,7 @@ def embedding_bag(
     has_last_offset: bool = False,
     padding: int | None = None,
 ) -> list[Value]:
-    """Sorts below opset 16, and for "max" below 18. Opset 9 needs a static number of indices."""
+    """Slower below opset 16 (18 for "max"), where it sorts. Opset 9 needs a static number of indices."""
     count = offsets.shape[0] - has_last_offset
     bounds = g.concat([g.cast(offsets, torch.int64), g.tensor([indices.numel])], 0)
     bags = owners(g, g.call("aten::diff", bounds), indices.numel)

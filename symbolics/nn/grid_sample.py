@@ -22,7 +22,7 @@ _FAR_OUTSIDE = 16.0  # No neighbour of such a point lies in the image, however s
 @symbolic("aten::grid_sampler", "aten::grid_sampler_2d", "aten::grid_sampler_3d")
 @parse_args("v", "v", "i", "i", "b")
 def grid_sample(g: GraphContext, x: Value, grid: Value, mode_code: int, padding_code: int, align: bool) -> Value:
-    """Below opset 16 (20 in 3D), one Gather for each neighbour: 4 for bilinear, 8 in 3D, 16 for bicubic."""
+    """`F.grid_sample`. Below opset 16 (20 in 3D) it takes 4 Gather nodes for bilinear, 8 in 3D, and 16 for bicubic."""
     mode, padding = _MODES[mode_code], _PADDINGS[padding_code]
     # ONNX Runtime rounds before it reflects, and PyTorch afterwards.
     if (

@@ -81,7 +81,9 @@ def _resize(g: GraphContext, x: Value, axes: list[_Axis], **attributes: Any) -> 
 
 
 def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None, *factors: Any) -> Value:
-    """Picks as PyTorch does for a contiguous tensor. Its channels-last kernel can differ at a fractional factor."""
+    """Matches PyTorch on a contiguous input. At a fractional scale factor, PyTorch can pick other pixels of a
+    channels-last input.
+    """
     axes = _axes(g, x, sizes, factors)
     if all(axis.whole_factor == 1 for axis in axes):
         return x
@@ -200,7 +202,7 @@ _FILTERS: dict[str, tuple[int, Callable[[GraphContext, Value], Value]]] = {
 def _antialiased(
     mode: str, g: GraphContext, x: Value, sizes: list[Size] | None, align_corners: bool, *factors: Any
 ) -> Value:
-    """Floating types only. A weighted sum of gathered neighbours at every opset."""
+    """`F.interpolate` with `antialias=True`. Floating types only. Built from Gather at every opset, never Resize."""
     result = _as_floats(g, x)
     for axis in reversed(_axes(g, x, sizes, factors)):
         result = result if axis.before == axis.after else _filter_axis(g, result, axis, mode, align_corners)

@@ -189,7 +189,7 @@ def multi_margin_loss(
 
 @symbolic("aten::multilabel_margin_loss_forward")
 def multilabel_margin_loss_forward(g: GraphContext, x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
-    """Takes a temporary of classes by classes for each sample."""
+    """With C classes, takes memory for C * C numbers for each sample."""
     scores, labels = (g.reshape(tensor, tensor.shape or [1]) for tensor in (x, target))
     classes = g.arange(scores.shape[-1])
     # The labels end at the first negative one.

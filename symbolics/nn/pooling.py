@@ -77,7 +77,7 @@ def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
 
 @_pool("max_pool{}d_with_indices")
 def max_pool_with_indices(g: GraphContext, x: Value, *window: Any) -> tuple[Value, Value]:
-    """Gathers every window, which takes the kernel's size times the result's memory."""
+    """Takes as much memory as the result for each element of the kernel."""
     tables, sizes = [], x.shape[2:]
     for index, axis in enumerate(_slides(x, *window), 2):
         positions = axis.positions(g)

@@ -130,7 +130,7 @@ def _state_as_input(
 
 
 def _padded(cell: _Cell, g: GraphContext, x: Value, *args: Any) -> list[Value]:
-    """No float64. An LSTM's projection is multiplied into its recurrent weights, which grow to the hidden size.
+    """Not for float64. An LSTM with `proj_size` stores recurrent weights as large as those of one without.
 
     ONNX Runtime's LSTM does not pass a NaN on, and aborts on an empty batch.
     """

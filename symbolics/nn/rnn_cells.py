@@ -1,4 +1,4 @@
-"""One step of a recurrent layer, as a decoder's loop takes it."""
+"""`nn.LSTMCell`, `nn.GRUCell` and `nn.RNNCell`."""
 
 from collections.abc import Callable
 from functools import partial

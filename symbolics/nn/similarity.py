@@ -1,4 +1,4 @@
-"""How alike two batches of vectors are, pair by pair."""
+"""`F.cosine_similarity` and `F.pairwise_distance`."""
 
 from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic

@@ -1,4 +1,4 @@
-"""Sliding windows as tables of positions, for the layers and dtypes that have no ONNX operator of their own."""
+"""What convolution, pooling and Fold share: window attributes, and windows read by Gather where no ONNX layer fits."""
 
 import dataclasses
 import functools

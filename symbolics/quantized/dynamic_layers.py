@@ -91,7 +91,7 @@ for _name, _step in STEPS.items():
 def _recurrent(
     name: str, g: GraphContext, x: Value, *args: Any, dtype: Any = None, use_dynamic: bool = True
 ) -> list[Value]:
-    """The hidden state stays in float, where PyTorch rounds it to 7 bits at each step: see `docs/quantization.md`."""
+    """The hidden state stays in float, where PyTorch rounds it to 7 bits at each step, so results differ slightly."""
     is_packed = name.endswith(".data")
     lengths, (initial, cells, _, layer_count, _, _, bidirectional, *batch_first) = args[:is_packed], args[is_packed:]
     states, directions, finals = initial if isinstance(initial, list) else [initial], 1 + bidirectional, []

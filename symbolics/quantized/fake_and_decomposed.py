@@ -73,7 +73,7 @@ def learnable_per_tensor(
 
 @symbolic("aten::fused_moving_avg_obs_fake_quant")
 def fused_with_observer(g: GraphContext, x: Value, *args: Any) -> Value:
-    """Uses the range that the observer has seen so far."""
+    """Uses the range that the observer has seen until the export, and does not update it."""
     state, options = [g.settled(arg).const for arg in args[:6]], args[6:]
     if any(tensor is None for tensor in state):
         refuse("Its observer's state is computed at run time. Keep that state in buffers.")

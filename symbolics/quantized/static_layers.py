@@ -1,4 +1,4 @@
-"""Statically quantized convolutions and matrix products, in both forms."""
+"""Statically quantized convolutions and matrix products, as QDQ nodes or as QLinearConv and QLinearMatMul."""
 
 import dataclasses
 from collections.abc import Callable
@@ -130,13 +130,13 @@ def _linear(
     return g.quantize(activate(g, y, *rest) if activate else y, scale, zero_point, dtype=x.integers.dtype)
 
 
-def _activation(name: str, g: GraphContext, *args: Any) -> Value:
+def call_float(name: str, g: GraphContext, *args: Any) -> Any:
     return g.call(f"aten::{name}", *args)
 
 
 symbolic("quantized::linear")(partial(_linear, None))
 for _name in ("relu", "leaky_relu", "tanh"):
-    symbolic(f"quantized::linear_{_name}")(partial(_linear, partial(_activation, _name)))
+    symbolic(f"quantized::linear_{_name}")(partial(_linear, partial(call_float, _name)))
 
 
 @symbolic("quantized::matmul")

@@ -1,4 +1,4 @@
-"""Operators on quantized tensors that have no packed weights: computed in float, then put on the result's grid."""
+"""Operators on quantized tensors that have no packed weights: dequantize, compute in float, quantize."""
 
 import dataclasses
 from functools import partial
@@ -12,7 +12,7 @@ from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Quantized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, quantized_args, refuse, symbolic
 from torch_onnx_legacy.tensors.quantization import Grid
 
-from .static_layers import wants_integer_operators
+from .static_layers import call_float, wants_integer_operators
 from .weights import unsigned_if_needed
 
 
@@ -86,12 +86,8 @@ def identity(g: GraphContext, x: Quantized, p: float = 0, train: bool = False) -
 symbolic("quantized::dropout")(lambda g, x, scale, zero_point, p=0.5, training=False: identity(g, x, p, training))
 
 
-def _float(name: str, g: GraphContext, *args: Any) -> Any:
-    return g.call(f"aten::{name}", *args)
-
-
 def _same_grid(name: str, g: GraphContext, x: Any, *args: Any) -> Any:
-    return quantized_args(*[True] * (1 + len(args)))(partial(_float, name))(g, x, *args)
+    return quantized_args(*[True] * (1 + len(args)))(partial(call_float, name))(g, x, *args)
 
 
 def _move(name: str, g: GraphContext, x: Quantized, *args: Any) -> Any:
@@ -181,7 +177,7 @@ def _given_grid(name: str, place: int | None, relu: bool, g: GraphContext, x: Qu
     place = len(args) - 2 if place is None else place
     others = [g.dequantize(arg) for arg in (*args[:place], *args[place + 2 :])]
     return _onto(
-        g, _ADAPTED.get(name, partial(_float, name))(g, g.dequantize(x), *others), *args[place : place + 2], x, relu
+        g, _ADAPTED.get(name, partial(call_float, name))(g, g.dequantize(x), *others), *args[place : place + 2], x, relu
     )  # type: ignore[call-arg, misc]
 
 
@@ -191,10 +187,10 @@ def _batch_norm(g: GraphContext, x: Value, weight: Any, bias: Any, mean: Value, 
 
 _ADAPTED: dict[str, Any] = {
     "batch_norm": _batch_norm,
-    "instance_norm": lambda g, x, weight, bias, eps: _float(
+    "instance_norm": lambda g, x, weight, bias, eps: call_float(
         "instance_norm", g, x, weight, bias, None, None, True, 0, eps
     ),
-    "leaky_relu": lambda g, x, slope, inplace: _float("leaky_relu", g, x, slope),
+    "leaky_relu": lambda g, x, slope, inplace: call_float("leaky_relu", g, x, slope),
 }
 for _name in ("hardswish", "sigmoid", "softmax", "leaky_relu", "layer_norm", "group_norm", "instance_norm"):
     symbolic(f"quantized::{_name}")(partial(_given_grid, _name, None, False))

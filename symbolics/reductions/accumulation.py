@@ -1,4 +1,4 @@
-"""What reductions and cumulative operators share."""
+"""What reductions and cumulative operators share: the accumulator's dtype, the reduced axes, and a prefix scan."""
 
 from collections.abc import Callable, Sequence
 

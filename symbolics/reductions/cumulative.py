@@ -15,7 +15,7 @@ from .accumulation import accumulate, scan
 @symbolic("aten::cumsum", since=9)
 @parse_args("v", "i")
 def cumsum_9(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    """Below opset 11 it takes log2(n) steps of five nodes, and 32 along a dynamic axis."""
+    """Below opset 11 it takes 5 log2(n) nodes along an axis of size n, and 160 along a dynamic axis."""
     return accumulate(g, x, dtype, lambda x: scan(g, x, dim, lambda a, b: a + b))
 
 
@@ -31,7 +31,7 @@ def cumsum_11(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None 
 @symbolic("aten::cumprod")
 @parse_args("v", "i")
 def cumprod(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    """Takes log2(n) steps, and 32 along a dynamic axis."""
+    """Takes log2(n) passes over the tensor along an axis of size n, and 32 along a dynamic axis."""
     # PyTorch multiplies in float64, where the product of a part cannot overflow although the running one does not.
     return accumulate(
         g, x, dtype, lambda x: scan(g, g.cast(x, torch.float64 if x.is_floating else None), dim, lambda a, b: a * b)
@@ -41,13 +41,13 @@ def cumprod(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = 
 @symbolic("aten::logcumsumexp", "aten::_logcumsumexp")
 @parse_args("v", "i")
 def logcumsumexp(g: GraphContext, x: Value, dim: int) -> Value:
-    """Takes log2(n) steps, and 32 along a dynamic axis."""
+    """Takes log2(n) passes over the tensor along an axis of size n, and 32 along a dynamic axis."""
     return accumulate(g, x, None, lambda x: scan(g, x, dim, functools.partial(g.call, "aten::logaddexp")))
 
 
 @parse_args("v", "i")
 def _running_extreme(g: GraphContext, x: Value, dim: int, *, op_type: str) -> tuple[Value, Value]:
-    """Takes log2(n) steps, and 32 along a dynamic axis."""
+    """Takes log2(n) passes over the tensor along an axis of size n, and 32 along a dynamic axis."""
     if not x.rank:
         return x, g.constant(0)
     values = scan(g, x, dim, functools.partial(g.op, op_type))

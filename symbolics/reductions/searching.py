@@ -45,7 +45,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """A binary search of log2(n) steps, and of 32 if the sorted axis is dynamic."""
+    """Takes log2(n) passes to search n sorted values, and 32 if n is dynamic."""
     if sorter is not None:
         ordered = gather_elements(g, ordered, ordered.rank - 1, sorter)
     # The negations send NaN to the end.
@@ -55,7 +55,7 @@ def searchsorted(
 
 @symbolic("aten::bucketize", promote=common(0, 1))
 def bucketize(g: GraphContext, x: Value, boundaries: Value, *, out_int32: bool = False, right: bool = False) -> Value:
-    """A binary search of log2(n) steps, and of 32 if the number of boundaries is dynamic."""
+    """Takes log2(n) passes to search n sorted values, and 32 if n is dynamic."""
     return searchsorted(g, boundaries, x, out_int32=out_int32, right=right)
 
 

@@ -71,7 +71,7 @@ def count_nonzero(g: GraphContext, x: Value, axes: Axes = None) -> Value:
 def prod(
     g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    """An exact product of integers takes about 160 nodes along a dynamic axis."""
+    """On integers it is exact, and takes about 160 nodes along a dynamic axis."""
 
     def multiply(x: Value) -> Value:
         if x.is_floating or not x.rank:

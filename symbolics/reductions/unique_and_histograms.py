@@ -1,4 +1,4 @@
-"""Distinct values, and how often each occurs."""
+"""`unique`, `bincount` and histograms."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def _order_of(g: GraphContext, rows: Value) -> Value:
 def unique(
     g: GraphContext, x: Value, is_sorted: bool = True, inverse: bool = False, counts: bool = False
 ) -> list[Value]:
-    """Always sorted. Opset 9 needs a static shape."""
+    """`torch.unique`. The result is always sorted. Opset 9 needs a static shape."""
     return _distinct(g, x, None, True, (inverse, counts))
 
 
@@ -63,7 +63,7 @@ symbolic("aten::_unique")(lambda g, x, is_sorted, inverse: unique(g, x, is_sorte
 @symbolic("aten::unique_dim")
 @parse_args("v", "i")
 def unique_dim(g: GraphContext, x: Value, dim: int, is_sorted: bool, inverse: bool, counts: bool) -> list[Value]:
-    """Below opset 11 the slices need a static size, and cost one sort for each of their elements."""
+    """Below opset 11 the axes other than `dim` must be static, and it sorts once for each element of a slice."""
     return _distinct(g, x, dim, True, (inverse, counts))
 
 
@@ -112,7 +112,7 @@ def histogram(
     weight: Value | None = None,
     density: bool = False,
 ) -> tuple[Value, Value]:
-    """Needs the bins' edges, or a fixed `range`."""
+    """Needs `bins` as a tensor of edges, or a constant `range`."""
     if isinstance(bins, Value):
         edges = bins
     elif range is None:

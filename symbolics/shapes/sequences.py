@@ -1,4 +1,4 @@
-"""Lists whose length is known only at run time: see `source/sequences.py` and `lowering/tensor_lists.py`."""
+"""Lists of tensors whose length is known only at run time, such as one that a scripted loop appends to."""
 
 import functools
 from typing import Any

@@ -40,7 +40,7 @@ def _along(g: GraphContext, x: Operand, axis: int, n: Size, half: str | None) ->
 def fft_n(
     kind: str, g: GraphContext, x: Operand, s: Sequence[Size] | None, dim: Sequence[int] | None, norm: str | None
 ) -> Any:
-    """Matrix products, factored above 128 points. A dynamic length n costs about 45 n^1.5 multiplications a signal.
+    """Built from MatMul. A signal of dynamic length n takes about 45 n^1.5 multiplications.
 
     From opset 17, a static length that is a power of two uses DFT.
     """

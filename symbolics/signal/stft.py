@@ -36,7 +36,7 @@ def stft(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Operand:
-    """One Conv up to an `n_fft` of 512, and an FFT of frames above. The signal's length may be dynamic."""
+    """One Conv if `n_fft` is 512 or less, otherwise an FFT of each frame. The signal's length may be dynamic."""
     if align_to_window:
         refuse("align_to_window=True has no ONNX form. Pad the signal by (n_fft - win_length) // 2 instead.")
     n_fft, hop, win_length = g.require_constant([n_fft, hop or n_fft // 4, win_length])

@@ -29,7 +29,7 @@ def deform_conv2d(
     offset_groups: int,
     use_mask: bool,
 ) -> Value:
-    """Holds a few copies of the input for each element of the kernel."""
+    """Takes memory for a few copies of the input for each element of the kernel."""
     # Not DeformConv from opset 19: in ONNX Runtime an infinite input makes NaN of outputs that do not read it.
     batch, channels = x.shape[:2]
     kernel, size = [int(side) for side in weight.shape[2:]], offset.shape[2:]

@@ -104,7 +104,7 @@ def _by_bins(g: GraphContext, x: Value, images: Value, starts: Value, bins: Valu
 @symbolic("torchvision::roi_pool")
 @parse_args("v", "v", "f", "i", "i")
 def roi_pool(g: GraphContext, x: Value, rois: Value, scale: float, height: int, width: int) -> tuple[Value, Value]:
-    """Not for float64. The positions of the maxima, which `torchvision.ops.roi_pool` drops, cannot be used."""
+    """Not for float64. The raw operator's second result, `argmax`, cannot be used."""
     if x.dtype == torch.float64:
         refuse("ONNX Runtime pools regions in float32 only. Pass input.float() and boxes.float().")
     # torchvision skips NaN, starting from the least float32, and ONNX Runtime would pass it on.

@@ -42,4 +42,4 @@ def test_matches_eager(case):
 
 def test_the_operator_table_is_up_to_date():
     written = [path.read_text(encoding="utf-8") for path in (operator_table.PAGE, registry.INDEX)]
-    assert written == [operator_table.render(), registry.current_index()], "run: python -m tools.tables.operators"
+    assert written == [operator_table.render(), operator_table.render_index()], "run: python -m tools.tables.operators"

@@ -18,15 +18,25 @@ from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 _MARKER = "<!-- What follows is written by `python -m tools.tables.operators`. -->\n"
+# The page's headings, by the folder of `symbolics/` for ATen's operators and by namespace for the others.
 _SECTIONS = {
-    "aten": "ATen",
-    "complex": "On complex tensors",
-    "quantized_tensor": "On quantized tensors",
-    "quantized": "`quantized::`",
-    "quantized_decomposed": "`quantized_decomposed::`",
-    "torchvision": "torchvision",
+    "nn": "Layers and losses",
+    "elementwise": "Elementwise functions and casts",
+    "shapes": "Shapes, views and joins",
+    "indexing": "Indexing",
+    "reductions": "Reductions, sorting and searching",
+    "linalg": "Matrix products and linear algebra",
+    "creation": "New and random tensors",
+    "signal": "Fourier transforms and windows",
+    "complex": "Making complex tensors",
+    "complex::": "Operators that take complex tensors",
+    "quantized": "Quantizing and fake quantization",
+    "quantized_tensor::": "Operators that take quantized tensors",
+    "quantized::": "`torch.ops.quantized`",
+    "quantized_decomposed::": "`torch.ops.quantized_decomposed`",
+    "torchvision::": "`torchvision.ops`",
+    "transformers::": "`torch.ops.transformers`",
 }
-_OUR_OWN = ("assign", "put", "positions", "narrow_scatter")  # Made when writes through views are resolved.
 
 
 def measure() -> dict[str, int]:
@@ -56,17 +66,28 @@ def _refused(function: Callable[..., Any], example: Any, opset: int) -> tuple[st
     return None
 
 
+def _row_order(row: tuple[tuple[int, str], list[str]]) -> tuple[str, int]:
+    """The rows without limits first, by opset, and the others by name."""
+    (opset, limits), names = row
+    return limits and names[0].lstrip("_"), opset
+
+
+def render_index() -> str:
+    return json.dumps({file: " ".join(names) for file, names in registry.operators_by_file().items()}, indent=0) + "\n"
+
+
 def render() -> str:
+    folders = {name: file.partition(".")[0] for file, names in registry.operators_by_file().items() for name in names}
+    sections: dict[str, dict[tuple[int, str], list[str]]] = {key: {} for key in _SECTIONS}
+    for name in sorted(catalog.operators(), key=lambda name: ("::_" in name, name)):  # PyTorch's private names last.
+        namespace, _, short = name.partition("::")
+        rows = sections[folders[name] if namespace == "aten" else f"{namespace}::"]
+        rows.setdefault((catalog.lowest_opset(name), catalog.limits(name).replace("|", r"\|")), []).append(short)
     lines = []
-    for namespace, title in _SECTIONS.items():
-        rows: dict[tuple[int, str], list[str]] = {}
-        for name in catalog.operators():
-            if name.startswith(f"{namespace}::") and name.partition("::")[2] not in _OUR_OWN:
-                key = catalog.lowest_opset(name), catalog.limits(name).replace("|", r"\|")
-                rows.setdefault(key, []).append(f"`{name.partition('::')[2]}`")
-        lines += ["", f"## {title}", "", "| Operators | From opset | Limits |", "|---|---|---|"]
-        ordered = sorted(rows.items(), key=lambda row: (bool(row[0][1]), row[0][0], row[1]))
-        lines += [f"| {', '.join(names)} | {opset} | {limits} |" for (opset, limits), names in ordered]
+    for key, rows in sections.items():
+        lines += ["", f"## {_SECTIONS[key]}", "", "| Operators | From opset | Limits and costs |", "|---|---|---|"]
+        for (opset, limits), names in sorted(rows.items(), key=_row_order):
+            lines.append(f"| `{'`, `'.join(names)}` | {opset} | {limits} |")
     return PAGE.read_text(encoding="utf-8").partition(_MARKER)[0] + _MARKER + "\n".join(lines) + "\n"
 
 
@@ -76,7 +97,7 @@ def main() -> None:
     if parser.parse_args().measure:
         warnings.simplefilter("ignore")
         catalog.MEASURED.write_text(json.dumps(measure(), indent=0) + "\n", encoding="utf-8")
-    registry.INDEX.write_text(registry.current_index(), encoding="utf-8")
+    registry.INDEX.write_text(render_index(), encoding="utf-8")
     PAGE.write_text(render(), encoding="utf-8")
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,17 @@ from torch_onnx_legacy.lowering import registry
 MEASURED = Path(__file__).with_name("lowest_opsets.json")
 """Written by `python -m tools.tables.operators --measure`."""
 _QUANTIZED_SINCE = 10
+# Operators that only the source graph has: no user calls them.
+_INTERNAL = re.compile(r"(number|alias|sequence)::.*|(?!aten)\w+::(assign|put|positions|narrow_scatter|retype)")
 
 
 @functools.cache
 def operators() -> dict[str, list[registry.Entry]]:
-    """The symbolics of all overloads, by the operator's name, in order. The source graph's own are left out."""
+    """The symbolics of all overloads, by the operator's name, in order."""
     found: dict[str, list[registry.Entry]] = {}
     for key, versions in sorted(registry.built_in_table().items()):
-        if not key.startswith(("number::", "alias::")):
-            found.setdefault(key.partition(".")[0], []).extend(versions.values())
+        if not _INTERNAL.fullmatch(name := key.partition(".")[0]):
+            found.setdefault(name, []).extend(versions.values())
     return found
 
 

@@ -105,10 +105,10 @@ def names() -> list[str]:
     return [*built_in_table(), *_users]
 
 
-def current_index() -> str:
-    """What `INDEX` must hold."""
+def operators_by_file() -> dict[str, list[str]]:
+    """The operators that each file registers: `{"nn.activation": ["aten::relu", ...], ...}`."""
     _load(_all_files())
-    return json.dumps({file: " ".join(sorted(_files[file])) for file in sorted(_files)}, indent=0) + "\n"
+    return {file: sorted(_files[file]) for file in sorted(_files)}
 
 
 @functools.cache
