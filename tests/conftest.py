@@ -1,11 +1,10 @@
-import collections
-
 import onnxruntime
 import pytest
 import torch
 
 import torch_onnx_legacy
 
+pytest_plugins = ["pytester", "tests.skips"]
 pytest.register_assert_rewrite("tests.harness")
 torch.set_num_threads(1)
 onnxruntime.set_default_logger_severity(4)
@@ -28,10 +27,3 @@ def register():
     yield add
     for name, opset in done:
         torch_onnx_legacy.unregister_custom_op_symbolic(name, opset)
-
-
-def pytest_terminal_summary(terminalreporter):
-    reports = terminalreporter.stats.get("passed", ())
-    if outcomes := [value for report in reports for name, value in report.user_properties if name == "scripted"]:
-        counts = ", ".join(f"{count} {what}" for what, count in collections.Counter(outcomes).most_common())
-        terminalreporter.write_line(f"As TorchScript, of the operator tests' {len(outcomes)} models: {counts}.")

@@ -15,9 +15,8 @@ from torch_onnx_legacy.pipeline.running import from_arrays
 from torch_onnx_legacy.signature.structure import flatten
 
 LEVELS = (onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
-ALSO_SCRIPTED = contextvars.ContextVar("also_scripted", default=None)
-"""Set for the operator tests, to a function that is told what became of each model as TorchScript."""
-_already_scripted = set()
+SCRIPT_SHORTFALLS = contextvars.ContextVar("script_shortfalls", default=None)
+"""In the symbolics' tests, a list of the ways in which the test's models could not be checked as TorchScript."""
 
 
 def randn(*shapes):
@@ -88,30 +87,26 @@ def assert_matches_eager(model, args, *others, opset=11, rtol=1e-4, atol=1e-5, *
     """The file must give eager PyTorch's dtypes, shapes and values on `args` and on each of `others`.
 
     It runs with the runtime's optimizer off and on. Integers must be equal. Returns the `ModelProto`. In the
-    operator tests the same is then asked of the model as TorchScript, if that can compile and run it.
+    symbolics' tests the same is then asked of the model as TorchScript: see tests/symbolics/conftest.py.
     """
     examples = args, *others
     proto = export(model, *examples, opset=opset, **options)
     _compare(proto, examples, [eager(model, example) for example in examples], rtol, atol)
-    if (record := ALSO_SCRIPTED.get()) is not None:
-        record(_assert_matches_scripted(model, examples, rtol, atol, {"opset": opset, **options}))
+    if (shortfalls := SCRIPT_SHORTFALLS.get()) is not None:
+        shortfalls.extend(_assert_matches_scripted(model, examples, rtol, atol, {"opset": opset, **options}))
     return proto
 
 
 def _assert_matches_scripted(model, examples, rtol, atol, options):
-    """Compares with the scripted model's own results, which are not always Python's. Returns what became of it."""
+    """Compares with the scripted model's own results, which are not always Python's. Returns the shortfalls."""
     if (found := compiled(model, as_args(examples[0]))) is None:
-        return "did not compile"
-    scripted, text, is_whole = found
-    # Capture does not know the opset, so one is enough.
-    if (key := (text, str([getattr(x, "dtype", x) for x in flatten(examples[0])[0]]))) in _already_scripted:
-        return "repeated another at a new opset or size"
-    _already_scripted.add(key)
+        return ["does not compile"]
+    scripted, lost = found
     try:
         with torch.jit.optimized_execution(False):
             expected = [eager(scripted, example) for example in examples]
     except (RuntimeError, torch.jit.Error):
-        return "did not run in TorchScript"
+        return ["does not run"]
     try:
         proto = export(scripted, *examples, **options)
     except torch_onnx_legacy.UnsupportedOperatorError as error:
@@ -119,7 +114,7 @@ def _assert_matches_scripted(model, examples, rtol, atol, options):
             raise
         proto = export(scripted, *examples, **options | {"opset": 11})  # A trace fixes the number of chunks.
     _compare(proto, examples, expected, rtol, atol)
-    return "matched" if is_whole else "matched in the cases that compile"
+    return [f"loses {lost} case{'s' * (lost > 1)}"] if lost else []
 
 
 def _compare(proto, examples, expected, rtol, atol):

@@ -23,14 +23,14 @@ class _Inexpressible(Exception):
 
 
 def compiled(model, args):
-    """The scripted model, a text that identifies it, and whether it is whole. None if TorchScript takes none of it."""
+    """The scripted model, and how many of its returned cases were left out. None if TorchScript takes none of it."""
     with warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
         if not isinstance(model, torch.nn.Module):
             return _compiled_function(model, args)
         module = torch.jit._script.script(copy.deepcopy(model).eval())
         if module._c._has_method("forward"):  # An LSTM's is overloaded.
-            return module, repr(model), True
+            return module, 0
     return None
 
 
@@ -49,11 +49,11 @@ def _compiled_function(function, args):
         return None
 
     if (whole := attempt(last.value)) is not None:
-        return whole, whole.code, True
+        return whole, 0
     cases = [case.value if isinstance(case, ast.Starred) else case for case in last.value.elts]
     kept = [case for case in cases if attempt(case)]
     part = attempt(ast.Tuple(kept))
-    return (part, part.code, len(kept) == len(cases)) if kept else None
+    return (part, len(cases) - len(kept)) if kept and part is not None else None
 
 
 def _resolved(dotted, names):

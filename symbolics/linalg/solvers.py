@@ -40,7 +40,7 @@ def _solve(g: GraphContext, a: Value, b: Value) -> Value:
 
 @symbolic("aten::linalg_inv", "aten::inverse")
 def inverse(g: GraphContext, a: Value) -> Value:
-    """Needs matrices of a static size, up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows. A singular one gives inf or NaN, where PyTorch raises."""
     return _solve(g, a, identity_like(g, a))
 
 
@@ -65,7 +65,7 @@ def _holds_vectors(a: Value, b: Value) -> bool:
 
 @symbolic("aten::linalg_solve")
 def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
-    """Needs matrices of a static size, up to 64 rows. A singular matrix gives infinities or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows. A singular one gives inf or NaN, where PyTorch raises."""
     if _holds_vectors(a, b):
         return g.squeeze(_solve(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
     return _flip(g, _solve(g, _flip(g, a, not left), _flip(g, b, not left)), not left)

@@ -47,6 +47,8 @@ CASES = {
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.as_script("does not compile", only="(products|writes)-.*")
+@pytest.mark.as_script("loses 1 case", only="casts-.*")
 def test_complex_operators(name, opset):
     examples = [(noise(rows, 4), torch.randn(rows, 4)) for rows in (3, 5)]
     assert_matches_eager(CASES[name], *examples, opset=opset)
@@ -56,6 +58,7 @@ def test_overflow_leaves_a_zero_part_alone():
     assert_matches_eager(lambda z: (z.exp(), z.sinh(), (z * 1j).sin()), torch.tensor([100 + 0j, -100 + 0j]))
 
 
+@pytest.mark.as_script("does not compile")
 def test_python_numbers_keep_double_precision():
     z = noise(3, dtype=torch.complex128)
     assert_matches_eager(lambda z: (z * 0.1 + (0.3 - 0.7j), z.real * 0.1j), z, rtol=1e-13, atol=0)
@@ -66,6 +69,7 @@ def test_layers_with_complex_parameters(layer):
     assert_matches_eager(layer, noise(2, 3, 6), noise(4, 3, 6))
 
 
+@pytest.mark.as_script("does not compile")
 def test_rotary_embedding():
     table = torch.polar(torch.ones(16, 4), torch.outer(torch.arange(16.0), torch.rand(4)))
 

@@ -25,6 +25,7 @@ FACTORIES = {
 @pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # The other sizes show that none is.
 @pytest.mark.parametrize("opset", [9, 11, 17])
 @pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.as_script("does not compile")
 def test_factories_follow_a_dynamic_size(name, opset):
     examples = (torch.randn(n) for n in (5, 8, 1, 0))
     assert_matches_eager(lambda x: FACTORIES[name](x, x.shape[0]), *examples, opset=opset)

@@ -127,6 +127,7 @@ def test_an_integer_reciprocal_is_not_fused_into_a_product(divide, dtype, opset)
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.as_script("does not compile")
 def test_bitwise_operators_and_shifts(dtype, opset):
     def model(a, b):
         masks = 0, 1, 0x5A, -16 if dtype.is_signed else 240, torch.iinfo(dtype).max, torch.iinfo(dtype).min
@@ -158,6 +159,7 @@ def test_gcd_and_lcm_finish_on_the_worst_case(dtype, opset):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13])
+@pytest.mark.as_script("loses 1 case")
 def test_operators_with_numbers_and_three_operands(opset):
     def model(a, b):
         return (

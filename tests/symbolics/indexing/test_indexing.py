@@ -58,6 +58,8 @@ ACCUMULATES = {
 
 
 @cases(READS | WRITES, 9, 11)
+@pytest.mark.as_script("does not compile", only="(assign|masks)-.*")
+@pytest.mark.as_script("loses 1 case", only="(advanced|index_fill)-.*")
 def test_reads_and_writes(model, opset):
     check(model, indexed(tied), SHAPES, opset)
 
@@ -167,6 +169,7 @@ def test_embedding_bag_refuses_the_results_kept_for_backward():
     assert_refused(lambda *args: torch.embedding_bag(*args)[2] + 1, args, match="Only the first result")
 
 
+@pytest.mark.as_script("does not compile")
 def test_embedding_with_max_norm():
     model = torch.nn.Embedding(6, 4, max_norm=1.5, norm_type=3)
     check(model, lambda *shape: torch.randint(6, shape), [(1, 2), (3, 4)], 11)

@@ -83,6 +83,7 @@ def test_linear_has_the_forms_that_quantizers_look_for(shape, nodes):
 
 @pytest.mark.parametrize("opset", [9, 13])
 @pytest.mark.parametrize("features", [3, 12])
+@pytest.mark.as_script("loses 3 cases")
 def test_distances(features, opset):
     def distances(a, b):
         return [(torch.cdist(a, b, p), F.pdist(b, p)) for p in (0, 1, 2, 2.5, torch.inf)]

@@ -24,6 +24,7 @@ ACTIVATIONS = [
 
 @pytest.mark.parametrize("opset", [9, 11, 12, 14, 18, 20])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-13)])
+@pytest.mark.as_script("loses 2 cases")
 def test_elementwise_activations(dtype, tolerance, opset):
     edges = torch.tensor([0, 0.5, -0.5, 3, -3, 20, 100, -100, math.inf, -math.inf, math.nan], dtype=dtype)
     examples = edges, torch.linspace(-25, 25, 300, dtype=dtype), edges[:0]
@@ -31,10 +32,12 @@ def test_elementwise_activations(dtype, tolerance, opset):
     assert_matches_eager(F.gelu, examples[1], opset=opset, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.as_script("loses 2 cases")
 def test_half_precision_activations():
     assert_matches_eager(lambda x: [f(x) for f in ACTIVATIONS], torch.randn(50).half(), rtol=2e-3, atol=1e-3)
 
 
+@pytest.mark.as_script("loses 2 cases")
 def test_integer_activations_are_exact():
     model = lambda x: (x.relu(), F.relu6(x), F.hardtanh(x, -2, 2**40), F.threshold(x, 3, 9))  # noqa: E731
     assert_matches_eager(model, torch.tensor([-(2**60), -1, 3, 4, 2**30 + 1, 2**60 + 1]))

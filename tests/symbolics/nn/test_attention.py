@@ -13,6 +13,7 @@ def masked(batch, queries, keys):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 14])
+@pytest.mark.as_script("does not compile")
 def test_every_kind_of_mask_with_grouped_heads(opset):
     def attend(q, k, v, allowed):
         bias = torch.where(allowed, q[:, :1, :, :1], -torch.inf)
@@ -32,6 +33,7 @@ def padding(batch, length):
 
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("options", [{}, {"kdim": 6, "vdim": 6, "add_bias_kv": True, "add_zero_attn": True}])
+@pytest.mark.as_script("does not compile")
 def test_multihead_attention(options, need_weights):
     class Attend(nn.Module):
         def __init__(self):
@@ -49,6 +51,7 @@ def test_multihead_attention(options, need_weights):
     assert_matches_eager(Attend(), example(2, 3, 5), example(3, 6, 4))
 
 
+@pytest.mark.as_script("does not run")
 def test_an_example_of_one_sequence_and_one_head_serves_for_batches():
     examples = [(*randn((n, batch, 4)) * 3, padding(batch, n)) for batch, n in ((1, 3), (3, 5))]
     layer = nn.MultiheadAttention(4, 1).requires_grad_(False)
@@ -57,6 +60,7 @@ def test_an_example_of_one_sequence_and_one_head_serves_for_batches():
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:Support for mismatched")
 @pytest.mark.parametrize(("norm_first", "hint"), [(False, None), (True, True)])
+@pytest.mark.as_script("does not compile")
 def test_transformer(norm_first, hint):
     class Translate(nn.Module):
         def __init__(self):

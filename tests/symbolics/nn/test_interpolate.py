@@ -22,6 +22,7 @@ MODES = {
 
 @pytest.mark.parametrize(("opset", "count"), [(9, 3), (11, 1), (13, 3)])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.as_script("loses 1 case")
 def test_images_at_awkward_sizes(mode, opset, count):
     # No result is one column of several rows, which PyTorch's antialiasing kernel fills with the first row's value.
     examples = randn((1, 2, 7, 13), (2, 2, 30, 4), (1, 2, 5, 10))[:count]
@@ -33,6 +34,7 @@ def test_images_at_awkward_sizes(mode, opset, count):
     ("modes", "shapes"),
     [(("nearest", "linear"), ((1, 2, 5), (2, 2, 12))), (("nearest", "trilinear"), ((1, 2, 3, 4, 5), (1, 2, 12, 2, 3)))],
 )
+@pytest.mark.as_script("loses 2 cases")
 def test_lines_and_volumes(modes, shapes, dtype):
     def resize(x):
         return [F.interpolate(x, **to, mode=mode) for to in TARGETS[1:] for mode in modes]
@@ -41,6 +43,7 @@ def test_lines_and_volumes(modes, shapes, dtype):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.as_script("loses 1 case")
 def test_nearest_picks_alike_in_small_and_large_images(mode):
     examples = randn((1, 1, 7, 20), (1, 1, 7, 100), (1, 1, 7, 200), (1, 1, 333, 9))
     assert_matches_eager(lambda x: [F.interpolate(x, **to, mode=mode) for to in TARGETS], *examples)
@@ -57,6 +60,7 @@ def test_a_factor_from_sizes_is_dynamic_only_if_it_is_recomputed():
         export(resize(False), *examples)
 
 
+@pytest.mark.as_script("does not compile")
 def test_doubling_is_one_node():
     proto = assert_matches_eager(lambda x: F.interpolate(x, scale_factor=2), *randn((1, 2, 3, 4), (2, 2, 5, 3)))
     assert op_types(proto) == ["Resize"]

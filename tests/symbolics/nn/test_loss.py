@@ -14,6 +14,7 @@ pytestmark = [
 
 
 @pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch compares the shapes.
+@pytest.mark.as_script("does not compile")
 def test_elementwise_losses(reduction, opset):
     def model(x, y, p):
         options = {"reduction": reduction}
@@ -33,6 +34,7 @@ def test_elementwise_losses(reduction, opset):
 
 
 @pytest.mark.parametrize("shapes", [[(5,), (7,)], [(4, 5), (6, 3), (0, 3)], [(2, 5, 3, 2), (3, 4, 1, 5)]])
+@pytest.mark.as_script("does not compile")
 def test_classification_losses(shapes, reduction, opset):
     def model(x, labels, weight):
         options = {"reduction": reduction, "ignore_index": 1}
@@ -62,6 +64,7 @@ def test_ignored_samples_hide_their_infinities(reduction, opset):
     assert_matches_eager(lambda x, y: torch.ops.aten.nll_loss_forward(x, y, None, number, -100), *examples, opset=opset)
 
 
+@pytest.mark.as_script("does not compile")
 def test_margin_losses(reduction, opset):
     def model(a, b, c, labels):
         options = {"reduction": reduction}
@@ -79,6 +82,7 @@ def test_margin_losses(reduction, opset):
 
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
+@pytest.mark.as_script("does not compile")
 def test_ctc_loss_needs_a_static_number_of_steps(zero_infinity, reduction, opset):
     def model(scores, targets, steps, lengths):
         options = {"blank": 3, "reduction": reduction, "zero_infinity": zero_infinity}

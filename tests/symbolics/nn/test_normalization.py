@@ -34,6 +34,8 @@ def randomized(layer):
 
 @pytest.mark.parametrize(("dtype", "opset"), [(torch.float32, 9), (torch.float32, 17), (torch.float64, 17)])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.as_script("does not compile", only="spectral-.*")
+@pytest.mark.as_script("does not run", only="(weight|weight_as_a_whole)-.*")
 def test_layers_with_dynamic_axes(name, dtype, opset):
     examples = (torch.randn(shape, dtype=dtype) + 3 for shape in ((2, 4, 3, 5), (3, 4, 7, 5)))
     spoiled = torch.randn(3, 4, 2, 5, dtype=dtype)
@@ -54,6 +56,7 @@ def test_half_precision_variance_does_not_overflow(name):
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
 @pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch asks if x is empty.
+@pytest.mark.as_script("loses 1 case")
 def test_functional_norms(opset):
     def model(x):
         return F.normalize(x), F.normalize(x, 1, -1), F.local_response_norm(x, 2), F.local_response_norm(x, 3, 0.5)
@@ -82,6 +85,7 @@ def test_native_forms_return_their_statistics(opset):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
+@pytest.mark.as_script("loses 1 case")
 def test_similarities_broadcast_and_survive_zero_vectors(opset):
     def model(a, b):
         return F.cosine_similarity(a, b), F.cosine_similarity(a, b, 0), F.pairwise_distance(a, b, 3, keepdim=True)

@@ -14,6 +14,7 @@ def with_ties(*shapes):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("dtype", "opset"), [(torch.float32, 9), (torch.float32, 19), (torch.float64, 11)])
+@pytest.mark.as_script("does not compile")
 def test_average_pools(dtype, opset, count):
     def pools(x):
         settings = [(False, True, None), (True, True, None), (True, False, None), (True, False, 3)]
@@ -36,6 +37,7 @@ def test_max_pools(opset, count):
 
 
 @pytest.mark.parametrize("opset", [9, 13])
+@pytest.mark.as_script("loses 1 case")
 def test_indices_are_of_the_first_peak_or_the_last_nan(opset):
     def pools(x):
         plain = [F.max_pool2d(x, 3, 2, 1, gap, True, return_indices=True) for gap in (1, 2)]
@@ -54,6 +56,7 @@ def test_integer_pools_are_exact():
 
 @pytest.mark.parametrize("opset", [9, 13])
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.as_script("loses 2 cases")
 def test_adaptive_average_pools(opset, count):
     def pools(x):
         return [F.adaptive_avg_pool2d(x, size) for size in (1, (None, 1), (7, 4), (3, 5), (11, None))]
@@ -76,6 +79,7 @@ def test_one_and_three_dimensions_with_and_without_a_batch():
     assert_matches_eager(pools, *with_ties(*SHAPES))
 
 
+@pytest.mark.as_script("loses 1 case")
 def test_windows_may_follow_the_image():
     def pools(x):
         half = x.shape[2] // 2, x.shape[3] // 2

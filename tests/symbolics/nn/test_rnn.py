@@ -38,6 +38,7 @@ def padded(*lengths):
 
 @pytest.mark.parametrize("opset", [9, 14])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.as_script("does not compile", "does not compile")
 def test_layers(name, opset):
     layer = LAYERS[name]()
     examples = [(torch.randn(time, batch, 3), state_for(layer, batch)) for time, batch in ((4, 2), (1, 3))]
@@ -46,12 +47,14 @@ def test_layers(name, opset):
     assert_matches_eager(layer, *randn((2, 4, 3), (3, 6, 3)), opset=opset)
 
 
+@pytest.mark.as_script("does not compile")
 def test_a_sequence_without_a_batch():
     layer = LAYERS["gru"]()
     assert_matches_eager(layer, *((x, state_for(layer)) for x in randn((4, 3), (6, 3))))
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.as_script("does not compile", "does not compile")
 def test_packed_sequences(name):
     layer, batches = LAYERS[name](), (padded(3, 5), padded(2, 6, 1, 6))
     proto = assert_matches_eager(Packed(layer), *batches)
@@ -60,6 +63,7 @@ def test_packed_sequences(name):
 
 
 @pytest.mark.parametrize("opset", [9, 11])
+@pytest.mark.as_script("does not compile")
 def test_packing_alone(opset):
     def repack(x, lengths):
         packed = rnn.pack_padded_sequence(x, lengths)

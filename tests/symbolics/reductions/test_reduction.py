@@ -50,6 +50,7 @@ def test_logcumsumexp(opset):
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("opset", [9, 18])
+@pytest.mark.as_script("loses 1 case")
 def test_reductions_of_nothing(opset):
     def model(x):
         whole = x.long()

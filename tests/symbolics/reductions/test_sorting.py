@@ -17,11 +17,13 @@ ORDER = {
 
 @cases(ORDER, 10, 11)
 @pytest.mark.parametrize("make", [awkward, huge])
+@pytest.mark.as_script("does not compile", only=".*-topk-.*")
 def test_order_with_ties_nan_and_large_integers(model, make, opset):
     check(model, make, SHAPES, opset)
 
 
 @cases(ORDER, 9)
+@pytest.mark.as_script("does not compile", only="topk-.*")
 def test_opset_9_sorts_static_shapes(model, opset):
     check(model, lambda *shape: awkward(*shape).double(), [(4, 6)] * 3, opset)
 
@@ -35,6 +37,7 @@ def test_indices_of_distinct_values():
     assert op_types(check(lambda x: x.topk(2), normal, SHAPES, 11)) == ["TopK"]
 
 
+@pytest.mark.as_script("loses 1 case", "loses 1 case")
 def test_empty_and_zero_dimensional_tensors():
     check(lambda x: (*x.sort(), x.median(), *x.unique(True, True, True)), normal, [(3,), (0,), (1,)], 11)
     check(lambda x: (*x.sort(), *x.median(0), *x.mode(), x.quantile(0.3), *x.topk(1), x.unique()), normal, [()] * 2, 11)
@@ -42,6 +45,7 @@ def test_empty_and_zero_dimensional_tensors():
 
 @pytest.mark.parametrize("opset", [10, 11])
 @pytest.mark.parametrize("make", [tied, huge, truths])
+@pytest.mark.as_script("does not compile")
 def test_unique_and_mode(make, opset):
     def model(x):
         rows = x.unique(return_inverse=True, return_counts=True, dim=0)
@@ -50,10 +54,12 @@ def test_unique_and_mode(make, opset):
     check(model, make, [(3, 6), (40, 6), (1, 6)], opset)
 
 
+@pytest.mark.as_script("does not compile")
 def test_unique_rows_of_any_width():
     check(lambda x: x.unique(True, True, True, 0), lambda *shape: tied(*shape).sign(), [(20, 2), (30, 3)], 11)
 
 
+@pytest.mark.as_script("loses 1 case")
 def test_histogram():
     def model(x, edges):
         return *x.histogram(4, range=(-1, 2)), *x.histogram(edges, weight=x.abs() + 1, density=True)
@@ -66,11 +72,13 @@ def test_unique_consecutive_along_the_only_axis():
     check(lambda x: (x.unique_consecutive(dim=0), x.unique_consecutive(dim=-1)), tied, [(9,), (20,)], 11)
 
 
+@pytest.mark.as_script("does not compile")
 def test_unique_keeps_each_nan():
     check(lambda x: x.unique(), awkward, [(30,), (50,)], 11)
 
 
 @pytest.mark.parametrize("interpolation", ["linear", "lower", "higher", "midpoint", "nearest"])
+@pytest.mark.as_script("does not compile")
 def test_quantile(interpolation):
     def model(x, q):
         how = {"interpolation": interpolation}

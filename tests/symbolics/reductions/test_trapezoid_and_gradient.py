@@ -1,5 +1,6 @@
 """Derivatives and integrals of samples, along axes of any length."""
 
+import pytest
 import torch
 
 from tests.tables import cases, check, normal
@@ -21,5 +22,6 @@ MODELS = {
 
 
 @cases(MODELS, 11, 13)
+@pytest.mark.as_script("does not compile", only="gradient_second_order-.*")
 def test_at_any_length(model, opset):
     check(model, normal, [(4, 5), (3, 3), (6, 9)], opset)

@@ -22,12 +22,14 @@ MOVES = {
 
 
 @cases(MOVES, 9, 11, 18)
+@pytest.mark.as_script("loses 1 case", only="constant_pad-.*")
 def test_elements_move_at_any_size(model, opset):
     check(model, normal, [(3, 4, 5), (1, 7, 2), (2, 0, 3)], opset)
 
 
 @cases(MOVES, 11)
 @pytest.mark.parametrize("make", [huge, truths])
+@pytest.mark.as_script("loses 1 case", only=".*-constant_pad-.*")
 def test_other_dtypes_move_unchanged(model, make, opset):
     check(model, make, [(3, 4, 5), (1, 7, 2)], opset)
 

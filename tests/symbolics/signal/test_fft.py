@@ -84,6 +84,7 @@ def test_fourier_neural_operator():
     ],
 )
 @pytest.mark.filterwarnings("ignore:The length of signal is shorter")
+@pytest.mark.as_script("does not compile", only="600-.*")
 def test_stft_and_its_inverse(n_fft, hop, width, options, opset):
     settings = n_fft, hop, width, torch.hamming_window(width)
 
@@ -96,6 +97,7 @@ def test_stft_and_its_inverse(n_fft, hop, width, options, opset):
 
 
 @pytest.mark.parametrize("window", [torch.hann_window(8), torch.polar(torch.ones(8), torch.arange(8) / 10)])
+@pytest.mark.as_script("does not compile", only="window1")
 def test_stft_of_one_complex_signal(window):
     def model(z):
         spectrum = torch.stft(z, 8, 2, window=window)

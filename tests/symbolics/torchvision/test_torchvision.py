@@ -30,6 +30,7 @@ def whole_extent(*shape):
 
 
 @pytest.mark.parametrize("opset", [10, 11, 20])
+@pytest.mark.as_script("loses 3 cases")
 def test_nms_keeps_the_same_boxes_in_the_same_order(opset):
     unusual = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, -3.0])
     holed = whole_boxes(50).where(torch.rand(50, 4) < 0.9, unusual[torch.randint(0, 3, (50, 4))])
