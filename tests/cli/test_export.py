@@ -160,3 +160,16 @@ def test_meta_streams_the_checkpoint_into_the_same_file(cli):
     assert "fc.weight" in [value.name for value in onnx.load("m.onnx").graph.input]
     cli(f"export nets.py:Net {X} --meta --verify").assert_one_line("--meta")
     cli(f"export nets.py:instance.fc {X} --meta --weights nets.py").assert_one_line("is no state_dict")
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [lambda name: name.replace("fc.", "fc._orig_mod."), lambda name: name.replace("fc.bias", "module.fc.bias")],
+    ids=["a compiled submodule", "one wrapped key"],
+)
+def test_wrappers_on_some_keys_beside_an_average_of_the_weights(cli, rename):
+    model = build("Net")
+    state = {rename(name): tensor for name, tensor in model.state_dict().items()}
+    torch.save({"ema": {name: tensor * 0 for name, tensor in state.items()}, "model": state}, "w.pt")
+    assert cli(f"export nets.py:Net --weights w.pt {X}")[::2] == (0, "")
+    assert verify("m.onnx", model, torch.randn(2, 3)).passed

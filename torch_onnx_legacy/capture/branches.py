@@ -9,6 +9,8 @@ import textwrap
 from types import CodeType, FrameType
 from typing import Any
 
+from torch_onnx_legacy.capture.libraries import transformers
+
 _ENDS_OPERAND = ("STORE", "DELETE", "POP_TOP", "RETURN", "YIELD", "FOR_ITER", "JUMP", "RAISE")
 _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CACHE")
 
@@ -17,13 +19,7 @@ _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CA
 # general path, which is right at those sizes too.
 _SHORTCUTS: dict[tuple[Any, str], dict[str, bool]] = {
     ("torch.nn.functional", "local_response_norm"): {"numel() == 0": False},
-    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {
-        "q_length == 1": False,
-        "q_length > 1": True,
-    },
-    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
-    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
-    ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
+    **transformers.SHORTCUTS,
 }
 _WARNS = re.compile(r"(warnings\.warn|print|log(ger|ging)?\.(debug|info|warn|warning|warning_once|error))\(")
 

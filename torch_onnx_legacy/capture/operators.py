@@ -36,7 +36,13 @@ def operator_of(overload: Any) -> Operator:
     return operator_for(str(overload._schema))
 
 
-def schema_text(node: Any) -> str:
+def operator_of_node(node: Any) -> Operator:
+    """The operator that a TorchScript node calls. It has only a name if the schema is unknown or variadic."""
+    schema = _schema_text(node)
+    return Operator(node.kind()) if schema == "(no schema)" or "..." in schema else operator_for(schema)
+
+
+def _schema_text(node: Any) -> str:
     """A TorchScript node's schema. TorchScript finds none where a bool stands for a Scalar, as in `x.fill_(True)`."""
     if (text := node.schema()) != "(no schema)":
         return text

@@ -1,6 +1,5 @@
 """Loads a checkpoint into a model, without running any code of the checkpoint's."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.pipeline.weightless import checkpoints
+from torch_onnx_legacy.pipeline.weightless.matching import pairs_by_prefix
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "module", "net")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MOST_NAMES = 20
 
 
@@ -50,14 +49,10 @@ def _state_dicts(saved: Any, depth: int = 3) -> Iterator[Mapping[Any, Any]]:
 
 
 def _keys_for(state: Mapping[str, Any], saved: Mapping[Any, Any]) -> dict[str, str]:
-    """The checkpoint's key for each of the model's names that it has. Either side may have been wrapped."""
-    bare = {_WRAPPERS.sub("", key): key for key in saved if isinstance(key, str)}
-    # A model may have a submodule called `module`, so the least that is stripped wins.
-    once = {key.removeprefix("module."): key for key in saved if isinstance(key, str)}
-    exact = {key: key for key in saved}
-    tables = sorted((exact, once), key=lambda table: -len(table.keys() & state.keys()))
-    keys = {name: tables[0].get(name) or bare.get(_WRAPPERS.sub("", name)) for name in state}
-    return {name: key for name, key in keys.items() if key}
+    """The checkpoint's key for each of the model's names that it has. Either may come from a `DataParallel`."""
+    ways = pairs_by_prefix(state, (key for key in saved if isinstance(key, str)))
+    allowed = [pairs for prefixes, pairs in ways.items() if not "".join(prefixes).replace("module.", "")]
+    return {name: key for pairs in reversed(allowed) for name, key in pairs}
 
 
 def _misfit(name: str, wanted: Any, saved: Any) -> str | None:

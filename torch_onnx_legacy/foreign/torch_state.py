@@ -12,6 +12,7 @@ from typing import Any
 import torch.onnx
 
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
+from torch_onnx_legacy.capture.libraries import torchvision
 from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
 
 Table = dict[str, dict[int, Callable[..., Any]]]
@@ -56,13 +57,13 @@ def publish(
 
 
 def registered_symbolics() -> Table:
-    """Those of users and libraries. torchvision's own are left out, since ours for its operators are exact."""
+    """The symbolics that users and libraries have registered with `torch.onnx`."""
     registry = getattr(torch_module("registration"), "registry", None)
     return {
         name: {
             opset: function
             for opset, function in group._functions._overrides.items()
-            if not (getattr(function, "__module__", None) or "").startswith("torchvision.")
+            if not torchvision.is_own_symbolic(function)
         }
         for name, group in (registry._registry.items() if registry else ())
     }

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_onnx_legacy.signature import transformers
+
 Path = tuple[Any, ...]
 _Children = list[tuple[Any, Any]]
 _Build = Callable[[list[Any]], Any]
@@ -120,7 +122,7 @@ def _open(nest: Any) -> tuple[_Children, _Build] | None:
 def _mapping_builder(mapping: Mapping[Any, Any]) -> _Build:
     keys = list(mapping)
     kind: Any = type(mapping)
-    if dataclasses.is_dataclass(mapping):  # transformers' outputs
+    if dataclasses.is_dataclass(mapping):  # Its fields and its items must both be set.
         return lambda items: kind(**dict(zip(keys, items)))
     if not hasattr(mapping, "__setitem__"):
         return lambda items: kind(dict(zip(keys, items)))
@@ -138,22 +140,9 @@ def _mapping_builder(mapping: Mapping[Any, Any]) -> _Build:
 
 
 def _object_builder(original: Any, names: Sequence[str]) -> _Build:
-    # transformers' sliding-window cache layers repeat their length as a Python number, which must follow the keys.
-    counts_keys = "keys" in names and type(getattr(original, "cumulative_length", None)) in (int, torch.SymInt)
-    dropped = _example(original.cumulative_length - original.keys.shape[-2]) if counts_keys else 0
     template = _with_attributes(original, names, [None] * len(names))
-
-    def build(items: list[Any]) -> Any:
-        result = _with_attributes(template, names, items)
-        if counts_keys:
-            result.cumulative_length = result.keys.shape[-2] + dropped
-        return result
-
-    return build
-
-
-def _example(size: Any) -> int:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    update_length = transformers.length_updater(original, names)
+    return lambda items: update_length(_with_attributes(template, names, items))
 
 
 def _with_attributes(original: Any, names: Sequence[str], items: Sequence[Any]) -> Any:

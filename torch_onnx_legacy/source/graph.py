@@ -30,6 +30,10 @@ class TensorHint(NamedTuple):
     is_guess: bool = False
     """Whether the sizes are made up, since they depend on data that capture did not have."""
 
+    def on_meta(self) -> torch.Tensor:
+        """A contiguous tensor of this dtype and shape, on the meta device."""
+        return torch.empty(self.sizes, dtype=self.dtype, device="meta")
+
 
 class Var:
     """A tensor or a Python number, assigned once."""

@@ -187,3 +187,9 @@ def test_sources_may_come_as_one_tuple(tmp_path):
     program.optimize()
     program.save(tmp_path / "model.onnx")
     assert_file_matches(tmp_path / "model.onnx", model)
+
+
+def test_a_checkpoint_of_a_model_with_a_compiled_submodule():
+    model, program = trained(), weightless()
+    program.apply_weights({name.replace("fc.", "fc._orig_mod."): x for name, x in model.state_dict().items()})
+    torch.testing.assert_close(program(OTHER), model(OTHER))

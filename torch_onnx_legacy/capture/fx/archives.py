@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.fx.export_patches import silence
+from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, set_attribute
 from torch_onnx_legacy.errors import InvalidArgumentError
 

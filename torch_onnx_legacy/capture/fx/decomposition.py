@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch_onnx_legacy.capture.fx.examples import Examples
 from torch_onnx_legacy.capture.fx.reader import FxReader
 from torch_onnx_legacy.capture.fx.regions import READERS
+from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.source.dead_code import remove_dead_code
 from torch_onnx_legacy.source.decomposition import FreeInt, FreeTensor, NeedsStaticSizes
@@ -43,7 +43,9 @@ def _decompose(operator: Operator, args: tuple[Any, ...], *_: Any) -> Graph | se
     outcome: set[int] | None = None
     for sizes, may_equate in attempts[: 1 + bool(free)]:
         try:
-            with ONE_AT_A_TIME, _quietly(), contextlib.ExitStack() as undo:
+            with ONE_AT_A_TIME, torch._C._EnableTorchFunction(), contextlib.ExitStack() as undo:
+                silence(undo)
+                warnings.simplefilter("ignore")  # Until `undo` closes. The user has not called this code.
                 forget_symbols(undo)
                 graph, constrained = _trace(call, args, sizes, may_equate)
         except Exception:
@@ -74,19 +76,6 @@ def _primitives_as_aten() -> dict[Any, Callable[..., Any]]:
 
     found = (getattr(torch._prims, name) for name in dir(torch._prims))
     return {primitive: primitive.impl_aten for primitive in found if hasattr(primitive, "impl_aten")}
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Fake tensors log the errors that they also raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        with warnings.catch_warnings(), torch._C._EnableTorchFunction():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.disabled = disabled
 
 
 def _free_ints(arg: Any) -> Iterator[FreeInt]:

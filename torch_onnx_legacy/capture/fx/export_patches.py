@@ -2,11 +2,8 @@
 
 import contextlib
 import importlib
-import io
-import logging
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,33 +11,19 @@ import torch
 import torch._dynamo.utils
 import torch.export._trace
 import torch.fx.experimental._config
-import torch.onnx
-from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
+from torch_onnx_legacy.capture.common_patches import patch_modes
 from torch_onnx_legacy.capture.fx.cache_cleanup import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.fx.cond_strides import merged_results
+from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 
 
 def patch_for_export(undo: ExitStack) -> None:
     thread = threading.get_ident()
-
-    def here(value: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda original, *args, **kwargs: (value if threading.get_ident() == thread else original)(
-            *args, **kwargs
-        )
-
-    replace_body(undo, torch.onnx.is_in_onnx_export, here(lambda: True))
-    # Attention's fast paths are fused operators on nested tensors.
-    replace_body(undo, torch.backends.mha.get_fastpath_enabled, here(lambda: False))
-    # It would look at the mask's values.
-    replace_body(
-        undo,
-        nn.modules.transformer._detect_is_causal_mask,
-        here(lambda mask, is_causal=None, size=None: bool(is_causal)),
-    )
+    patch_modes(undo, lambda: threading.get_ident() == thread)
     # Without this, sizes count as 2 or more: an example of size 1 is fixed, and `n == 1` is silently false.
     undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
     # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.
@@ -66,13 +49,3 @@ def unrecorded() -> Iterator[None]:
     """Within an export, let torch run as it does outside one."""
     with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
         yield
-
-
-def silence(undo: ExitStack) -> None:
-    """`torch.export` logs and prints the errors that it also raises, with whole graphs."""
-    undo.callback(logging.disable, logging.root.manager.disable)
-    logging.disable(max(logging.ERROR, logging.root.manager.disable))
-    undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
-    undo.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("ignore", module=r"torch\.(export|_export|_dynamo|fx|utils|_higher_order_ops)|copyreg")
-    warnings.filterwarnings("ignore", message=".*assigned during export")

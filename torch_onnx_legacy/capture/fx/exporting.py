@@ -12,12 +12,13 @@ from torch import nn
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.autograd_functions import keep_functions
 from torch_onnx_legacy.capture.fx.examples import Examples
-from torch_onnx_legacy.capture.fx.export_patches import patch_for_export, silence, unrecorded
+from torch_onnx_legacy.capture.fx.export_patches import patch_for_export, unrecorded
 from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.capture.fx.origins import Origins
 from torch_onnx_legacy.capture.fx.programs import blank_results, input_for, read_program, with_weights_as_inputs
 from torch_onnx_legacy.capture.fx.python_patches import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.fx.shape_rules import loosen_shape_rules
+from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
@@ -132,11 +133,8 @@ def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tu
     journal, found = WriteJournal(), list[tuple[torch.Tensor, Stored]]()
 
     def take_in(adopt: Any, *args: Any) -> None:
-        writes = journal.writes
         with journal:
-            new = adopt(*args)
-        # What a module's own `train` wrote, as LoRA's does to merge weights, is undone but belongs in the file.
-        found.extend((x.tensor, x._replace(tensor=x.tensor.clone()) if journal.writes > writes else x) for x in new)
+            found.extend(journal.preserve(lambda: adopt(*args)))
 
     def adopt_called(module: nn.Module) -> None:
         """For a module that a function reaches only by calling it."""

@@ -95,8 +95,5 @@ def _identity(tensor: torch.Tensor) -> Any:
 
 
 def blank_results(graph: Graph) -> list[Any]:
-    """For each output, something of its shape."""
-    return [
-        torch.empty(x.hint.sizes, dtype=x.hint.dtype, device="meta") if isinstance(x, Var) and x.hint else 0
-        for x in graph.outputs
-    ]
+    """For each output, a meta tensor of its shape, or 0 for a number."""
+    return [x.hint.on_meta() if isinstance(x, Var) and x.hint else 0 for x in graph.outputs]

@@ -11,6 +11,7 @@ from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.patching import set_attribute, shadow_builtins
 
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -35,7 +36,7 @@ def patch_python(undo: ExitStack) -> None:
     set_attribute(undo, non_strict_utils, "_tensor_min_max", min_or_max)
     set_attribute(undo, torch.Tensor, "__bool__", truth)
     set_attribute(undo, torch.Tensor, "__deepcopy__", deep_copy)
-    set_attribute(undo, torch.Tensor, "data", _data_property())
+    patch_data(undo, _is_recorded, _assign_data)
     set_attribute(undo, torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__pos__", lambda a: a)
@@ -64,16 +65,10 @@ def _is_recorded(x: Any) -> bool:
 _recorder = functools.partial(torch._ops._get_dispatch_mode_pre_dispatch, torch._C._TorchDispatchModeKey.PROXY)
 
 
-def _data_property() -> property:
-    """Export loses track of `x.data`."""
-    original: Any = torch._C.TensorBase.data  # type: ignore[attr-defined]
-
-    def assign(x: torch.Tensor, value: torch.Tensor) -> None:
-        if not _is_recorded(value):
-            original.__set__(x, value)
-        elif x.dtype == value.dtype and x.shape == value.shape:
-            x.copy_(value)
-        else:
-            raise TypeError("torch.export cannot follow an assignment to .data that changes the dtype or the shape")
-
-    return property(lambda x: x.detach() if _is_recorded(x) else original.__get__(x), assign)
+def _assign_data(x: torch.Tensor, value: torch.Tensor) -> None:
+    if not _is_recorded(value):
+        DATA.__set__(x, value)
+    elif x.dtype == value.dtype and x.shape == value.shape:
+        x.copy_(value)
+    else:
+        raise TypeError("torch.export cannot follow an assignment to .data that changes the dtype or the shape")

@@ -7,9 +7,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from torch_onnx_legacy.capture.isolation.skipping import Blanks
+from torch_onnx_legacy.source.graph import Stored
 
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
@@ -93,9 +94,15 @@ class WriteJournal(TorchDispatchMode):
             storage = tensor.untyped_storage()
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
 
-    @property
-    def writes(self) -> int:
-        return len(self._undo)
+    def preserve(self, adopt: Callable[[], list[Stored]]) -> list[tuple[torch.Tensor, Stored]]:
+        """Each tensor that `adopt` returns, with what the file is to hold for it: a copy, if `adopt` wrote to any.
+
+        What a module's own `train` writes, as LoRA's does to merge weights, is undone but belongs in the file.
+        """
+        writes, found = len(self._undo), adopt()
+        keep = torch.Tensor.clone if len(self._undo) > writes else lambda tensor: tensor
+        with _disable_current_modes():
+            return [(stored.tensor, stored._replace(tensor=keep(stored.tensor.detach()))) for stored in found]
 
     def save_data(self, tensor: torch.Tensor) -> None:
         """Remember the tensor's shape, and which storage it has."""

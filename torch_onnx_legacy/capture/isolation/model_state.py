@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from torch_onnx_legacy.capture import quantized
-from torch_onnx_legacy.capture.isolation.script_state import ScriptState, is_scripted, owner_of
+from torch_onnx_legacy.capture.isolation.script_state import ScriptState, is_scripted
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.source.graph import Stored
@@ -33,9 +33,8 @@ class ModelState:
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
-        owner = owner_of(model)
-        if isinstance(owner, nn.Module):
-            return self.adopt(owner, "")
+        if isinstance(model, torch._C.ScriptMethod):
+            model = torch.jit._recursive.wrap_cpp_module(model.owner)
         found = []
         for name, value in _references(model):
             if isinstance(value, nn.Module):
@@ -150,8 +149,7 @@ def _is_weight(module: nn.Module, name: str) -> bool:
 
 def reachable_modules(model: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
     """The modules that can be found without running the model, with their paths."""
-    owner = getattr(model, "__self__", model)
-    for name, root in [("", owner)] if isinstance(owner, nn.Module) else _references(model):
+    for name, root in _references(model):
         if isinstance(root, nn.Module):
             yield from root.named_modules(prefix=name, remove_duplicate=remove_duplicate)
 
@@ -173,7 +171,7 @@ def _require_traceable(module: nn.Module, path: str) -> None:
 
 
 def _references(function: Any) -> Iterator[tuple[str, Any]]:
-    """The named objects that a callable can reach directly."""
+    """By name, the module that a model is or is a method of, or else its closure, globals or attributes."""
     if isinstance(function, functools.partial):
         yield from function.keywords.items()
         yield from ((f"argument_{index}", value) for index, value in enumerate(function.args))

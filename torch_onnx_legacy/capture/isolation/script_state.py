@@ -53,10 +53,3 @@ def is_unchanged(before: Any, now: Any) -> bool:
 
 def is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
-
-
-def owner_of(model: Any) -> Any:
-    """The module or the object whose method the model is, and otherwise the model itself."""
-    if isinstance(model, torch._C.ScriptMethod):
-        return torch.jit._recursive.wrap_cpp_module(model.owner)
-    return getattr(model, "__self__", model)

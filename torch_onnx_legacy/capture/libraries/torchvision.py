@@ -48,3 +48,13 @@ def _as_in_eager(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     """Its branch for tracing works out the scale in float32, which makes some images a pixel smaller or larger."""
     names = {**original.__globals__, "torchvision": _NOT_TRACING}
     return types.FunctionType(original.__code__, names, argdefs=original.__defaults__)(*args, **kwargs)
+
+
+def keeps_first_result(script_function: str) -> bool:
+    """For the qualified name of a scripted function: the pooler keeps the scales of its first call for good."""
+    return ".torchvision.ops.poolers." in script_function and script_function.endswith("._setup_scales")
+
+
+def is_own_symbolic(function: Any) -> bool:
+    """torchvision registers symbolics with `torch.onnx` when it is imported. We use ours, which are exact."""
+    return (getattr(function, "__module__", None) or "").startswith("torchvision.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture import quantized, vocabulary
-from torch_onnx_legacy.capture.operators import decode_enums, operator_for, schema_text
+from torch_onnx_legacy.capture.operators import decode_enums, operator_of_node
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import (
@@ -140,8 +140,7 @@ class JitReader:
         return self.compute(numbers.NUMBER_OPERATORS["trunc"], [number], *origin) if as_int and floating else number
 
     def _read(self, node: Any) -> None:
-        schema, args = schema_text(node), self._inputs(node)
-        operator = Operator(node.kind()) if schema == "(no schema)" or "..." in schema else operator_for(schema)
+        operator, args = operator_of_node(node), self._inputs(node)
         operator, args = vocabulary.normalize(operator, decode_enums(operator, args))
         operator = quantized.without_observing(operator)
         scope, stack = self.scope, node.sourceRange()

@@ -97,19 +97,15 @@ class Recorder:
         self.reader.bind(value, arg)
         return tensor
 
-    def adopt(self, take_in: Callable[[], Sequence[Stored]]) -> None:
+    def adopt(self, take_in: Callable[[], list[Stored]]) -> None:
         """Give variables to the tensors that `take_in` finds as it puts their modules in the export's mode."""
         with self.paused():
-            writes = self.journal.writes
-            found = take_in()
-            # What a module's own `train` wrote, as LoRA's does to merge weights, is undone but belongs in the file.
-            keep = torch.Tensor.clone if self.journal.writes > writes else lambda tensor: tensor
+            found = self.journal.preserve(take_in)
             with _disable_current_modes():
-                variables = [Var(hint_of(stored.tensor)) for stored in found]
-                for var, stored in zip(variables, found):
-                    self.reader.graph.stored[var] = stored._replace(tensor=keep(stored.tensor.detach()))
-        for var, stored in zip(variables, found):
-            self.represent(stored.tensor, var)
+                variables = [Var(hint_of(tensor)) for tensor, _ in found]
+        for var, (tensor, stored) in zip(variables, found):
+            self.reader.graph.stored[var] = stored
+            self.represent(tensor, var)
 
     def arg(self, tensor: torch.Tensor) -> Any:
         """What `tensor` stands for in the source graph."""

@@ -1,5 +1,6 @@
 """Operators on tensors that only TorchScript has, or whose results are not tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.script import scalars, tensors
-from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH
+from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH, handles
 from torch_onnx_legacy.capture.script.program import Statement
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.tensors import call, call_one
@@ -32,12 +33,7 @@ FIXED_FACTS = frozenset(
 )
 
 
-def _builtin(names: str) -> Callable[[Builtin], Builtin]:
-    def register(function: Builtin) -> Builtin:
-        BUILTINS.update(dict.fromkeys((n if "::" in n else f"aten::{n}" for n in names.split()), function))
-        return function
-
-    return register
+_builtin = functools.partial(handles, BUILTINS)
 
 
 @_builtin("size sym_size prim::shape")

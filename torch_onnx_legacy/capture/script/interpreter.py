@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch_onnx_legacy.capture.libraries import torchvision
 from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script import control, lists, operations
 from torch_onnx_legacy.capture.script.boundary import Boundary
@@ -148,8 +149,8 @@ class Interpreter:
         if ".torch.nn.modules.transformer." in name and name.endswith("._detect_is_causal_mask"):
             return False if args[1] is None else args[1]  # Applying a causal mask gives what finding it to be one does.
         body = self.body(statement, lambda: inlined_call(statement.node))
-        if ".torchvision.ops.poolers." in name and name.endswith("._setup_scales"):
-            with self.rec.setting(follows_example=True):  # The pooler keeps the scales of its first call for good.
+        if torchvision.keeps_first_result(name):
+            with self.rec.setting(follows_example=True):
                 return with_fixed_numbers(self.call(body, args))
         return self.call(body, args)
 

@@ -35,7 +35,9 @@ _NEEDS_INDEX = "It picks from a list by an index that depends on the inputs, whi
 _NEEDS_KEY = "It uses a dict's key that depends on the inputs. Use constant keys."
 
 
-def _on(table: dict[str, Handler], names: str) -> Callable[[Handler], Handler]:
+def handles(table: dict[str, Handler], names: str) -> Callable[[Handler], Handler]:
+    """A decorator that enters a function in `table` for each of the operators `names`, which default to `aten::`."""
+
     def register(handler: Handler) -> Handler:
         table.update(dict.fromkeys((name if "::" in name else f"aten::{name}" for name in names.split()), handler))
         return handler
@@ -84,7 +86,7 @@ def _surely(rec: Recording, action: Callable[[], Any]) -> Any:
         raise Unreachable from None
 
 
-@_on(ON_LISTS, "__getitem__ select")
+@handles(ON_LISTS, "__getitem__ select")
 def _get(rec: Recording, items: List, index: Any) -> Any:
     content = items.read()
     if isinstance(content, Varying) or (rec.known(index) is None and _is_uniform(content)):
@@ -117,7 +119,7 @@ def writing(rec: Recording, target: Tensor) -> Iterator[None]:
     items.content.taken[var] = item, index
 
 
-@_on(ON_LISTS, "append")
+@handles(ON_LISTS, "append")
 def _append(rec: Recording, items: List, item: Any) -> List:
     if isinstance(content := rec.writable(items), Varying):
         examples = [*content.examples, example_of(item)]
@@ -127,7 +129,7 @@ def _append(rec: Recording, items: List, item: Any) -> List:
     return items
 
 
-@_on(ON_LISTS, "insert")
+@handles(ON_LISTS, "insert")
 def _insert(rec: Recording, items: List, index: Any, item: Any) -> None:
     content, index = _located(rec, index, rec.writable(items))
     if not isinstance(content, Varying):
@@ -143,7 +145,7 @@ def _clamped(rec: Recording, index: Any, low: Any, high: Any, length: Any) -> An
     return rec.compute("min", rec.compute("max", wrapped, low), high)
 
 
-@_on(ON_LISTS, "pop")
+@handles(ON_LISTS, "pop")
 def _pop(rec: Recording, items: List, index: Any = -1) -> Any:
     content, index = _located(rec, index, rec.writable(items))
     if not isinstance(content, Varying):
@@ -154,12 +156,12 @@ def _pop(rec: Recording, items: List, index: Any = -1) -> Any:
     return item
 
 
-@_on(ON_LISTS, "Delete")
+@handles(ON_LISTS, "Delete")
 def _delete(rec: Recording, items: List, index: Any) -> None:
     _pop(rec, items, index)
 
 
-@_on(ON_LISTS, "_set_item")
+@handles(ON_LISTS, "_set_item")
 def _set(rec: Recording, items: List, index: Any, item: Any) -> List:
     is_picked = isinstance(items.read(), Varying) and isinstance(item, Tensor)
     if is_picked and items.read().taken.get(item.var) == (item, index):  # It is there already, as after `+=`.
@@ -176,7 +178,7 @@ def _set(rec: Recording, items: List, index: Any, item: Any) -> List:
     return items
 
 
-@_on(ON_LISTS, "extend add_")
+@handles(ON_LISTS, "extend add_")
 def _extend(rec: Recording, items: List, others: List) -> List:
     if not isinstance(more := others.read(), Varying):
         for item in list(more):
@@ -188,7 +190,7 @@ def _extend(rec: Recording, items: List, others: List) -> List:
     return items
 
 
-@_on(ON_LISTS, "slice")
+@handles(ON_LISTS, "slice")
 def _slice(rec: Recording, items: List, *bounds: Any) -> List:
     content = items.read()
     varies = any(isinstance(bound, Var) and rec.known(bound) is None for bound in bounds)
@@ -205,45 +207,45 @@ def _slice(rec: Recording, items: List, *bounds: Any) -> List:
     return List(_new(rec, sequences.EXTEND, args, content.examples[slice(*example_of(bounds))], content.sample))
 
 
-@_on(ON_LISTS, "list copy")
+@handles(ON_LISTS, "list copy")
 def _copy(rec: Recording, items: List) -> List:
     return List(content if isinstance(content := items.read(), Varying) else list(content))
 
 
-@_on(ON_LISTS, "reverse")
+@handles(ON_LISTS, "reverse")
 def _reverse(rec: Recording, items: List) -> None:
     rec.writable(items)
     items.content = _slice(rec, items, None, None, -1).content
 
 
-@_on(ON_LISTS, "sort")
+@handles(ON_LISTS, "sort")
 def _sort(rec: Recording, items: List, reverse: Any = False) -> None:
     ordered = sorted(rec.pin(items, "It sorts a list that depends on the inputs. Sort a tensor."), reverse=reverse)
     rec.writable(items)
     items.content = ordered
 
 
-@_on(ON_LISTS, "remove")
+@handles(ON_LISTS, "remove")
 def _remove(rec: Recording, items: List, item: Any) -> None:
     reason = "It searches a list for a value, and one of them depends on the inputs."
     _pop(rec, items, rec.pin(items, reason).index(rec.pin(item, reason)))
 
 
-@_on(ON_LISTS, "clear")
-@_on(ON_DICTS, "clear")
+@handles(ON_LISTS, "clear")
+@handles(ON_DICTS, "clear")
 def _clear(rec: Recording, box: List | Dict) -> None:
     rec.writable(box)
     box.content = [] if isinstance(box, List) else {}
 
 
-@_on(ON_LISTS, "mul")
+@handles(ON_LISTS, "mul")
 def _repeat(rec: Recording, a: Any, b: Any) -> List:
     items, count = (a, b) if isinstance(a, List) else (b, a)
     return List(rec.items(items, NEEDS_LENGTH) * rec.pin(count, NEEDS_LENGTH))
 
 
-_on(ON_LISTS, "len")(Recording.length)
-_on(ON_LISTS, "add")(lambda rec, items, others: _extend(rec, _copy(rec, items), others))
+handles(ON_LISTS, "len")(Recording.length)
+handles(ON_LISTS, "add")(lambda rec, items, others: _extend(rec, _copy(rec, items), others))
 
 
 def _key(rec: Recording, key: Any) -> Any:
@@ -256,17 +258,17 @@ def _keyed(name: str, changes: bool, rec: Recording, box: Dict, key: Any, *rest:
 
 
 for _name, _method in {"_set_item": "__setitem__", "Delete": "__delitem__", "pop": "", "setdefault": ""}.items():
-    _on(ON_DICTS, _name)(functools.partial(_keyed, _method or _name, True))
+    handles(ON_DICTS, _name)(functools.partial(_keyed, _method or _name, True))
 for _name in ("__getitem__", "__contains__", "get"):
-    _on(ON_DICTS, _name)(functools.partial(_keyed, _name, False))
+    handles(ON_DICTS, _name)(functools.partial(_keyed, _name, False))
 for _name in ("keys", "values", "items"):
-    _on(ON_DICTS, _name)(functools.partial(lambda name, rec, box: List(list(getattr(box.read(), name)())), _name))
-_on(ON_DICTS, "len")(lambda rec, box: len(box.read()))
-_on(ON_DICTS, "copy dict")(lambda rec, box: Dict(dict(box.read())))
-_on(ON_DICTS, "update")(lambda rec, box, other: rec.writable(box).update(other.read()))
+    handles(ON_DICTS, _name)(functools.partial(lambda name, rec, box: List(list(getattr(box.read(), name)())), _name))
+handles(ON_DICTS, "len")(lambda rec, box: len(box.read()))
+handles(ON_DICTS, "copy dict")(lambda rec, box: Dict(dict(box.read())))
+handles(ON_DICTS, "update")(lambda rec, box, other: rec.writable(box).update(other.read()))
 
 
-@_on(ON_DICTS, "popitem")
+@handles(ON_DICTS, "popitem")
 def _pop_first(rec: Recording, box: Dict) -> tuple[Any, Any]:
     """TorchScript takes the oldest item, unlike Python."""
     keys = list(box.read())
@@ -274,6 +276,6 @@ def _pop_first(rec: Recording, box: Dict) -> tuple[Any, Any]:
     return key, rec.writable(box).pop(key)
 
 
-@_on(ON_LISTS, "dict")
+@handles(ON_LISTS, "dict")
 def new_dict(rec: Recording, pairs: List) -> Dict:
     return Dict({_key(rec, key): value for key, value in rec.items(pairs, NEEDS_LENGTH)})

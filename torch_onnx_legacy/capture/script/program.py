@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.operators import operator_for, schema_text
+from torch_onnx_legacy.capture.operators import operator_of_node
 from torch_onnx_legacy.source.graph import Operator
 
 _SCRIPTED_LINE = re.compile(r'^  File "(.+)", line (\d+)$', re.MULTILINE)
@@ -29,8 +29,7 @@ class Statement:
 
     @functools.cached_property
     def operator(self) -> Operator:
-        schema = schema_text(self.node)
-        return Operator(self.kind) if schema == "(no schema)" or "..." in schema else operator_for(schema)
+        return operator_of_node(self.node)
 
     @functools.cached_property
     def types(self) -> list[Any]:

@@ -37,7 +37,6 @@ class _Substitute(functools.partial):  # type: ignore[type-arg]
 
 def patch_layers(undo: ExitStack) -> None:
     replace_body(undo, F.interpolate, _interpolate)
-    replace_body(undo, nn.modules.transformer._detect_is_causal_mask, _is_causal)
     replace_body(undo, F.affine_grid, _affine_grid)
     replace_body(undo, torch.einsum, _einsum)
     for layer in (nn.RNNBase, nn.LSTM):
@@ -159,8 +158,3 @@ def _pack_sequence(original: Callable[..., Any], sequences: list[torch.Tensor], 
     lengths = torch.stack([torch.full((), sequence.size(0), dtype=torch.int64) for sequence in sequences])
     padded = nn.utils.rnn.pad_sequence(sequences)
     return nn.utils.rnn.pack_padded_sequence(padded, lengths, enforce_sorted=enforce_sorted)
-
-
-def _is_causal(original: Callable[..., bool], mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
-    return is_causal is True if active() else original(mask, is_causal, size)

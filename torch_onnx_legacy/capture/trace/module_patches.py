@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.onnx
 from torch import nn
 
+from torch_onnx_legacy.capture.common_patches import patch_modes
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, shadow_builtins
 from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
 from torch_onnx_legacy.capture.recording.recorder import active, in_tracing_thread
@@ -22,12 +22,10 @@ _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
 
 def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
-    replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: in_tracing_thread() or original())
+    patch_modes(undo, in_tracing_thread)
     patch_layers(undo)
     patch_detectors(undo)
     replace_body(undo, torch._check_with, _check)
-    # Attention's fast paths are fused operators on nested tensors.
-    replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not in_tracing_thread() and original())
     undo.enter_context(warnings.catch_warnings())
     # The recorder reports the reads that matter; the tracer would warn of all.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)

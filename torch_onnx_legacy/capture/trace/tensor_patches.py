@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.common_patches import DATA, patch_data
+from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active, journal
 
@@ -26,7 +27,7 @@ def patch_tensors(undo: ExitStack) -> None:
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
     intercept(undo, torch, dict.fromkeys(("tensor", "as_tensor"), _from_list))
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
-    set_attribute(undo, torch.Tensor, "data", _data_property())
+    patch_data(undo, lambda _: active(), _assign_data)
 
 
 def _plain_copy(x: torch.Tensor) -> torch.Tensor:
@@ -98,22 +99,13 @@ def _broadcast_tensors(original: Method, *tensors: Any) -> Any:
     return original(*(map(torch.ops.aten.alias, tensors) if active() else tensors))
 
 
-def _data_property() -> property:
-    """The tracer takes `x.data` for a constant, and loses what is written or assigned to it."""
-    original: Any = torch._C.TensorBase.data  # type: ignore[attr-defined]
-
-    def get(x: torch.Tensor) -> torch.Tensor:
-        return x.detach() if active() else original.__get__(x)
-
-    def assign(x: torch.Tensor, value: torch.Tensor) -> None:
-        if (recorder := active()) is not None:
-            arg = recorder.arg(value)
-            with recorder.paused():
-                assign(x, value)
-            recorder.represent(x, arg)
-            return
-        if (writes := journal()) is not None:
-            writes.save_data(x)
-        original.__set__(x, value)
-
-    return property(get, assign)
+def _assign_data(x: torch.Tensor, value: torch.Tensor) -> None:
+    if (recorder := active()) is not None:
+        arg = recorder.arg(value)
+        with recorder.paused():
+            _assign_data(x, value)
+        recorder.represent(x, arg)
+        return
+    if (writes := journal()) is not None:
+        writes.save_data(x)
+    DATA.__set__(x, value)

@@ -16,11 +16,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.libraries import transformers
 from torch_onnx_legacy.pipeline.weightless import checkpoints
 from torch_onnx_legacy.tensors.absence import is_absent, mark_absent, on_meta
 
 _LARGEST_REAL = 1 << 26  # Elements. A larger tensor without fixed values is taken for a parameter before it is one.
-_HUB_KERNELS = "USE_HUB_KERNELS"  # With them, `from_pretrained` fails for a model on the meta device.
 
 
 @dataclasses.dataclass
@@ -80,9 +80,7 @@ class _Patches:
 
             replace_body(self._undo, safetensors.torch.load_file, _load_safetensors)
             set_attribute(self._undo, safetensors.safe_open, "__init__", _note_opened)
-        if _HUB_KERNELS not in os.environ:
-            os.environ[_HUB_KERNELS] = "NO"
-            self._undo.callback(os.environ.pop, _HUB_KERNELS, None)
+        transformers.avoid_hub_kernels(self._undo)
 
     def _to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if _CURRENT.get() is None or is_absent(parameter) or nn.parameter.is_lazy(parameter):

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.pipeline.weightless.checkpoints import Checkpoint, Entry, Reader, Source, kind_of
 
 Load = Callable[[], torch.Tensor]
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 
 
 class Wanted(NamedTuple):
@@ -84,29 +86,39 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype == b.dtype and (torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
+def pairs_by_prefix(names: Iterable[str], keys: Iterable[str]) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """Every way to match a model's names to a checkpoint's keys, the one with most pairs first, and exact on a tie.
+
+    A way is the prefix that is removed from the keys and the one that is removed from the names, one of them empty:
+    `{("module.", ""): [("fc.bias", "module.fc.bias")]}`. What `torch.compile` adds is ignored on both sides.
+    """
+    name_of, endings = {_COMPILED.sub("", name): name for name in names}, collections.defaultdict(list)
+    for plain, name in name_of.items():
+        for prefix, rest in _splits(plain):
+            endings[rest].append((prefix, name))
+    found = collections.defaultdict(list, {("", ""): list[tuple[str, str]]()})
+    for key in keys:
+        plain = _COMPILED.sub("", key)
+        for prefix, rest in [("", plain), *_splits(plain)]:
+            if rest in name_of:
+                found[prefix, ""].append((name_of[rest], key))
+        for prefix, name in endings.get(plain, ()):
+            found["", prefix].append((name, key))
+    return dict(sorted(found.items(), key=lambda way: -len(way[1])))
+
+
+def _splits(name: str) -> Iterable[tuple[str, str]]:
+    return ((name[: index + 1], name[index + 1 :]) for index, letter in enumerate(name) if letter == ".")
+
+
 def _pairs(checkpoint: Checkpoint, names: Collection[str]) -> list[tuple[str, str]]:
     """Each name with its key, for the prefix that matches most. If several prefixes do, for all of them."""
-    keys = checkpoint.entries.keys()
-    exact = [(key, key) for key in keys if key in names]
-    shifts = collections.defaultdict(list)
-    for key in keys:
-        for prefix, rest in _splits(key):
-            if rest in names:
-                shifts[prefix, ""].append((rest, key))
-    for name in names:
-        for prefix, rest in _splits(name):
-            if rest in keys:
-                shifts["", prefix].append((name, rest))
-    most = max(map(len, shifts.values()), default=0)
-    if len(exact) >= most:
-        return exact
-    best = {shift: pairs for shift, pairs in shifts.items() if len(pairs) == most}
+    ways = pairs_by_prefix(names, checkpoint.entries)
+    if len(ways["", ""]) == (most := max(map(len, ways.values()))):
+        return ways["", ""]
+    best = {way: pairs for way, pairs in ways.items() if len(pairs) == most}
     if len(prefixes := sorted(prefix for _, prefix in best if prefix)) > 1:
         example = best["", prefixes[0]][0][1]
         owners = " or ".join(repr(prefix + example) for prefix in prefixes)
         raise InvalidArgumentError(f"The checkpoint is ambiguous: {example!r} in {checkpoint.label} could be {owners}.")
     return [pair for pairs in best.values() for pair in pairs]
-
-
-def _splits(name: str) -> Iterable[tuple[str, str]]:
-    return ((name[: index + 1], name[index + 1 :]) for index, letter in enumerate(name) if letter == ".")

@@ -1,0 +1,32 @@
+"""The changes to torch that both the tracer and `torch.export` need while they run a model."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.onnx
+
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+
+DATA: Any = torch._C.TensorBase.data
+"""PyTorch's own descriptor for `Tensor.data`."""
+
+
+def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
+    """Where `is_capturing()`, models see that they are being exported, and attention takes its general path."""
+
+    def is_causal(original: Callable[..., bool], mask: Any, is_causal: Any = None, size: Any = None) -> bool:
+        """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
+        return is_causal is True if is_capturing() else original(mask, is_causal, size)
+
+    replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
+    # Attention's fast paths are fused operators on nested tensors.
+    replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())
+    replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
+
+
+def patch_data(undo: ExitStack, is_recorded: Callable[[Any], Any], assign: Callable[[Any, Any], None]) -> None:
+    """Both lose track of `x.data`, so it reads as `x.detach()`, and `x.data = y` calls `assign(x, y)`."""
+    data = property(lambda x: x.detach() if is_recorded(x) else DATA.__get__(x), assign)
+    set_attribute(undo, torch.Tensor, "data", data)

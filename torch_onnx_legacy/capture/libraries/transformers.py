@@ -1,0 +1,22 @@
+"""What an export must know about Hugging Face's transformers, which this module does not import."""
+
+import os
+from contextlib import ExitStack
+
+# Branches on a size that only pick a faster path. The form is that of `_SHORTCUTS` in `capture/branches.py`.
+SHORTCUTS = {
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {
+        "q_length == 1": False,
+        "q_length > 1": True,
+    },
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
+    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
+    ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
+}
+
+
+def avoid_hub_kernels(undo: ExitStack) -> None:
+    """With kernels from the Hub, `from_pretrained` fails for a model on the meta device."""
+    if "USE_HUB_KERNELS" not in os.environ:
+        os.environ["USE_HUB_KERNELS"] = "NO"
+        undo.callback(os.environ.pop, "USE_HUB_KERNELS", None)
