@@ -37,7 +37,15 @@ def write(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(PROFILE, "utf-8-sig"), (PROFILE, "utf-16"), (PROFILE.replace("\n", "\r\n"), "utf-8"), (PROFILE.upper(), "utf-8")],
+    [
+        (PROFILE, "utf-8-sig"),
+        (PROFILE, "utf-16"),
+        (PROFILE.replace("\n", "\r\n"), "utf-8"),
+        (PROFILE.upper(), "utf-8"),
+        (PROFILE.replace("\n", "\r"), "utf-8"),
+        ("\ufeff" + PROFILE, "utf-16-be"),
+        ("# Müller\n" + PROFILE, "cp1252"),
+    ],
 )
 def test_a_profile_reads_the_same_however_it_was_saved(write, text, encoding):
     assert vars(load_profile(write(text, encoding))) == vars(load_profile(write(PROFILE)))
@@ -129,3 +137,10 @@ def test_check_looks_into_subgraphs_and_infers_dtypes(write):
         "npu.toml has no float32 kernel for Relu (2 nodes, first 'relu')",
     ]
     assert [problem.kind for problem in check_model(model, load_profile("onnxruntime-1.6"))] == ["ir_version"]
+
+
+def test_a_name_that_is_not_utf_8_loads_with_a_warning(write):
+    text = f'\nname = "Müller"\n{PROFILE}'
+    assert load_profile(write(text)).name == "Müller"
+    with pytest.warns(torch_onnx_legacy.ExportWarning, match=r"npu.toml:2: name has letters that are not UTF-8"):
+        assert load_profile(write(text, "cp1252")).avoid_ops == {"Erf", "Neg"}

@@ -74,8 +74,8 @@ class Guards:
         sizes.update({(position, None): x for position, x in inputs.items() if type(x) in (int, torch.SymInt)})
         for place, size in sizes.items():
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                self._places[size.node.expr], self.examples[place] = place, int(size.node.hint)
-                self._environment = size.node.shape_env
+                node: Any = size.node
+                self._places[node.expr], self.examples[place], self._environment = place, int(node.hint), node.shape_env
             else:
                 self.fixed[place], self.examples[place] = "", int(size)
 

@@ -111,7 +111,7 @@ class _Probe:
         self._kernel, self._guards = kernel, guards
         self._leaves, self._nest = pytree.tree_flatten(arguments)
         found = (size for x in self._leaves for size in (x.shape if isinstance(x, FakeTensor) else [x]))
-        self._sizes = [size for size in found if isinstance(size, SYMBOLIC) and size.node.expr.free_symbols]
+        self._sizes: list[Any] = [x for x in found if isinstance(x, SYMBOLIC) and x.node.expr.free_symbols]
         self._symbols = sorted({symbol for size in self._sizes for symbol in size.node.expr.free_symbols}, key=str)
 
     def results(self) -> Any:

@@ -1,15 +1,17 @@
 """Reads a profile from TOML: a shipped one by its name, or the user's own by its path."""
 
-import codecs
 import functools
+import io
+import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.options.targets import vocabulary
 from torch_onnx_legacy.options.targets.profile import Profile
 
@@ -61,9 +63,8 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"Cannot read the profile {path}: {getattr(error, 'strerror', error)}.") from None
-    # Windows PowerShell's `>` writes UTF-16. Only a comment or a description can hold a letter that is not ASCII.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub("\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace"))
+    # PowerShell's `>` writes UTF-16. Bytes of a code page are harmless in a comment, and `_string` warns of others.
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 class _Reader:
@@ -118,6 +119,9 @@ class _Reader:
     def _string(self, value: Any, place: list[str]) -> str:
         if not isinstance(value, str):
             self._fail(place, f"{place[-1]} must be text in quotes, not {value!r}.")
+        if "\N{REPLACEMENT CHARACTER}" in value:
+            problem = f"{place[-1]} has letters that are not UTF-8, and reads as {value!r}. Save the file as UTF-8."
+            warnings.warn(f"{self._where(place)}: {problem}", ExportWarning, stacklevel=1)
         return value
 
     def _operators(self, value: Any, place: list[str]) -> frozenset[str]:
@@ -173,6 +177,9 @@ class _Reader:
         return [max(earlier, key=lambda schema: schema.since_version)]
 
     def _fail(self, place: Sequence[str], problem: str) -> NoReturn:
+        raise InvalidArgumentError(f"{self._where(place)}: {problem}") from None
+
+    def _where(self, place: Sequence[str]) -> str:
         code = re.sub(r"""("[^"\n]*"|'[^'\n]*')|#.*""", lambda match: match[1] or "", self._text)
         position = 0
         for depth, word in enumerate(place):
@@ -181,4 +188,4 @@ class _Reader:
             if found := re.compile(rf"{before}{re.escape(word)}(?!\w)", re.MULTILINE).search(code, position):
                 position = found.end()
         line = code.count("\n", 0, position) + 1
-        raise InvalidArgumentError(f"{self._path}:{line}: {problem}") from None
+        return f"{self._path}:{line}"
