@@ -17,7 +17,7 @@ from tests import harness
 from tests.foreign.support import assert_runs_like, imports, sizes
 from torch_onnx_legacy import ExportWarning, FrozenValueWarning, InvalidArgumentError, patch_torch
 from torch_onnx_legacy.cli.main import main
-from torch_onnx_legacy.foreign import torch_state
+from torch_onnx_legacy.foreign import builtin_exporter
 
 X = torch.randn(2, 3)
 OURS = "torch_onnx_legacy"
@@ -221,7 +221,7 @@ def test_torchvisions_symbolics_run_but_its_registrations_yield_to_our_exact_one
 
 
 def test_libraries_see_our_opset_in_torchs_globals(patched):
-    state, seen = torch_state.torch_module("_globals").GLOBALS, []
+    state, seen = builtin_exporter.torch_module("_globals").GLOBALS, []
     before = dict(vars(state))
     through_torch(lambda x: seen.append(state.export_onnx_opset_version) or x + 1, X, opset_version=13)
     assert seen == [13] and vars(state) == before
@@ -234,7 +234,7 @@ def test_a_replaced_hook_warns(patched, monkeypatch):
 
 
 def test_the_patch_stands_in_for_an_exporter_that_torch_has_dropped(monkeypatch):
-    monkeypatch.setattr(torch_state, "_PACKAGES", ("torch.onnx.dropped",))
+    monkeypatch.setattr(builtin_exporter, "_PACKAGES", ("torch.onnx.dropped",))
     for name in ("export", "register_custom_op_symbolic", "symbolic_helper", "symbolic_opset9"):
         monkeypatch.delattr(torch.onnx, name)
     for name in [name for name in sys.modules if name.startswith("torch.onnx.symbolic_")]:

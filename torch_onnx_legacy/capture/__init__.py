@@ -1,4 +1,4 @@
-"""From a model to a source graph. Every private name of torch, and every version difference, lives here."""
+"""From a model to a source graph, by tracing (`trace/`, with `script/` for TorchScript) or `torch.export` (`fx/`)."""
 
 PROGRAM = "_torch_onnx_legacy_program"
 """The attribute by which the module that runs an exported program leads back to it."""

@@ -1,4 +1,7 @@
-"""Whether a branch that Python takes on a traced value can change the model's result."""
+"""Tells, from Python's bytecode, whether an `if` on a traced size or value can change the model's result.
+
+`if x.size(0) != 3: raise ValueError` cannot, and needs no warning. `if x.size(0) > 3: x = x * 2` can.
+"""
 
 import ast
 import dis

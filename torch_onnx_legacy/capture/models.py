@@ -1,4 +1,4 @@
-"""What may be given as the model, and which capture takes it."""
+"""Opens what is given as the model (a module, a function, an `ExportedProgram`, a file), and picks its `capture`."""
 
 import io
 import os

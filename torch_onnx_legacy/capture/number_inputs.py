@@ -1,7 +1,7 @@
-"""Decides which Python numbers among the arguments become inputs, and which only steer Python code.
+"""Decides which Python numbers among the arguments become inputs of the file, and which stay constants.
 
-A number can only be traced in the guise of a tensor, which `flag is True` and `isinstance(n, int)` see through.
-So a trace with the plain numbers comes first, and a trace with disguised ones counts only if its results agree.
+A number is traced as a 0-d tensor, for which `flag is True` gives another answer. So the model is first captured
+with the plain numbers, and a capture that has them as inputs counts only if it agrees with that one.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _STRUCTURAL = frozenset(
 def choose(
     run: Callable[[frozenset[int]], Captured], numbers: list[int], agree: Callable[[Captured, Captured], bool]
 ) -> Captured:
-    """The result of `run` in which the most of the numbers at these positions are inputs."""
+    """Call `run` with sets of the positions `numbers`, and return the result that has the most of them as inputs."""
 
     def attempt(numbers: frozenset[int]) -> Captured | None:
         """A faithful trace in which those of `numbers` that reach the outputs, and no others, are inputs."""

@@ -1,6 +1,6 @@
-"""Lets quantized modules be traced: their packed parameters, and observers that must stand still.
+"""Prepares quantized modules for a trace: unpacks their weights, and stops their observers from updating.
 
-Modules are known by what they hold and not by their classes, since `torch.ao.quantization` is leaving PyTorch.
+Modules are recognized by their buffers and not by class, since `torch.ao.quantization` is leaving PyTorch.
 """
 
 import dataclasses
@@ -77,7 +77,7 @@ def _unpack(name: str, packed: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def without_observing(operator: Operator) -> Operator:
-    """A fake quantizer that is fused with its observer writes only to that, which an export does not move."""
+    """Drop the writes from a fused fake quantizer's schema: they go to its observer, which an export switches off."""
     if operator.name != "aten::fused_moving_avg_obs_fake_quant":
         return operator
     parameters = (dataclasses.replace(p, is_viewed=False, is_written=False) for p in operator.parameters)

@@ -12,7 +12,7 @@ import torch.onnx
 from torch_onnx_legacy import symbolic_helper
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.compat.torch_export import export
-from torch_onnx_legacy.foreign import registrations, torch_state
+from torch_onnx_legacy.foreign import builtin_exporter, registrations
 from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
 
 _open: set["Patch"] = set()
@@ -23,7 +23,7 @@ class Patch:
     """Torch stays patched for as long as any of these has not been undone."""
 
     def undo(self) -> None:
-        with torch_state.ONE_AT_A_TIME:
+        with builtin_exporter.ONE_AT_A_TIME:
             _open.discard(self)
             if not _open:
                 _undo.close()
@@ -35,7 +35,7 @@ class Patch:
         self.undo()
 
     def _opened(self) -> "Patch":
-        with torch_state.ONE_AT_A_TIME:
+        with builtin_exporter.ONE_AT_A_TIME:
             if not _open:
                 with contextlib.ExitStack() as undo:
                     _apply(undo)
@@ -54,12 +54,12 @@ def patch_torch() -> Patch:
 
 def _apply(undo: contextlib.ExitStack) -> None:
     # Swapping the bodies also reaches those who imported the function by name, or wrapped it.
-    for module in filter(None, (torch.onnx, torch_state.torch_module("utils"))):
-        if torch_state.is_torchs(function := inspect.unwrap(getattr(module, "export", export))):
+    for module in filter(None, (torch.onnx, builtin_exporter.torch_module("utils"))):
+        if builtin_exporter.is_torchs(function := inspect.unwrap(getattr(module, "export", export))):
             replace_body(undo, function, lambda _, /, *args, **kwargs: export(*args, **kwargs))
         else:
             set_attribute(undo, module, "export", export)
-    _read_symbolics_from(undo, torch_state.registered_symbolics)
+    _read_symbolics_from(undo, builtin_exporter.registered_symbolics)
     _fill_gaps(undo)
 
 
@@ -81,7 +81,7 @@ def _fill_gaps(undo: contextlib.ExitStack) -> None:
     for name, member in members.items():
         if not hasattr(torch.onnx, name):
             set_attribute(undo, torch.onnx, name, member)
-    if torch_state.torch_module("symbolic_helper") is None:
+    if builtin_exporter.torch_module("symbolic_helper") is None:
         for name in ("symbolic_helper", *(f"symbolic_opset{opset}" for opset in range(MIN_OPSET, MAX_OPSET + 1))):
             module = sys.modules[f"torch.onnx.{name}"] = types.ModuleType(f"torch.onnx.{name}")
             vars(module)["__getattr__"] = functools.partial(_stand_in, name)
@@ -90,12 +90,12 @@ def _fill_gaps(undo: contextlib.ExitStack) -> None:
 
 
 def _stand_in(module: str, name: str) -> Any:
-    from torch_onnx_legacy.foreign import helpers, redirecting
+    from torch_onnx_legacy.foreign import helper_functions, redirecting
 
     if name.startswith("__") and name.endswith("__"):
         raise AttributeError(name)
     if module != "symbolic_helper":
         return redirecting.operator_call(module, name, None)
-    if name in helpers.HELPERS or name in symbolic_helper.__all__:
-        return helpers.HELPERS.get(name) or getattr(symbolic_helper, name)
+    if name in helper_functions.HELPERS or name in symbolic_helper.__all__:
+        return helper_functions.HELPERS.get(name) or getattr(symbolic_helper, name)
     return redirecting.unsupported_call(f"{module}.{name}")

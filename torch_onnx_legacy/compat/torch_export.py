@@ -12,7 +12,7 @@ import torch
 from torch_onnx_legacy.api import exporting
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
-from torch_onnx_legacy.foreign import torch_state
+from torch_onnx_legacy.foreign import builtin_exporter
 from torch_onnx_legacy.options.settings import (
     MAX_OPSET,
     checked_export_type,
@@ -56,11 +56,11 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
         args, options["kwargs"] = _with_defaults(model, args, options.get("kwargs"))
     with contextlib.ExitStack() as undo:
         if not in_tracing_thread():  # There, the export only raises.
-            undo.enter_context(torch_state.ONE_AT_A_TIME)
+            undo.enter_context(builtin_exporter.ONE_AT_A_TIME)
             opset = checked_opset(options.get("opset_version"), checked_target(options.get("target")))
             modes = checked_training(options.get("training")), checked_export_type(options.get("operator_export_type"))
             # Verification runs the model as it runs outside an export.
-            torch_state.publish(undo, opset, *modes, is_exporting=not options.get("verify"))
+            builtin_exporter.publish(undo, opset, *modes, is_exporting=not options.get("verify"))
         return exporting.export(model, args, f, **options)
 
 
@@ -79,7 +79,7 @@ def _translate(options: dict[str, Any], f: Any) -> list[str]:
         if report:
             os.makedirs(folder, exist_ok=True)
     messages = [f"{name}=True writes no {what} here." for name, what in _UNWRITTEN.items() if options.pop(name, False)]
-    if hooks := torch_state.replaced_hooks():
+    if hooks := builtin_exporter.replaced_hooks():
         messages.append(
             f"Something has replaced {', '.join(hooks)} in PyTorch's built-in exporter. That exporter does not run, "
             "so the replacement is not called, and the file lacks whatever it would have changed."

@@ -1,1 +1,1 @@
-"""Symbolics that were written for other exporters, and what they need to run on our builder."""
+"""Runs symbolics and ONNX functions that were written for `torch.onnx` ("foreign" ones) on our builder."""

@@ -1,4 +1,4 @@
-"""Calls a foreign symbolic for a node, in each of the built-in exporter's conventions."""
+"""Calls a symbolic with the arguments that `torch.onnx` would give it, and checks what it returns."""
 
 import inspect
 from collections.abc import Callable

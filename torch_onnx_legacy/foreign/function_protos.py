@@ -1,4 +1,4 @@
-"""Lowers an operator through an ONNX function, whose body is built anew at the export's opset."""
+"""Lowers an operator through a registered `onnx.FunctionProto`, whose nodes are rebuilt at the export's opset."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `g` of a foreign symbolic."""
+"""The `g` that a symbolic written for `torch.onnx` gets: `g.op`, `g.at` and `g.onnxscript_op` on our builder."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +31,7 @@ _PROMOTED_FROM = {
 
 
 class ForeignGraph(Wrapper):
-    """It also has the methods of our own `g`."""
+    """Any other attribute is passed on to our own `GraphContext`."""
 
     def __init__(self, g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> None:
         self.native, self.fallback = g, fallback

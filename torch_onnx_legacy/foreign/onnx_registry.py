@@ -1,4 +1,4 @@
-"""`OnnxRegistry`: the one table of symbolics, with additions that only the export which is given it sees."""
+"""`OnnxRegistry`: lists the built-in symbolics, and holds additions that apply only to an export that is given it."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from torch_onnx_legacy.capture.vocabulary import usual_name
+from torch_onnx_legacy.capture.synonyms import usual_name
 from torch_onnx_legacy.errors import InvalidArgumentError, InvalidExportOptionsError
 from torch_onnx_legacy.foreign.function_protos import OnnxFunction
 from torch_onnx_legacy.foreign.registrations import Registered

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.capture.isolation.patching import replace_body
-from torch_onnx_legacy.foreign import helpers, operators
-from torch_onnx_legacy.foreign.torch_state import ONE_AT_A_TIME, publish, torch_module
+from torch_onnx_legacy.foreign import helper_functions, opset_functions
+from torch_onnx_legacy.foreign.builtin_exporter import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
 
@@ -48,7 +48,7 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {}
     for name, function in _functions("symbolic_helper"):
         if name not in _KEPT:
-            table[function] = helpers.HELPERS.get(name) or unsupported_call(f"symbolic_helper.{name}")
+            table[function] = helper_functions.HELPERS.get(name) or unsupported_call(f"symbolic_helper.{name}")
     for opset in range(MIN_OPSET, MAX_OPSET + 1):
         for name, function in _functions(module := f"symbolic_opset{opset}"):
             table.setdefault(function, operator_call(module, name, inspect.signature(function)))
@@ -56,7 +56,7 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
         if name in ("add_op_with_blocks", "_add_op"):
             table[function] = unsupported_call(f"jit_utils.{name}")
     if (kinds := getattr(torch_module("_type_utils"), "JitScalarType", None)) is not None:
-        table[kinds.from_value.__func__] = helpers.scalar_type_from_value
+        table[kinds.from_value.__func__] = helper_functions.scalar_type_from_value
     return table
 
 
@@ -69,7 +69,7 @@ def _functions(module_name: str) -> list[tuple[str, Any]]:
 
 def operator_call(module: str, name: str, signature: inspect.Signature | None) -> Callable[..., Any]:
     """Our form of a function in one of the `symbolic_opset` modules. It builds for the export's opset."""
-    return operators.replacement(name, signature) or unsupported_call(f"{module}.{name}")
+    return opset_functions.replacement(name, signature) or unsupported_call(f"{module}.{name}")
 
 
 def unsupported_call(name: str) -> Callable[..., NoReturn]:

@@ -1,4 +1,4 @@
-"""The symbolics that were written for PyTorch's built-in exporter, and which of them an export uses."""
+"""`register_custom_op_symbolic`, and the look-up of the registered symbolic that applies to an operator."""
 
 import functools
 import numbers
@@ -9,7 +9,7 @@ from typing import Any
 import torch.onnx
 
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.foreign.torch_state import Table
+from torch_onnx_legacy.foreign.builtin_exporter import Table
 from torch_onnx_legacy.lowering import registry
 from torch_onnx_legacy.lowering.context import CURRENT
 from torch_onnx_legacy.source.graph import FunctionCall, Operator

@@ -1,4 +1,4 @@
-"""Our values, types and nodes in the guise of TorchScript's, which is what foreign symbolics call methods of."""
+"""Wrappers that give our values the methods of `torch._C.Value`, `Type` and `Node`, as in `x.type().sizes()`."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence

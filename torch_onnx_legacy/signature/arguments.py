@@ -1,4 +1,4 @@
-"""A call's arguments as a flat list of tensors and numbers, each with a name."""
+"""Flattens and names a call's arguments: `forward(x, state=(h, c))` has `x`, `state.0`, `state.1`."""
 
 import dataclasses
 import inspect

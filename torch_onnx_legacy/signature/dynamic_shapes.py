@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes`, which mirrors the arguments as it does for `torch.export`."""
+"""Reads the option `dynamic_shapes`, which nests as the arguments do, into the dynamic axes of an `Interface`."""
 
 import dataclasses
 import math

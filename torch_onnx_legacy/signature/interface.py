@@ -1,4 +1,4 @@
-"""The names and dynamic axes of the file's inputs and outputs."""
+"""Checks `input_names`, `output_names` and `dynamic_axes`, and names the file's inputs, outputs and dynamic axes."""
 
 import dataclasses
 import difflib
@@ -33,7 +33,7 @@ class Axis:
 
 
 class Interface:
-    """Checks all that it can when it is made, before the model runs, and the outputs once they are known."""
+    """The inputs are checked when it is made, before the model runs, and the outputs in `add_outputs`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Nested arguments and results, taken apart into tensors and numbers and put together again."""
+"""Flattens nested tuples, dicts and objects into their tensors and numbers ("leaves"), and rebuilds them from those."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ _OPAQUE = (str, bytes, type, enum.Enum, torch.nn.Module, types.ModuleType, types
 
 
 class WholeList(list[Any]):
-    """A script's list whose length can vary. As long as Python code leaves it as it is, it is one leaf."""
+    """A list from TorchScript whose length can vary. It is one leaf, an ONNX sequence, unless Python changes it."""
 
     def __init__(self, items: Sequence[Any], content: Any, on_read: Callable[[types.FrameType], None]) -> None:
         super().__init__(items)

@@ -1,4 +1,4 @@
-"""When memory is collected during an export, and given back."""
+"""Holds off Python's full garbage collections during an export, and returns freed memory to the system."""
 
 import contextlib
 import ctypes

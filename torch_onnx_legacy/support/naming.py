@@ -1,4 +1,4 @@
-"""Names that every stage gives in the same way."""
+"""Unique names (`x`, `x_1`, `x_2`), and how a message describes a dynamic axis."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What a verification found."""
+"""`VerificationReport`, which `verify` returns and a `VerificationError` carries."""
 
 import dataclasses
 from typing import Literal

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, replace_body
+from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.structure import Structure, flatten
 

@@ -1,7 +1,7 @@
-"""Autograd Functions under `torch.export`, which itself knows only their forward.
+"""Keeps a `torch.autograd.Function` that has a `symbolic` as one node under `torch.export`, which would inline it.
 
-One with a `symbolic` becomes a single node. Its forward is often only a dummy, so it runs unrecorded on zeros, for the
-dtypes and ranks of its results. Each of their sizes is a new symbol, which the graph reads from the symbolic's result.
+Its `forward` is often only a dummy, so it runs unrecorded on zeros, for the dtypes and ranks of its results. Each
+of their sizes is a new symbol, which the graph reads from the symbolic's result.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy.capture.autograd_functions import is_one_node, listed, patch_each_function
-from torch_onnx_legacy.capture.fx.examples import SYMBOLIC, Examples
+from torch_onnx_legacy.capture.fx.example_sizes import SYMBOLIC, Examples
 from torch_onnx_legacy.capture.fx.export_patches import unrecorded
 from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.capture.fx.reader import FxReader

@@ -1,4 +1,4 @@
-"""Drops what torch would keep of a symbolic run for as long as the process lives: symbols, graphs, even the model."""
+"""Clears the caches in which fake tensors and Dynamo would keep symbols, graphs and the model after an export."""
 
 import linecache
 import threading
@@ -36,7 +36,7 @@ def forget_symbols(undo: ExitStack) -> None:
 
 
 def _open_cycles(environment: Any) -> None:
-    """These lead back to it through C++, where the garbage collector cannot follow."""
+    """Break a `ShapeEnv`'s reference cycles that pass through C++, where the garbage collector cannot follow."""
     environment.fake_tensor_cache.clear()
     if getattr(environment, "tracked_fakes", None):
         environment.tracked_fakes = []

@@ -1,4 +1,4 @@
-"""Captures a model with `torch.export`, and holds the result to the axes that the user has declared."""
+"""Captures a model with `torch.export`, and checks that the axes which the user declared dynamic have stayed so."""
 
 import contextlib
 from collections import Counter
@@ -22,7 +22,7 @@ from torch_onnx_legacy.source.mutation import resolve_mutation
 
 
 def capture_model(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:
-    """The model's pure source graph. Axes that were only wished for, and cannot vary, leave `interface`."""
+    """The model's source graph, without writes. A `Dim.AUTO` axis that cannot vary becomes static in `interface`."""
 
     wanted = interface.numbers
     if wanted is None:
@@ -57,7 +57,7 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
 def _run_at_a_fit_size(
     model: Any, example: Arguments, interface: Interface, inputs: frozenset[int], options: Options
 ) -> tuple[Captured, Guards]:
-    """A size of 0 or 1 invites shortcuts that fix it. The model then sees a 2, if its code does not tell them apart."""
+    """Export, and try again with a size of 2 where an example's size of 0 or 1 has made a dynamic axis static."""
 
     def run(other_sizes: dict[Place, int]) -> tuple[Captured, Guards]:
         guards = Guards(interface.declared())
@@ -88,7 +88,7 @@ def _run_at_a_fit_size(
 def _enlargements(
     sizes: dict[Place, int], stuck: set[Place], small: set[Place], interface: Interface
 ) -> list[dict[Place, int]]:
-    """The stuck sizes and those of their labels, or all small ones. Then also with the sums that they are part of."""
+    """Sizes to try: 2 on the `stuck` axes and those with their labels, or on all `small` ones; then their sums too."""
     labels = {place: axis.label for place, axis in interface.declared().items()}
     tied = {place for place in small if any(labels[place] == labels[other] is not None for other in stuck)} | stuck
     # As a decoder's mask spans its cache and its one new token.
@@ -97,7 +97,7 @@ def _enlargements(
     return [option for index, option in enumerate(options) if option not in options[:index]]
 
 
-def _agree(disguised: Captured, plain: Captured) -> bool:
+def _agree(with_inputs: Captured, plain: Captured) -> bool:
     """No values are at hand, so the two must call the same operators for results of the same shapes."""
 
     def summary(trace: Captured) -> tuple[Any, ...]:
@@ -106,7 +106,7 @@ def _agree(disguised: Captured, plain: Captured) -> bool:
         results = [(x.dtype, x.shape) if hasattr(x, "shape") else None for x in trace.results]
         return calls, results, trace.result_structure.paths()
 
-    return summary(disguised) == summary(plain)
+    return summary(with_inputs) == summary(plain)
 
 
 def _require_dynamic(guards: Guards, interface: Interface) -> None:
@@ -142,7 +142,7 @@ def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
 
 
 def _note_branch(result: Captured, branch: Branch) -> None:
-    """Lowering warns of it, as of a branch in a trace."""
+    """Add a `frozen::` node for the branch, so that lowering warns of it as it does after a trace."""
     graph, scope = result.graph, Scope()
 
     def size(place: Place) -> Var:

@@ -1,4 +1,4 @@
-"""The layout of a result of `torch.cond`. Torch's own rule needs strides that are plain products of the sizes."""
+"""Works out the strides of a `torch.cond`'s result. Torch's own rule fails unless they are products of the sizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from torch_onnx_legacy.capture.fx.examples import Examples
+from torch_onnx_legacy.capture.fx.example_sizes import Examples
 
 
 def merged_results(original: Callable[..., Any], a: Any, b: Any, mode: Any) -> Any:

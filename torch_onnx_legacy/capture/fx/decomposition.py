@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.fx.examples import Examples
+from torch_onnx_legacy.capture.fx.example_sizes import Examples
+from torch_onnx_legacy.capture.fx.higher_order_ops import READERS
 from torch_onnx_legacy.capture.fx.reader import FxReader
-from torch_onnx_legacy.capture.fx.regions import READERS
 from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.source.dead_code import remove_dead_code

@@ -1,4 +1,4 @@
-"""Changes to torch while `torch.export` runs."""
+"""Patches `torch.export`'s own steps, so that it keeps sizes dynamic and leaves checking them to `guards.py`."""
 
 import contextlib
 import importlib

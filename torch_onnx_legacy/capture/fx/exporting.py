@@ -1,4 +1,4 @@
-"""One call of a model under `torch.export`, after which the model and torch are as they were."""
+"""Runs the model once under `torch.export` with all patches installed, and then restores the model and torch."""
 
 import contextlib
 import functools
@@ -11,17 +11,17 @@ from torch import nn
 
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.autograd_functions import keep_functions
-from torch_onnx_legacy.capture.fx.examples import Examples
+from torch_onnx_legacy.capture.fx.example_sizes import Examples
 from torch_onnx_legacy.capture.fx.export_patches import patch_for_export, unrecorded
 from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.capture.fx.origins import Origins
-from torch_onnx_legacy.capture.fx.programs import blank_results, input_for, read_program, with_weights_as_inputs
+from torch_onnx_legacy.capture.fx.program_reader import blank_results, input_for, read_program, with_weights_as_inputs
 from torch_onnx_legacy.capture.fx.python_patches import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.fx.shape_rules import loosen_shape_rules
 from torch_onnx_legacy.capture.fx.silencing import silence
-from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
+from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread, number_tensor
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
 from torch_onnx_legacy.options.settings import Options

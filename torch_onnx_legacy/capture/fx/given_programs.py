@@ -1,4 +1,4 @@
-"""Takes an `ExportedProgram` that the user has made as the model."""
+"""Captures an `ExportedProgram` that the user passes as the model, with the dynamic axes that it was exported with."""
 
 import warnings
 from typing import Any
@@ -8,8 +8,8 @@ from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy.capture import PROGRAM
 from torch_onnx_legacy.capture.captured import Captured
-from torch_onnx_legacy.capture.fx.examples import SYMBOLIC, Examples
-from torch_onnx_legacy.capture.fx.programs import blank_results, input_for, read_program, user_inputs
+from torch_onnx_legacy.capture.fx.example_sizes import SYMBOLIC, Examples
+from torch_onnx_legacy.capture.fx.program_reader import blank_results, input_for, read_program, user_inputs
 from torch_onnx_legacy.errors import CaptureError, InvalidArgumentError
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Interface

@@ -1,7 +1,6 @@
-"""Finds the conditions that a model's Python code sets on sizes while `torch.export` runs it.
+"""Finds the conditions that a model's Python code sets on sizes under `torch.export`, as `if x.size(0) > 4:` does.
 
-Those that an operator's shape rule sets do not count, unless they fix an input's size outright: lowering works out
-the operator's shapes anew.
+Those of an operator's shape rule count only if they fix an input's size, since lowering infers the shapes anew.
 """
 
 import dataclasses

@@ -1,6 +1,6 @@
-"""Marks each node that `torch.export` records with its module call and the user's line.
+"""Marks each node that `torch.export` records with the module and the line of user code that it comes from.
 
-Export's own marks lack both inside `torch.cond` and its like, and it runs a model that shares a module on proxies.
+Export's own `nn_module_stack` and `stack_trace` are missing inside `torch.cond` and loops.
 """
 
 import linecache

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture import vocabulary
-from torch_onnx_legacy.capture.fx.examples import Examples
-from torch_onnx_legacy.capture.operators import decode_enums, operator_of
+from torch_onnx_legacy.capture import synonyms
+from torch_onnx_legacy.capture.fx.example_sizes import Examples
 from torch_onnx_legacy.capture.quantized import without_observing
+from torch_onnx_legacy.capture.schemas import decode_enums, operator_of
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, Var, hint_of, substitute
 
@@ -166,4 +166,4 @@ def _bind(target: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Operato
         args.append(kwargs.get(argument.name, argument.default_value))
     if called.name in _SIZE_QUERIES:
         return _SIZE_QUERIES[called.name], args
-    return vocabulary.rename(without_observing(called), decode_enums(called, args))
+    return synonyms.rename(without_observing(called), decode_enums(called, args))

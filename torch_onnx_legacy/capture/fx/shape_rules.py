@@ -17,7 +17,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
-from torch_onnx_legacy.capture.fx.examples import SYMBOLIC
+from torch_onnx_legacy.capture.fx.example_sizes import SYMBOLIC
 from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 
@@ -75,7 +75,7 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
 
 
 def _apart(operator: Any, args: Any, result: Any) -> Any:
-    """Export takes an argument that comes back as it is for the result from then on, which other sizes belie."""
+    """Detach a result that is one of the arguments. Export would take the two for one tensor at all sizes."""
     if operator._schema.is_mutable or not isinstance(result, (FakeTensor, list, tuple)):
         return result
     given = [x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else [arg])]
@@ -98,7 +98,7 @@ def _squeezed(guards: Guards, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
 
 
 def _recurrent(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:
-    """PyTorch's own rule runs each step, which is slow, too."""
+    """Fake results of an LSTM, a GRU or an RNN. PyTorch's own rule runs each step, which fixes the length."""
     states, bidirectional = initial if isinstance(initial, (list, tuple)) else [initial], options[-2]
     output = x.new_empty((*x.shape[:2], states[0].shape[2] * (1 + bidirectional)))
     if options[-1]:  # With the batch first, it is a transposed view.

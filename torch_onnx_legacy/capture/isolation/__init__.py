@@ -1,1 +1,1 @@
-"""Lets a model run so that afterwards it, its inputs and torch are as they were, and without its weights."""
+"""Keeps a capture from changing the model, its inputs or torch, and lets it run without the weights' values."""

@@ -1,4 +1,4 @@
-"""Finds a model's modules and tensors, and puts back whatever its forward pass rebinds."""
+"""Finds a model's modules and tensors, sets its training mode, and afterwards restores the attributes it changed."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""A scripted module's attributes, which live in its script object and not in its `__dict__`."""
+"""Saves and restores a scripted module's attributes, which live in its script object and not in its `__dict__`."""
 
 from collections.abc import Iterator
 from typing import Any

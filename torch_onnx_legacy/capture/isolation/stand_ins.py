@@ -1,7 +1,7 @@
-"""Lets a model whose weights are absent (on the meta device, or fake) run as an ordinary one on the CPU.
+"""Lets a model whose weights are on the meta device, or fake, be captured on the CPU, with zeros in their place.
 
-On the meta device itself, every constant that the model's code makes would lose its elements too. So for the time of
-the capture each absent tensor gives way to zeros. All of them lie on the same untouched pages, which take no memory.
+On the meta device, the constants that the model's code makes would have no values either. All the zeros share
+untouched pages, which take no memory.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Changes to torchvision's detectors during a trace, if torchvision has been imported."""
+"""What an export must know about torchvision's detectors and symbolics. This module does not import torchvision."""
 
 import functools
 import sys
@@ -38,6 +38,7 @@ def patch_detectors(undo: ExitStack) -> None:
 
 
 def _once_and_for_all(original: Callable[..., Any], features: Any, image_shapes: Any, *args: Any) -> Any:
+    """Compute the pooler's scales from the example's sizes, unrecorded, so that they are constants."""
     if (recorder := active()) is None:
         return original(features, image_shapes, *args)
     with recorder.paused():

@@ -1,7 +1,7 @@
-"""The tracer's arithmetic on 0-d tensors, read back as arithmetic on Python numbers.
+"""Turns the tracer's arithmetic on sizes into `number::` operators, which compute as Python does.
 
-While it traces, PyTorch hands out sizes as int64 tensors, so `size * 0.7` is computed in float32 and not in
-float64: `int(90 * 0.7)` is 62 in Python and 63 there.
+The tracer hands out sizes as int64 tensors, so `size * 0.7` is computed in float32 and not in float64:
+`int(90 * 0.7)` is 62 in Python and 63 there.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
-"""Replaces methods and functions for the model's own code, in the tracing thread only.
+"""Replaces torch's methods and functions while the model is traced. Other threads get the originals.
 
-A replacement takes the recorder, the calling frame and the original before the original's own arguments.
+A replacement is called as `replacement(recorder, calling_frame, original, *args, **kwargs)`.
 """
 
 import functools
@@ -39,7 +39,7 @@ def untraced(recorder: Recorder, original: Method, x: Any, *args: Any, **kwargs:
 
 
 def forgiving(kind: Frozen, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function of PyTorch's whose reads of this kind are known to freeze nothing."""
+    """Call a library's function, and drop its `frozen::` nodes of this kind: its reads are known to be harmless."""
     nodes = recorder.reader.graph.nodes if (recorder := active()) else []
     start = len(nodes)
     result = function(*args, **kwargs)

@@ -1,7 +1,7 @@
-"""Reads the tracer's graph into a source graph, piece by piece while the trace is still running.
+"""Reads the tracer's TorchScript graph into a source graph, node by node while the trace is still running.
 
-Reading before the tracer's own clean-ups keeps what Python code looked at, and tells at any moment whether a tensor
-is really a size.
+So the patches can tell at any moment whether a 0-d tensor is really a size, and no node that Python code read has
+been removed as dead.
 """
 
 import math
@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture import quantized, vocabulary
-from torch_onnx_legacy.capture.operators import decode_enums, operator_of_node
+from torch_onnx_legacy.capture import quantized, synonyms
 from torch_onnx_legacy.capture.recording import arithmetic
+from torch_onnx_legacy.capture.schemas import decode_enums, operator_of_node
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import (
     Frozen,
@@ -141,7 +141,7 @@ class JitReader:
 
     def _read(self, node: Any) -> None:
         operator, args = operator_of_node(node), self._inputs(node)
-        operator, args = vocabulary.normalize(operator, decode_enums(operator, args))
+        operator, args = synonyms.normalize(operator, decode_enums(operator, args))
         operator = quantized.without_observing(operator)
         scope, stack = self.scope, node.sourceRange()
         values = [node.outputsAt(index) for index in range(node.outputsSize())]

@@ -1,4 +1,4 @@
-"""One running trace, as the patched parts of torch see it."""
+"""`Recorder`, through which the patches pause the tracer, look up a tensor's variable and add nodes to the graph."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_onnx_legacy.capture.isolation.journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
-from torch_onnx_legacy.capture.recording import arithmetic, parsed_reads
+from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal, tracer_allowed
+from torch_onnx_legacy.capture.recording import argument_parser, arithmetic
 from torch_onnx_legacy.capture.recording.jit_reader import JitReader
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.foresight import Foresight
@@ -155,8 +155,8 @@ class Recorder:
     def has_just_read_a_number(self) -> bool:
         """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
         with self.paused():
-            return parsed_reads.ends_in_a_number(self.reader.graph, self._parsed)
+            return argument_parser.ends_in_a_number(self.reader.graph, self._parsed)
 
     def finish(self) -> None:
         with self.paused():
-            parsed_reads.settle(self.reader.graph, self._parsed)
+            argument_parser.settle(self.reader.graph, self._parsed)

@@ -1,1 +1,1 @@
-"""Runs TorchScript on the example, statement by statement, and records it into the trace's source graph."""
+"""The front end for TorchScript: an interpreter that runs a scripted graph on the example and records what it does."""

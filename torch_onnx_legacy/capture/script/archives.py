@@ -1,4 +1,4 @@
-"""Reads and writes TorchScript archives, with what PyTorch keeps of its serializer."""
+"""Loads and saves TorchScript's `.pt` archives, without depending on `torch.jit.load` and `torch.jit.save`."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""Values on their way from Python into a script, and back."""
+"""Converts Python's arguments and a module's attributes into the interpreter's values, and its results back."""
 
 import enum
 import functools

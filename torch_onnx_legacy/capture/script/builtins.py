@@ -1,4 +1,4 @@
-"""Operators on tensors that only TorchScript has, or whose results are not tensors."""
+"""Interprets the tensor operators that only TorchScript has, or that give no tensor: `size`, `item`, `tolist`."""
 
 import functools
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.operators import operator_of
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.capture.script import scalars, tensors
 from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH, handles
-from torch_onnx_legacy.capture.script.program import Statement
 from torch_onnx_legacy.capture.script.recording import Recording
+from torch_onnx_legacy.capture.script.statements import Statement
 from torch_onnx_legacy.capture.script.tensors import call, call_one
 from torch_onnx_legacy.capture.script.values import List, Tensor, Varying, example_of, is_number
 from torch_onnx_legacy.source import numbers

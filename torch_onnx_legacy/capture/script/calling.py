@@ -1,4 +1,4 @@
-"""A call of a scripted function or method from traced Python code."""
+"""Interprets a call of a scripted function or method that traced Python code makes."""
 
 from types import FrameType
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script.interpreter import Interpreter
-from torch_onnx_legacy.capture.script.program import Body
+from torch_onnx_legacy.capture.script.statements import Body
 from torch_onnx_legacy.source.location import format_stack
 
 

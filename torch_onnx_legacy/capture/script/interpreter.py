@@ -1,4 +1,4 @@
-"""Runs a script's statements."""
+"""Runs a TorchScript graph node by node: calls, attributes, tuples and type tests here, operators in `operations`."""
 
 import collections
 import functools
@@ -7,11 +7,11 @@ from typing import Any
 
 from torch_onnx_legacy.capture.libraries import torchvision
 from torch_onnx_legacy.capture.recording.recorder import Recorder
-from torch_onnx_legacy.capture.script import control, lists, operations
+from torch_onnx_legacy.capture.script import control_flow, lists, operations
 from torch_onnx_legacy.capture.script.boundary import Boundary
 from torch_onnx_legacy.capture.script.merging import Maybe
-from torch_onnx_legacy.capture.script.program import Body, Statement, inlined_call, named_fields
 from torch_onnx_legacy.capture.script.recording import Recording
+from torch_onnx_legacy.capture.script.statements import Body, Statement, inlined_call, named_fields
 from torch_onnx_legacy.capture.script.values import (
     UNSET,
     Cell,
@@ -105,7 +105,7 @@ class Interpreter:
 
         self._forks_left = max(left - 1, 0)
         runs = (functools.partial(to_the_end, branch) for branch in statement.bodies)
-        outputs = control.branch_if_exact(self.rec, frame[statement.inputs[0]], *runs)
+        outputs = control_flow.branch_if_exact(self.rec, frame[statement.inputs[0]], *runs)
         self._forks_left = 0 if outputs is None else left  # After a failure, more attempts would only take time.
         return outputs
 
@@ -115,7 +115,7 @@ class Interpreter:
             return self._if(statement, frame, values[0], insists)
         if statement.kind == "prim::Loop":
             body = functools.partial(self._run, statement.bodies[0], frame)
-            return control.Loop(self.rec, values[0], body).run(values[1], values[2:])
+            return control_flow.Loop(self.rec, values[0], body).run(values[1], values[2:])
         if (handler := _HANDLERS.get(statement.kind)) is None:
             return operations.run(self.rec, statement, values)
         result = handler(self, statement, *values)
@@ -125,7 +125,7 @@ class Interpreter:
         then, otherwise = (functools.partial(self._run, body, frame) for body in statement.bodies)
         raises = [body.always_raises for body in statement.bodies]
         if not any(raises):
-            return control.branch(self.rec, condition, then, otherwise, insists=insists)
+            return control_flow.branch(self.rec, condition, then, otherwise, insists=insists)
         # An assertion, which is not in the file. Only the example, or a constant, can make it fail.
         holds = example_of(condition) if self.rec.is_real or isinstance(condition, bool) else raises[1]
         return then() if holds else otherwise()

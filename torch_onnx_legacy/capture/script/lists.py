@@ -1,4 +1,4 @@
-"""TorchScript's operators on lists and dicts."""
+"""Interprets TorchScript's operators on lists and dicts. A list whose length varies becomes an ONNX sequence."""
 
 import contextlib
 import functools
@@ -77,7 +77,7 @@ def _located(rec: Recording, index: Any, content: Any) -> tuple[Any, Any]:
 
 
 def _surely(rec: Recording, action: Callable[[], Any]) -> Any:
-    """Act on a Python list or dict, which does the same for all inputs."""
+    """Act on a Python list or dict. A bad index in a block that the example skips makes the block `Unreachable`."""
     try:
         return action()
     except LookupError:

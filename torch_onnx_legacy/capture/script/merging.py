@@ -1,6 +1,6 @@
-"""What is common to the values that several branches or trips give, and where they differ.
+"""Finds which values differ between an If's branches or a Loop's iterations, and so must be outputs of that node.
 
-A pattern has a `Slot` wherever they differ, and each slot becomes an output of the `If` or the `Loop`.
+For `(x, 1)` and `(y, 1)` the pattern is `Group([Slot, Same(1)])`, and each `Slot` becomes one output.
 """
 
 import dataclasses
@@ -150,7 +150,7 @@ def _expanded(pattern: Same, other: Any = None) -> Pattern:
 
 
 def _opened(pattern: Pattern) -> Pattern:
-    """With a slot for every variable, since one that is made in a block cannot be named outside it."""
+    """The pattern with a `Slot` for every variable, since one that is made in a block is not visible outside it."""
     if isinstance(pattern, Same) and not isinstance(pattern.value, _PLAIN):
         pattern = _expanded(pattern)
     if not isinstance(pattern, Group):

@@ -1,14 +1,14 @@
-"""Hands an operator to the code for its kind of arguments."""
+"""Dispatches a TorchScript operator by its arguments: to `lists`, `scalars`, `builtins` or `tensors`."""
 
 import enum
 import functools
 from typing import Any
 
-from torch_onnx_legacy.capture.script import control, lists, scalars, tensors
+from torch_onnx_legacy.capture.script import control_flow, lists, scalars, tensors
 from torch_onnx_legacy.capture.script.builtins import BUILTINS, FIXED_FACTS
 from torch_onnx_legacy.capture.script.merging import Maybe
-from torch_onnx_legacy.capture.script.program import Statement
 from torch_onnx_legacy.capture.script.recording import Recording
+from torch_onnx_legacy.capture.script.statements import Statement
 from torch_onnx_legacy.capture.script.values import (
     UNSET,
     Box,
@@ -39,7 +39,7 @@ def run(rec: Recording, statement: Statement, values: list[Any]) -> list[Any]:
     if statement.involves_tensors and (choice := _choice(rec, statement, values)) is not None:
         index, condition, *options = choice
         runs = (functools.partial(run, rec, statement, [*values[:index], x, *values[index + 1 :]]) for x in options)
-        return control.branch(rec, condition, *runs)
+        return control_flow.branch(rec, condition, *runs)
     values = [unwrapped(rec, value) for value in values]
     if not statement.involves_tensors:
         return _on_plain_values(rec, statement, values)

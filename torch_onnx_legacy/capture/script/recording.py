@@ -1,4 +1,4 @@
-"""Where a running script stands, the nodes that it adds, and how a run of a block is taken back."""
+"""Adds the interpreter's nodes to the source graph, and can undo a trial run of a branch or of a loop's body."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ from torch_onnx_legacy.source.graph import Block, Frozen, Node, Operator, Stored
 
 @dataclasses.dataclass
 class Attempt:
-    """What has been done since some point: enough to keep it, to take it back, or to make a block of it."""
+    """The nodes and the writes since `Recording.begin`, which can be kept, undone, or made into a block."""
 
     start: int
     serial: int

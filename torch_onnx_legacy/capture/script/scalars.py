@@ -1,4 +1,4 @@
-"""TorchScript's operators on numbers, and on lists of them, of which some are known only at run time."""
+"""Interprets TorchScript's operators on numbers and on lists of numbers, which may be known only at run time."""
 
 import functools
 import math
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.recording.recorder import number_tensor
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import List, Tensor, Varying, example_of, is_number
 from torch_onnx_legacy.source import numbers, sequences

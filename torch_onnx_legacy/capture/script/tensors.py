@@ -1,4 +1,4 @@
-"""TorchScript's operators on tensors: run on the example, and recorded."""
+"""Interprets TorchScript's operators on tensors: each is run on the example, and recorded as a node."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_onnx_legacy.capture import quantized, vocabulary
-from torch_onnx_legacy.capture.operators import decode_enums
+from torch_onnx_legacy.capture import quantized, synonyms
+from torch_onnx_legacy.capture.schemas import decode_enums
 from torch_onnx_legacy.capture.script.lists import NEEDS_LENGTH, writing
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.values import (
@@ -39,7 +39,7 @@ def call(
     rec: Recording, operator: Operator, values: list[Any], kinds: list[str], count: int | None = None
 ) -> list[Any]:
     """The operator's results, which have the TorchScript types `kinds`. A list among them has `count` items."""
-    operator, values = vocabulary.rename(operator, decode_enums(operator, list(values)))
+    operator, values = synonyms.rename(operator, decode_enums(operator, list(values)))
     is_joining = operator.full_name in _JOINING and isinstance(values[0].read(), Varying)
     if is_joining and (joined := _joined(rec, operator, values[0].read(), *values[1:])) is not None:
         return [joined]

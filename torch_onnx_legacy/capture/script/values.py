@@ -1,6 +1,6 @@
-"""The values of a running script.
+"""The interpreter's values, each of which pairs a variable of the source graph with its value on the example.
 
-A number is itself if it is fixed, and otherwise a `Var`. None, strings, devices, enums and tuples are themselves.
+A number is a plain Python one if it is fixed, and otherwise a `Var`. None, strings, enums and tuples stay plain.
 """
 
 import dataclasses
@@ -21,11 +21,11 @@ STALE = object()
 
 
 class Unreachable(Exception):
-    """The script raises whenever it comes this way."""
+    """This path through the script raises for every input, so the graph leaves it out."""
 
 
 class Unmergeable(Exception):
-    """No subgraph can give what these branches or trips do. The text is a sentence that says why."""
+    """An If's branches or a Loop's iterations give values that no one ONNX output can hold. The text says why."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,7 +63,7 @@ class Varying:
 
 @dataclasses.dataclass(eq=False)
 class Box:
-    """Something that a script can change. All changes go through `Recording.writable`."""
+    """A mutable list, dict or attribute. All changes go through `Recording.writable`, so that they can be undone."""
 
     content: Any
     serial: int = dataclasses.field(default_factory=next_serial)

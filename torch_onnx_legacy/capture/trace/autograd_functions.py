@@ -1,4 +1,4 @@
-"""Autograd Functions in a trace: one with a `symbolic` is a single node, and any other is its forward's operators."""
+"""Traces a `torch.autograd.Function`: as one node if it has a `symbolic`, or else as its `forward`'s operators."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import torch
 
 from torch_onnx_legacy.capture.autograd_functions import is_one_node, listed, patch_each_function
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.operators import operator_of
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source.graph import FunctionCall, Opaque, Operator, Parameter, Var, hint_of
 
 
@@ -58,7 +58,7 @@ def _traced_forward(forward: Callable[..., Any], keeps_all: bool) -> Callable[..
 def _as_one_node(
     recorder: Recorder, owner: type, given: list[Any], node: Any, run: Callable[[], Any]
 ) -> tuple[Any, list[Any]]:
-    """The forward's result, and what stands for it. It runs unrecorded, since it is often only a dummy."""
+    """The result of `forward`, and its variables. It runs unrecorded, since it is often only a dummy."""
     reader, name = recorder.reader, f"prim::PythonOp ({owner.__name__})"
     args = [_argument(recorder, arg) for arg in given]
     with recorder.paused():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.captured import Captured
-from torch_onnx_legacy.capture.isolation.skipping import Blanks, ValuesNeeded
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.number_inputs import choose
 from torch_onnx_legacy.capture.trace.tracing import trace
 from torch_onnx_legacy.errors import CaptureError, ExportError
@@ -27,7 +27,7 @@ def capture(
     foresee: Foresee,
     stand_ins: Sequence[torch.Tensor],
 ) -> Captured:
-    """The model's pure source graph. `stand_ins` are those of its tensors whose values mean nothing."""
+    """The model's source graph, without writes. `stand_ins` are the zeros that replace its absent weights."""
     candidates = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
 
     def run(numbers: frozenset[int]) -> Captured:
@@ -44,7 +44,7 @@ def capture(
 
 
 def _with_least_arithmetic(traced: Callable[[Blanks | None], Captured], stand_ins: Sequence[torch.Tensor]) -> Captured:
-    """A trace whose graph is that of a full one. Its results may have no values."""
+    """Trace with large products skipped, and again in full if their values mattered. Results may be meta tensors."""
     blanks = Blanks(stand_ins)
     try:
         result = traced(blanks)
@@ -65,7 +65,7 @@ def _with_least_arithmetic(traced: Callable[[Blanks | None], Captured], stand_in
 
 
 def _operators(result: Captured) -> list[str]:
-    """What tells two traces apart where their results are all zeros."""
+    """The ATen calls, by which two traces are compared when the weights are absent and all results are zero."""
     return [node.operator.name for node in result.graph.nodes if node.operator.name.startswith("aten::")]
 
 
@@ -75,7 +75,7 @@ def _agree(first: Captured, second: Captured) -> bool:
     for a, b in zip(first.results, second.results):
         a, b = (torch.as_tensor(leaf).detach() for leaf in (a, b))
         a, b = (leaf.dequantize() if leaf.is_quantized else leaf for leaf in (a, b))
-        # The disguise may change a result's type, which lowering puts right, and with it the last digits.
+        # A traced number may change a result's type, which lowering puts right, and with it the last digits.
         if a.shape != b.shape or not torch.allclose(a.to(b.dtype), b, rtol=1e-5, atol=1e-6, equal_nan=True):
             return False
     return True

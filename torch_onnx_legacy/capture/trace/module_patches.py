@@ -1,4 +1,4 @@
-"""Changes to modules and to a few of torch's functions during a trace."""
+"""Patches `nn.Module` so that each traced node knows its module, and installs the patches of layers and libraries."""
 
 import functools
 import warnings

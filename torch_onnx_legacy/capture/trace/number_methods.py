@@ -1,4 +1,4 @@
-"""Makes a traced number, which is a 0-d tensor, behave as the Python number that it is in eager code."""
+"""Makes a traced size, which is a 0-d tensor, behave as a Python int: `round(n)`, `n += 1`, `max(n, 1)`."""
 
 import builtins
 import functools
@@ -71,7 +71,7 @@ def _power(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tens
 
 
 def _extreme(name: str, recorder: Recorder, frame: FrameType, original: Method, *args: Any, **kwargs: Any) -> Any:
-    """Python's own would branch."""
+    """`min` or `max` as a node. Python's own would compare the example's numbers, and so fix the choice."""
     items = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
     kinds = {type(recorder.number(item) if isinstance(item, torch.Tensor) else item) for item in items}
     if (

@@ -1,6 +1,6 @@
-"""Keeps sizes in the trace where code calls `torch.ops` directly, as custom operators and exported graphs do.
+"""Keeps sizes dynamic in a direct call such as `torch.ops.mylib.crop(x, x.size(0))`.
 
-Such a call gives the tracer only a number's value, so the number is put back into the recorded node.
+The tracer records only the example's number there, so the traced size is put back into the recorded node.
 """
 
 import functools

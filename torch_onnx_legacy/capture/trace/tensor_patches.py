@@ -1,4 +1,4 @@
-"""Mends the operations on tensors that the tracer loses track of, or records with the example's sizes."""
+"""Patches what the tracer loses or fixes at the example's sizes: `x.data`, `resize_`, `torch.tensor([h, w])`."""
 
 import math
 from contextlib import ExitStack

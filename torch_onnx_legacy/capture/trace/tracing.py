@@ -1,4 +1,4 @@
-"""One traced call of a model, after which the model and torch are as they were."""
+"""Runs the model once under PyTorch's tracer with all patches installed, and then restores the model and torch."""
 
 import contextlib
 from collections.abc import Collection, Sequence
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.captured import Captured
-from torch_onnx_legacy.capture.isolation.journal import WriteJournal
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, shadow_builtins
-from torch_onnx_legacy.capture.isolation.skipping import Blanks
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
+from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions

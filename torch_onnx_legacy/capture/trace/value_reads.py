@@ -1,4 +1,7 @@
-"""Records each value that leaves the graph for Python, and gives Python the value that eager code would see."""
+"""Notes where Python code reads a traced value, as in `int(n)`, `if x.any():` or `x.tolist()`.
+
+Each read adds a `frozen::` node, by which lowering warns or refuses if the value depends on the inputs.
+"""
 
 import functools
 import math

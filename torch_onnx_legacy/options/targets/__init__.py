@@ -1,4 +1,4 @@
-"""What a runtime or a compiler can run. Nothing here imports torch."""
+"""Target profiles: the opsets, operators and dtypes that a runtime supports. Nothing here imports torch."""
 
 from torch_onnx_legacy.options.targets.checking import Problem, check_model
 from torch_onnx_legacy.options.targets.loading import load_profile, shipped_targets

@@ -1,4 +1,4 @@
-"""Lists what a target cannot run in a model, from any exporter."""
+"""Lists the operators, dtypes and versions in an ONNX model, from any exporter, that a profile rules out."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence

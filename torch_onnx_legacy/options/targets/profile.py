@@ -1,4 +1,4 @@
-"""A target's limits, as plain data."""
+"""`Profile`: the opsets, operators and dtypes that a runtime supports, and its known faults."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The names that a profile may use, and the nearest one to a name that is not among them."""
+"""The names of operators, dtypes and faults that a profile may use, with a suggestion for a misspelt one."""
 
 import difflib
 import functools
@@ -14,7 +14,7 @@ DTYPES = {
 }
 DTYPE_SPELLINGS = {**{name: name for name in DTYPES}, "float": "float32", "double": "float64", "half": "float16"}
 
-# What a runtime gets wrong. `lowering/faults` steers round each.
+# What a runtime gets wrong. A rule in `rewrites/` avoids each.
 FAULTS = {
     "cast-pairs": "A Cast and the Cast back are both dropped, though the first rounds.",
     "floor-through-int32": "Floor is wrong for NaN and beyond the range of int32.",

@@ -1,10 +1,10 @@
-"""One name for each operation, whichever of PyTorch's spellings a capture recorded."""
+"""Gives each operator one name in the source graph: `aten::clip` becomes `aten::clamp`, `aten::concat` `aten::cat`."""
 
 from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.operators import operator_of
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source.graph import Operator, Var
 from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
 
@@ -55,7 +55,7 @@ def usual_name(name: str) -> str:
 
 
 def normalize(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
-    """For the tracer's nodes."""
+    """`rename`, after undoing what the tracer adds to an assignment such as `x[0] = y`."""
     name = operator.name
     if name == "aten::copy_":
         return operator, [args[0], _assigned(args[1]), *args[2:]]
@@ -67,6 +67,7 @@ def normalize(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]
 
 
 def rename(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
+    """The operator under its usual name, with the arguments that it takes there."""
     name = operator.name
     if name == "aten::_convolution":
         return operator_of(torch.ops.aten.convolution.default), args[:9]

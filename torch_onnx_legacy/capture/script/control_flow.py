@@ -1,11 +1,11 @@
-"""Branches and loops: followed where the export fixes their conditions, and recorded into blocks elsewhere."""
+"""Interprets `prim::If` and `prim::Loop`: inlined if the condition is the same for all inputs, else as If or Loop."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch_onnx_legacy.capture.isolation.journal import Interrupted
+from torch_onnx_legacy.capture.isolation.write_journal import Interrupted
 from torch_onnx_legacy.capture.script import lists, merging
 from torch_onnx_legacy.capture.script.merging import Maybe, Pattern, Same, Slot
 from torch_onnx_legacy.capture.script.recording import Attempt, Recording
@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
 
 
 class _State:
-    """The patterns of a block's values, and of the containers around it that it changes."""
+    """Which of a block's results, and of the outer lists and dicts that it changes, are outputs of the If or Loop."""
 
     def __init__(self, first: _Outcome) -> None:
         self._first = first
@@ -98,7 +98,7 @@ def _tried(rec: Recording, run: Run, *, serial: int | None = None, keeps_element
 
 
 def branch(rec: Recording, condition: Any, then: Run, otherwise: Run, *, insists: bool = True) -> list[Any]:
-    """Where the branches' results cannot be merged, it fixes the condition if it insists, and raises otherwise."""
+    """Run an `if`. If no ONNX If can hold its results, raise `Unmergeable`, or with `insists` pin `condition`."""
     if (known := rec.known(condition)) is not None:
         return then() if known else otherwise()
     then, otherwise = _settling(then, condition, True), _settling(otherwise, condition, False)
@@ -133,7 +133,7 @@ def branch(rec: Recording, condition: Any, then: Run, otherwise: Run, *, insists
 
 
 def branch_if_exact(rec: Recording, condition: Var, then: Run, otherwise: Run) -> list[Any] | None:
-    """The same, or None and no trace of the attempt if it fails or has to fix any value."""
+    """As `branch`, but if that fails or has to pin a value, undo it and return None."""
     attempt, fixings = rec.begin(), rec.fixings
     with contextlib.suppress(Unmergeable, Unreachable, CaptureError):
         results = branch(rec, condition, then, otherwise, insists=False)
@@ -145,7 +145,7 @@ def branch_if_exact(rec: Recording, condition: Var, then: Run, otherwise: Run) -
 
 
 def _settling(run: Run, condition: Var, holds: bool) -> Run:
-    """A branch on whether a value is None knows that, also where it only passes the value on."""
+    """In a branch of `if x is None`, replace the optional `x` among the results by None or by its value."""
     tested, is_true = _without_negations(condition, holds)
 
     def settled(value: Any) -> Any:
@@ -158,7 +158,7 @@ def _settling(run: Run, condition: Var, holds: bool) -> Run:
 
 
 def _without_negations(flag: Any, truth: bool) -> tuple[Any, bool]:
-    """What the flag is a negation of, as often as it is one, and `truth` negated as often."""
+    """`(not not not x, True)` gives `(x, False)`."""
     while isinstance(flag, Var) and (node := flag.producer) is not None and node.operator.name == "number::not":
         flag, truth = node.args[0], not truth
     return flag, truth

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from torch_onnx_legacy.capture.isolation.skipping import Blanks
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.source.graph import Stored
 
 # These update running statistics although their schemas declare no write.

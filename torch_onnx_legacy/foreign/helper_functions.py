@@ -1,4 +1,4 @@
-"""Our forms of the functions in `torch.onnx.symbolic_helper`, under their names and with their parameters."""
+"""Replacements for the functions in `torch.onnx.symbolic_helper`, under their names and with their parameters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,7 +8,7 @@ import torch
 from torch_onnx_legacy import symbolic_helper as ours
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import unwrapped
-from torch_onnx_legacy.foreign import operators
+from torch_onnx_legacy.foreign import opset_functions
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.values import ForeignValue
 
@@ -39,24 +39,28 @@ HELPERS: dict[str, Callable[..., Any]] = {
     "_optional_input_placeholder_tensor": lambda g: g.op("prim::Constant"),
     "_generate_wrapped_number": lambda g, scalar: g.constant(scalar),
     "_maybe_cast_to_type": lambda g, value, jit_type: g.cast(value, jit_type.dtype()),
-    "_size_helper": operators.size,
-    "_select_helper": lambda g, self, dim, index, apply_reshape=True: operators.select(
+    "_size_helper": opset_functions.size,
+    "_select_helper": lambda g, self, dim, index, apply_reshape=True: opset_functions.select(
         g, self, dim, g.tensor([index]) if apply_reshape and not index.rank else index
     ),
-    "_slice_helper": operators.slice_axes,
-    "_squeeze_helper": lambda g, input, axes_i: operators.change_axes(g, "Squeeze", input, axes_i),
-    "_unsqueeze_helper": lambda g, input, axes_i: operators.change_axes(g, "Unsqueeze", input, axes_i),
-    "_numel_helper": operators.numel,
-    "_lt_helper": lambda g, input, other: operators.call(g, "lt", [input, other]),
+    "_slice_helper": opset_functions.slice_axes,
+    "_squeeze_helper": lambda g, input, axes_i: opset_functions.change_axes(g, "Squeeze", input, axes_i),
+    "_unsqueeze_helper": lambda g, input, axes_i: opset_functions.change_axes(g, "Unsqueeze", input, axes_i),
+    "_numel_helper": opset_functions.numel,
+    "_lt_helper": lambda g, input, other: opset_functions.call(g, "lt", [input, other]),
     "_flatten_helper": lambda g, input, start_dim, end_dim, dim: g.flatten(input, start_dim, end_dim),
-    "_scatter_helper": lambda g, self, dim, index, src: operators.call(g, "scatter", [self, dim, index, src]),
-    "_unbind_helper": lambda g, self, dim, _outputs: operators.call(g, "unbind", [self, dim], _outputs),
-    "_max_helper": lambda g, self, dim_or_y=None, keepdim=None: operators.call(g, "max", [self, dim_or_y, keepdim]),
-    "_min_helper": lambda g, self, dim_or_y=None, keepdim=None: operators.call(g, "min", [self, dim_or_y, keepdim]),
-    "_sort_helper": lambda g, input, dim, descending=True, out=None: operators.call(
+    "_scatter_helper": lambda g, self, dim, index, src: opset_functions.call(g, "scatter", [self, dim, index, src]),
+    "_unbind_helper": lambda g, self, dim, _outputs: opset_functions.call(g, "unbind", [self, dim], _outputs),
+    "_max_helper": lambda g, self, dim_or_y=None, keepdim=None: opset_functions.call(
+        g, "max", [self, dim_or_y, keepdim]
+    ),
+    "_min_helper": lambda g, self, dim_or_y=None, keepdim=None: opset_functions.call(
+        g, "min", [self, dim_or_y, keepdim]
+    ),
+    "_sort_helper": lambda g, input, dim, descending=True, out=None: opset_functions.call(
         g, "sort", [input, dim, descending]
     ),
-    "_topk_helper": lambda g, input, k, dim, largest=True, sorted=False, out=None: operators.call(
+    "_topk_helper": lambda g, input, k, dim, largest=True, sorted=False, out=None: opset_functions.call(
         g, "topk", [input, k, dim, largest, True]
     ),
     "dequantize_helper": lambda g, qtensor, qdtype=None: ours.dequantize_helper(g, qtensor),
@@ -184,7 +188,7 @@ def _reducesum_helper(
 @_helper
 def _interpolate_size_to_scales(g: ForeignGraph, input: Any, output_size: Any, dim: int) -> Any:
     """The factor for each of the `dim` axes of `input`."""
-    wanted = [*input.shape[:2], *operators.sizes_of(g.native, unwrapped(output_size))]
+    wanted = [*input.shape[:2], *opset_functions.sizes_of(g.native, unwrapped(output_size))]
     return g.tensor(wanted, torch.float32) / g.tensor(list(input.shape), torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""Reads what `torch.export` has made into a source graph."""
+"""Reads an `ExportedProgram` into a source graph: its placeholders become inputs and weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torch_onnx_legacy.capture.fx.examples import Examples
+from torch_onnx_legacy.capture.fx.example_sizes import Examples
+from torch_onnx_legacy.capture.fx.higher_order_ops import READERS
 from torch_onnx_legacy.capture.fx.reader import FxReader
-from torch_onnx_legacy.capture.fx.regions import READERS
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.source.graph import Graph, Stored, Var, hint_of
 
@@ -88,7 +88,7 @@ def with_weights_as_inputs(program: Any, graph: Graph, operands: list[Any], name
 
 
 def _identity(tensor: torch.Tensor) -> Any:
-    """Export may hold another tensor over the same memory, and so does a file for tied weights."""
+    """A key that is equal for tensors over the same memory, such as tied weights or export's aliases of a parameter."""
     if not torch._C._has_storage(tensor) or is_traceable_wrapper_subclass(tensor):
         return id(tensor)
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()

@@ -1,4 +1,4 @@
-"""The values on the example of the symbolic sizes in an FX graph."""
+"""Evaluates an FX graph's symbolic sizes on the example: `2*s0` is 6 if the example has 3 for `s0`."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Leaves out a trace's heavy arithmetic, since the graph needs only the sizes of its results.
+"""Skips large matrix products and convolutions in a trace, since the graph needs only the sizes of their results.
 
-A large matrix product or convolution gives zeros, which are marked as blank, and so is all that is computed from
-them. Should anything depend on a blank's elements, or should a blank outlive the trace, the trace runs again in full.
+They give zeros instead. Those, and all tensors computed from them, are called blanks. If Python code or a size
+depends on a blank's elements, or a blank outlives the trace, the trace runs again without skipping.
 """
 
 import functools
@@ -32,10 +32,10 @@ class ValuesNeeded(BaseException):
 
 
 class Blanks:
-    """The storages whose elements are not the model's.
+    """The storages of the blanks.
 
-    With `stand_ins` for weights that are absent, no run could do better: then only what is computed from those is
-    skipped, and whether a read of it matters is judged afterwards, on the graph.
+    With `stand_ins` for absent weights a second run would not help. Then only what is computed from those is
+    skipped, and `StandIns.withdraw_from` checks afterwards that Python code read none of it.
     """
 
     def __init__(self, stand_ins: Sequence[torch.Tensor] = ()) -> None:

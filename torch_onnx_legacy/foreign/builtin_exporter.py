@@ -1,4 +1,4 @@
-"""What the built-in exporter keeps in its modules: its settings, its registry and its hooks. Any may be gone."""
+"""Reads and sets the global state of PyTorch's TorchScript-based exporter, which a release of torch may lack."""
 
 import contextlib
 import importlib

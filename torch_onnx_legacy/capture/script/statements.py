@@ -1,4 +1,4 @@
-"""TorchScript's graphs as plain Python objects, which are quicker to run again and again."""
+"""TorchScript's nodes and blocks as plain Python objects, which are quicker to interpret many times."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.operators import operator_of_node
+from torch_onnx_legacy.capture.schemas import operator_of_node
 from torch_onnx_legacy.source.graph import Operator
 
 _SCRIPTED_LINE = re.compile(r'^  File "(.+)", line (\d+)$', re.MULTILINE)

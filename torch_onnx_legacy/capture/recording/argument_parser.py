@@ -1,7 +1,7 @@
-"""Settles the values that PyTorch's own argument parser read from traced numbers.
+"""Tells harmless reads of a traced size by PyTorch's argument parser from reads that fix the size.
 
-The parser reads every such argument, and mostly also hands it to the tracer: `x[:n]` asks `n` for its value just as
-`range(n)` does. Such a read has frozen nothing if the operator that follows it has the number among its arguments.
+`x[:n]` asks `n` for its value just as `range(n)` does. The read is harmless if the next operator that is recorded
+has `n` among its arguments.
 """
 
 from collections.abc import Collection

@@ -1,6 +1,6 @@
-"""Our forms of the functions in `torch.onnx.symbolic_opset9` and its successors.
+"""Replacements for the functions in `torch.onnx.symbolic_opset9` and its successors.
 
-Nearly each is named after an ATen operator and takes its arguments, so our own symbolic for that serves.
+Most are named after an ATen operator and take its arguments, so `symbolic_opset9.relu(g, x)` lowers `aten::relu`.
 """
 
 import functools
@@ -14,8 +14,8 @@ from torch_onnx_legacy.builder import dims, unchecked
 from torch_onnx_legacy.builder.dims import Dim, Size
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, known_ints, python_type, unwrapped
-from torch_onnx_legacy.capture import vocabulary
-from torch_onnx_legacy.capture.operators import decode_enums, operator_of
+from torch_onnx_legacy.capture import synonyms
+from torch_onnx_legacy.capture.schemas import decode_enums, operator_of
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.values import ForeignValue, wrap_tensors
 from torch_onnx_legacy.lowering import verbatim
@@ -66,7 +66,7 @@ def call(graph: ForeignGraph, name: str, args: Sequence[Any], count: int | None 
     if not fits:
         refuse(f"Its symbolic calls {name} with {given}, which fit no overload of aten::{name}.")
     _, bound, overload = min(fits, key=lambda fit: fit[0])
-    operator, bound = vocabulary.rename(operator_of(overload), decode_enums(operator_of(overload), bound))
+    operator, bound = synonyms.rename(operator_of(overload), decode_enums(operator_of(overload), bound))
     if operator.returns_list and not (count := count or len(verbatim.on_meta_device(operator, bound) or ())):
         refuse(f"Its symbolic calls {name} without _outputs, the number of results.")
     outputs = [Var() for _ in range(count if count and operator.returns_list else len(overload._schema.returns))]

@@ -1,4 +1,4 @@
-"""Reads the operators of `torch.export` that hold a graph of their own: regions, and control flow."""
+"""Reads FX operators that hold subgraphs: `cond` becomes an If, loops a Loop, and an autocast region is inlined."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.fx.reader import FxReader
-from torch_onnx_legacy.capture.operators import operator_of
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import IF, LOOP, Block, Node, Operator, Var
 

@@ -1,4 +1,4 @@
-"""PyTorch's operator schemas as the source graph's `Operator`s."""
+"""Makes the source graph's `Operator` from a PyTorch schema, such as `aten::relu(Tensor self) -> Tensor`."""
 
 import functools
 from typing import Any
@@ -89,6 +89,7 @@ def _overload(name: str, overload: str) -> Any:
 
 
 def _functional(name: str, parameters: tuple[Parameter, ...]) -> Operator | None:
+    """The out-of-place form of an operator that writes: `add` for `add_` and for `add.out`."""
     kept = [p for p in parameters if not (p.is_written and p.keyword_only)]
     if len(kept) < len(parameters):
         candidates = [name]
