@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.promotion import Promotion, result_type
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
@@ -13,7 +14,7 @@ Operand: TypeAlias = Value | Complex
 """A real operand stays real as long as it can, which saves the arithmetic on its zeros."""
 
 
-def with_precision(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
+def with_precision(g: Builder, x: Any, dtype: torch.dtype) -> Operand:
     """A tensor or a number, with parts of the real `dtype`."""
     if isinstance(x, (Complex, complex)):
         return Complex(g.cast(x.real, dtype), g.cast(x.imag, dtype))
@@ -34,7 +35,7 @@ def convert(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
 
 
 class _SamePrecision(Promotion):
-    def apply(self, g: GraphContext, args: list[Any]) -> tuple[list[Any], None]:
+    def apply(self, g: Builder, args: list[Any]) -> tuple[list[Any], None]:
         chosen = [args[position] for position in self.positions if position < len(args)]
         operands = [item for arg in chosen for item in (arg if isinstance(arg, list) else [arg])]
         dtype = _precision([x for x in operands if x is not None])

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
-from torch_onnx_legacy.lowering.equivalents import quotient
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
 
@@ -44,13 +43,13 @@ def div(g: GraphContext, a: Value, b: Value) -> Value:
 def div_rounding(g: GraphContext, a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return g.call("aten::floor_divide", a, b)
-    return g.call("aten::trunc", quotient(g, a, b)) if rounding_mode else g.call("aten::div", a, b)
+    return g.call("aten::trunc", a / b) if rounding_mode else g.call("aten::div", a, b)
 
 
 @symbolic("aten::floor_divide", promote=common(0, 1, wide=True))
 def floor_divide(g: GraphContext, a: Value, b: Value) -> Value:
     if not a.is_floating:
-        return g.floor_divide(a, b) if a.dtype.is_signed else quotient(g, a, b)
+        return g.floor_divide(a, b)
     # The rounded quotient can reach a whole number that the exact one stays below, as in 1 // 0.1.
     rest = g.op("Mod", a, b, fmod_i=1)
     whole = g.op("Round", (a - rest) / b) - g.cast(_has_other_sign(rest, b), a.dtype)
@@ -60,7 +59,7 @@ def floor_divide(g: GraphContext, a: Value, b: Value) -> Value:
 @symbolic("aten::fmod", promote=common(0, 1))
 def fmod(g: GraphContext, a: Value, b: Value) -> Value:
     # Older runtimes take an integer Mod with fmod=1 through float64.
-    return g.op("Mod", a, b, fmod_i=1) if a.is_floating else a - quotient(g, a, b) * b
+    return g.op("Mod", a, b, fmod_i=1) if a.is_floating else a - a / b * b
 
 
 @symbolic("aten::remainder", promote=common(0, 1))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from .coordinates import true_positions, with_axis

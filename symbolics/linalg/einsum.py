@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, symbolic
 
 from ..nn.sliding_windows import has_native_layers

@@ -1,16 +1,16 @@
 """Activation functions."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
-from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
 from ..creation.random import uniform
-from ..elementwise.primitives import absolute, equal, exp, expm1, log, log1p, maximum, where
+from ..elementwise.primitives import absolute, equal, exp, expm1, log1p, maximum, where
 
 _SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.
 
@@ -176,37 +176,15 @@ def gelu_20(g: GraphContext, x: Value, approximate: str = "none") -> Value:
     return gelu_9(g, x, approximate) if x.dtype == torch.float64 else g.op("Gelu", x, approximate_s=approximate)
 
 
-def _log_softmax_by_parts(g: GraphContext, x: Value, dim: int) -> Value:
-    shifted = x - g.reduce("ReduceMax", x, [dim], keepdim=True)
-    return shifted - log(g.reduce("ReduceSum", exp(shifted), [dim], keepdim=True))
+@parse_args("v", "i", "dtype")
+def _softmax(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None, *, op_type: str) -> Value:
+    if not x.rank:
+        return g.squeeze(g.softmax(op_type, g.cast(g.unsqueeze(x, [0]), dtype), 0), [0])
+    return g.softmax(op_type, g.cast(x, dtype), dim)
 
 
-def _register_softmax(name: str, op_type: str) -> None:
-    def needs_expansion(x: Value, dtype: torch.dtype | None) -> bool:
-        # ONNX Runtime's float64 kernel gives finite numbers beside a NaN.
-        return op_type == "LogSoftmax" and (dtype or x.dtype) == torch.float64
-
-    @symbolic(name, since=9)
-    @parse_args("v", "i", "dtype")
-    def softmax_9(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-        # Until opset 13 the operator flattens from its axis onward, so it agrees with torch only on the last axis.
-        if not x.rank:
-            return g.squeeze(softmax_9(g, g.unsqueeze(x, [0]), 0, dtype), [0])
-        if needs_expansion(x, dtype):
-            return _log_softmax_by_parts(g, g.cast(x, dtype), dim)
-        moved = g.swap_axes(g.cast(x, dtype), dim, -1)
-        return g.swap_axes(g.op(op_type, moved, axis_i=x.rank - 1), dim, -1)
-
-    @symbolic(name, since=13)
-    @parse_args("v", "i", "dtype")
-    def softmax_13(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-        if not x.rank or needs_expansion(x, dtype):
-            return softmax_9(g, x, dim, dtype)
-        return g.op(op_type, g.cast(x, dtype), axis_i=axis_of(x.rank, dim))
-
-
-_register_softmax("aten::softmax", "Softmax")
-_register_softmax("aten::log_softmax", "LogSoftmax")
+symbolic("aten::softmax")(functools.partial(_softmax, op_type="Softmax"))
+symbolic("aten::log_softmax")(functools.partial(_softmax, op_type="LogSoftmax"))
 symbolic("aten::_softmax")(lambda g, x, dim, widen: g.call("aten::softmax", x, dim, torch.float32 if widen else None))
 symbolic("aten::_log_softmax")(
     lambda g, x, dim, widen: g.call("aten::log_softmax", x, dim, torch.float32 if widen else None)

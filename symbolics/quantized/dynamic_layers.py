@@ -51,7 +51,7 @@ def _float_weight(g: GraphContext, packed: Packed) -> Value:
     """Arithmetic on the stored weight, which a runtime does once when it loads the file."""
     if packed.weight.is_quantized:
         return g.rescale(load_weight(g, packed, None), may_fold=True)
-    stored = g.once(packed, lambda: g.weight(packed.weight.half(), f"{packed.name}weight"))
+    stored = g.store.once(packed, lambda: g.store.weight(packed.weight.half(), f"{packed.name}weight"))
     return g.cast(stored, torch.float32)
 
 
@@ -129,7 +129,7 @@ def _embedding_parts(g: GraphContext, packed: Packed) -> list[Value]:
         integers = torch.stack([integers & 15, integers >> 4], -1).flatten()[: math.prod(packed.weight.shape)]
         scale, offset = scale.half().float(), offset.half().float()
     parts = {"weight": integers.reshape(packed.weight.shape), "scale": scale, "offset": offset}
-    return [g.weight(tensor, packed.name + role) for role, tensor in parts.items()]
+    return [g.store.weight(tensor, packed.name + role) for role, tensor in parts.items()]
 
 
 @symbolic("quantized::embedding_byte", "quantized::embedding_4bit")
@@ -137,7 +137,7 @@ def embedding(g: GraphContext, packed: Packed, indices: Value, pruned_weights: b
     g.require_quantization()
     if pruned_weights:
         refuse("Pruned embeddings have no ONNX form. Export the dense quantized layer.")
-    parts = g.once(packed, lambda: _embedding_parts(g, packed))
+    parts = g.store.once(packed, lambda: _embedding_parts(g, packed))
     integers, scale, offset = (g.op("Gather", part, indices) for part in parts)
     return g.cast(integers, torch.float32) * scale + offset
 

@@ -9,7 +9,7 @@ import torch
 
 from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.lowering.compound import Quantized
-from torch_onnx_legacy.lowering.quantizing import is_zero
+from torch_onnx_legacy.lowering.context import is_zero
 from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 
@@ -25,7 +25,7 @@ def with_rank(g: GraphContext, packed: Packed, spatial: int) -> Packed:
     if packed.weight.dim() == spatial + 2:
         return packed
     geometry: Any = {key: getattr(packed, key)[1:] for key in ("stride", "padding", "output_padding", "dilation")}
-    return g.once(packed, lambda: dataclasses.replace(packed, weight=packed.weight.squeeze(2), **geometry))
+    return g.store.once(packed, lambda: dataclasses.replace(packed, weight=packed.weight.squeeze(2), **geometry))
 
 
 def convolve(g: GraphContext, x: Value, weight: Value, bias: Value | None, packed: Packed) -> Value:

@@ -24,7 +24,7 @@ def load_weight(g: GraphContext, packed: Packed, x: Quantized | None, *, transpo
     if transposed:
         integers, axis = integers.t(), None if axis is None else 1 - axis
     key = packed, integers.dtype, transposed
-    stored = g.once(key, lambda: g.weight(integers, f"{packed.name}weight{'.Transpose' * transposed}"))
+    stored = g.store.once(key, lambda: g.store.weight(integers, f"{packed.name}weight{'.Transpose' * transposed}"))
     return g.on_grid(stored, Grid(grid.scale, zero_point, axis))
 
 
@@ -65,7 +65,7 @@ def dequantize_weight(g: GraphContext, weight: Quantized) -> Value:
 
 
 def float_bias(g: GraphContext, packed: Packed) -> Value | None:
-    return None if packed.bias is None else g.weight(packed.bias, f"{packed.name}bias")
+    return None if packed.bias is None else g.store.weight(packed.bias, f"{packed.name}bias")
 
 
 def integer_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantized, step: float) -> Quantized | None:
@@ -81,7 +81,7 @@ def integer_bias(g: GraphContext, packed: Packed, x: Quantized, weight: Quantize
     units = (packed.bias.detach().double() / scale).round()
     if not bool((units.abs() < 2**30).all() and ((units * scale - packed.bias).abs() < step / 4).all()):
         return None
-    stored = g.once((packed, x.scale), lambda: g.weight(units.int(), f"{packed.name}bias.quantized"))
+    stored = g.store.once((packed, x.scale), lambda: g.store.weight(units.int(), f"{packed.name}bias.quantized"))
     return g.on_grid(stored, Grid(scale, torch.zeros_like(scale), 0 if scale.dim() else None))
 
 

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
+from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.lowering.promotion import result_type
-from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from ..indexing.coordinates import along

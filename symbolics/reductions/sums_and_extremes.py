@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
 from .accumulation import accumulate, reduced_axes, reduced_count, scan

@@ -5,8 +5,7 @@ import functools
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 from ..indexing.stable_sort import owners

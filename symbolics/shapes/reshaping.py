@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.builder.shape_inference import reshaped
-from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Origin, python_type
 from torch_onnx_legacy.lowering import control_flow
 from torch_onnx_legacy.lowering.subgraph_types import common_sizes
@@ -21,7 +21,6 @@ from torch_onnx_legacy.lowering.tensor_lists import (
     require_sequences,
     sequence_node,
 )
-from torch_onnx_legacy.lowering.versioned import axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
 
@@ -118,7 +117,7 @@ def _shape_at(g: GraphContext, items: Flat, index: Size) -> list[Size]:
 def _total(g: GraphContext, items: Flat, column: int, end: Size | None = None) -> Size:
     """The sum of a column of the table, down to the row `end`. The added 0 keeps the sum from being of nothing."""
     counts = g.concat([g.constant([0]), g.slice(g.gather(items.parts[1], 1, column), 0, 0, end)], 0)
-    return _natural(g, g.op("ReduceSum", counts, keepdims_i=0))
+    return _natural(g, g.plain("ReduceSum", counts, keepdims=0))
 
 
 def _offset(g: GraphContext, items: Flat, index: Size) -> Size:
@@ -237,5 +236,5 @@ def output(g: GraphContext, items: TensorList) -> Value:
         sequence = sequence_node(g, "SplitToSequence", inputs, items.dtype, items.rank, axis_i=varying[0])
     else:
         refuse("An output is a list whose tensors differ along several axes.", since=CARRIED_SINCE)
-    sequence._shape = tuple(g.symbol().dim() if size is None else size for size in items.shape)
+    sequence._shape = tuple(g.store.symbol().dim() if size is None else size for size in items.shape)
     return sequence

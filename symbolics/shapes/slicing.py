@@ -1,8 +1,7 @@
 """Views of a part of a tensor: slices, splits and windows."""
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.lowering.versioned import axis_of
+from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 _COUNT = "makes as many tensors as a size allows"

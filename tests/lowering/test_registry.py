@@ -85,7 +85,7 @@ def test_a_training_flag_against_the_exports_mode_warns():
         (lambda g, x: g.cast(x, torch.int64), "PyTorch's is torch.float32"),
         (lambda g, x: g.unsqueeze(x, [0]), r"the shape \[1, 2\], and PyTorch's \[2\]"),
         (lambda g, x: g.op("Relu", x, alpha_f=1), "no attribute 'alpha'"),
-        (lambda g, x: g.op("Gelu", x), "no Gelu operator at this opset.*opset_version=20"),
+        (lambda g, x: g.op("Bernoulli", x), "no Bernoulli operator at this opset.*opset_version=15"),
         (lambda g: None, "does not fit"),
         (lambda g, x: helper.require_opset(g, 16, "Warping"), "Warping has no exact form.*opset_version=16"),
     ],

@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.api.reviewing import Review
 from torch_onnx_legacy.capture.models import checked_capture, opened
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.foreign.registrations import Registered
@@ -27,10 +26,9 @@ from torch_onnx_legacy.options.settings import (
     checked_training,
 )
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
-from torch_onnx_legacy.pipeline.stages import Conversion, require_model
+from torch_onnx_legacy.pipeline.stages import run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
 from torch_onnx_legacy.signature.interface import Interface
-from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.verification import sarif
 
@@ -85,7 +83,7 @@ def export(
         kwargs: Keyword arguments of the example. They become inputs in the order of the model's signature.
         opset_version: The opset of the file. The default is the highest that `target` supports, and 11 without one.
         target: The runtime that must run the file: a name such as "onnxruntime-1.2", or the path of a TOML profile.
-        avoid_ops: ONNX operators that the file must not have. Each is rewritten exactly into others, or refused.
+        avoid_ops: ONNX operators that the file must not have. Each is rewritten into others, or refused.
         input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
         output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
         dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
@@ -119,7 +117,6 @@ def export(
     """
     with without_full_collections(), sarif.reporting(report, f):
         model, args, kwargs = opened(model, args, kwargs)
-        require_model(model)
         profile = checked_target(target)
         foreign = Registered()
         if onnx_registry is not None:
@@ -144,6 +141,7 @@ def export(
             autograd_inlining=bool(autograd_inlining),
             doc_strings=not strip_doc_string,
             keep_unused_inputs=bool(keep_unused_inputs),
+            defer_weight_export=bool(defer_weight_export),
             foreign=foreign,
         )
         if export_modules_as_functions is not False and export_modules_as_functions is not None:
@@ -162,25 +160,8 @@ def export(
             from torch_onnx_legacy.signature.dynamic_shapes import declare_shapes
 
             declare_shapes(interface, dynamic_shapes, model, signature, example)
-        settings = None
-        if verify is not False or op_level_debug:
-            from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
-
-            if (settings := checked_settings(verify, op_level_debug)) is not None:
-                require_values_of(model, example.leaves)
-
-        conversion = Conversion(model, signature, example, interface, options)
-        program = conversion.program(bool(defer_weight_export))
-        for warning in conversion.warnings():
-            warnings.warn(warning, stacklevel=users_stack_level())
-        if verbose:
-            print(program)
-        if settings is not None:
-            for warning in verify_conversion(conversion, program, settings, bool(op_level_debug)):
-                warnings.warn(warning, stacklevel=users_stack_level())
-        if f is not None:
-            program.save(f, external_data=external_data)
-        return program
+        review = Review(model, example, verify, bool(op_level_debug), bool(verbose))
+        return run_stages(model, example, interface, options, review, f, external_data).program
 
 
 def _require_small(model: Any) -> None:

@@ -1,75 +1,73 @@
-"""Builds ONNX nodes one at a time: checked against the opset, typed, folded where fixed, and never twice."""
+"""`Builder`, the `g` with which symbolics and rules build ONNX nodes.
+
+`g.op` checks a node against the opset, folds it if its inputs are constants, reuses an equal node, and infers the dtype
+and shape of its outputs. A node that the file cannot have goes to the rules that the builder was given.
+"""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.builder import dims, unchecked
+from torch_onnx_legacy.builder import dims, reshaping, unchecked
+from torch_onnx_legacy.builder.dims import Dim, Size, axis_of
+from torch_onnx_legacy.builder.folding import fold_constants
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.result_inference import contents_of, output_dtype
-from torch_onnx_legacy.builder.schemas import Binding, Schema, bind, schema_at
-from torch_onnx_legacy.builder.shape_inference import Call, infer_shapes
+from torch_onnx_legacy.builder.schemas import INPUTS_SINCE, Binding, bind, schema_at
+from torch_onnx_legacy.builder.shape_inference import END, infer_shapes
 from torch_onnx_legacy.builder.shortcuts import SHORTCUTS
-from torch_onnx_legacy.builder.store import ValueStore
-from torch_onnx_legacy.builder.values import SCALAR_TYPES, Origin, Producer, Value
-from torch_onnx_legacy.lowering import before_opset_9, eager_folding, faults, legalizing
+from torch_onnx_legacy.builder.sizes import SizeEmitter
+from torch_onnx_legacy.builder.store import ValueStore, require_onnx_dtype
+from torch_onnx_legacy.builder.values import SCALAR_TYPES, NodeSpec, Number, Origin, Scalar, Value, known_ints
 from torch_onnx_legacy.options.settings import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors import attributes as attrs
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, dtype_name
-from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES, without_repeats
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name, limits
+from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES, without_repeats
 
-FOLD_LIMIT = 1 << 18
-"""A folded result has at most this many elements, or as many as its inputs."""
 _RANDOM = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 )
 _NEVER_REUSED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
+_REARRANGING = frozenset("Expand Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze".split())
+_BFLOAT16_SINCE = 13
 
 
-class Builder(ValueStore):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
+class Rules(Protocol):
+    """Other ways to write a node: see `rewrites/`."""
+
+    def correct(self, g: "Builder", node: NodeSpec) -> Sequence[Value] | None:
+        """The outputs of another form, if the node as it is would be misread."""
+
+    def replace(self, g: "Builder", node: NodeSpec, binding: Binding | None) -> Sequence[Value]:
+        """The outputs of another form for a node that the file cannot have, or a refusal."""
+
+
+class Builder:
+    def __init__(self, options: Options, rules: Rules) -> None:
+        self.options, self.opset, self._rules = options, options.opset, rules
+        self.store = ValueStore(self)
+        self.sizes = SizeEmitter(self)
+        self.nodes: list[ir.Node] = []
         self.scope = Scope()
         self.doc_string: str | None = None
-        self.rewriting: list[Hashable] = []
-        """The nodes for which another form is being built, outermost first."""
-        self.near_quotients: set[Value] = set()
-        """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
+        """With `scope`, where in the model the next nodes come from."""
         self.taken_names: list[tuple[Scope, str]] = []
-        """Operator types that count as named although they have no node: see `name_counters.py`."""
-        self.unchecked: list[Value] = []
-        """The results of nodes that no schema vouches for: see `unchecked.py`."""
         self.domain_versions = dict(options.custom_opsets)
         """Any other custom domain has the version 1."""
         self.functions: dict[tuple[str, str], ir.Function] = {}
         """Model-local functions that nodes may call, by domain and name."""
-        self.pinned: set[Value] = set()
-        """The results of detours round a runtime's faults, whose nodes no shortcut may pass over."""
-        self._detours = 0
+        self.takes_shortcuts = True
+        """False while a rule builds a form whose every node is meant."""
+        self.replacing: list[Hashable] = []
+        """The nodes that rules are replacing just now, outermost first."""
+        self.near_quotients: set[Value] = set()
+        """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
 
-    def has(self, op_type: str) -> bool:
-        """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
-        return schema_at(op_type, self.opset) is not None and self.options.permits(op_type)
-
-    @property
-    def takes_shortcuts(self) -> bool:
-        """False inside a form that is built round a gap or a fault, whose every node is meant."""
-        return not self.rewriting and not self._detours
-
-    def require_operator(self, op_type: str, cause: str) -> None:
-        """Refuse if an operator that has no other form is ruled out."""
-        if not self.has(op_type):
-            why = "is in avoid_ops" if op_type in self.options.avoid_ops else "the target lacks"
-            refuse(f"{cause}, so it needs {op_type}, which {why}.")
-
-    def folds(self, values: Sequence[Value | None]) -> bool:
-        """Whether what is computed from these values becomes a weight."""
-        is_wanted = self.options.do_constant_folding and not self.options.weights_are_inputs
-        return is_wanted and all(map(eager_folding.is_foldable, values))
+    # Nodes.
 
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         """Add a node and return its output, or a tuple of them if `outputs` is more than one.
@@ -82,29 +80,59 @@ class Builder(ValueStore):
         return results[0] if outputs == 1 else tuple(results)
 
     def node(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[Value]:
+        """As `op`, with the attributes under their ONNX names, and always a sequence of outputs."""
         if op_type == "Constant":
             return [self.constant(attributes["value"])]
         if "::" in op_type:
-            values = tuple(x if x is None else self.tensor(x) for x in inputs)
-            return unchecked.emit(self, op_type, values, attributes, count)
-        schema = schema_at(op_type, self.opset, self.options.target)
-        values = self._as_values(schema or schema_at(op_type, MAX_OPSET), inputs)
-        if self.unchecked and any(map(unchecked.is_untyped, values)):
+            return unchecked.emit(
+                self, op_type, [x if x is None else self.tensor(x) for x in inputs], attributes, count
+            )
+        values = self._as_values(op_type, inputs)
+        if self.store.unchecked and any(map(unchecked.is_untyped, values)):
             return unchecked.after_untyped(self, op_type, values, attributes, count)
         key = (op_type, values, attrs.identity(attributes), count)
-        if (results := self._reusable.get(key)) is None:
+        if (results := self.store.reusable.get(key)) is None:
+            node = NodeSpec(op_type, values, attributes, count)
             results = (
-                self._simplified(op_type, values, attributes, count)
-                or self._shortened(op_type, schema, values, attributes)
-                or self._legal(op_type, schema, values, attributes, count)
+                fold_constants(self.store, node)
+                or self._shortened(node)
+                or self._rules.correct(self, node)
+                or self.write(node)
             )
             if op_type not in _NEVER_REUSED:
-                self._reusable[key] = results
+                self.store.reusable[key] = results
         return results
 
-    def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value:
-        """Any argument as a tensor."""
-        raise NotImplementedError
+    def unfolded(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        """A node that is neither folded nor shared."""
+        node = NodeSpec(op_type, inputs, attributes)
+        return (self._rules.correct(self, node) or self.write(node))[0]
+
+    def plain(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        """The same, and not corrected for a runtime's faults either."""
+        return self.write(NodeSpec(op_type, inputs, attributes))[0]
+
+    def write(self, node: NodeSpec) -> Sequence[Value]:
+        """The node itself if the opset, the target and `avoid_ops` allow it, or else what a rule makes of it."""
+        binding = self._bind(node)
+        if binding and not binding.gaps and self.options.permits(node.op_type):
+            return self._emit(node, binding)
+        return self._rules.replace(self, node, binding)
+
+    def has(self, op_type: str) -> bool:
+        """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
+        return schema_at(op_type, self.opset) is not None and self.options.permits(op_type)
+
+    def require_operator(self, op_type: str, cause: str) -> None:
+        """Refuse if an operator that has no other form is ruled out."""
+        if not self.has(op_type):
+            why = "is in avoid_ops" if op_type in self.options.avoid_ops else "the target lacks"
+            refuse(f"{cause}, so it needs {op_type}, which {why}.")
+
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        require_onnx_dtype(dtype)
+        if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
+            refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
 
     def define(self, function: ir.Function) -> None:
         """Let nodes call a model-local function, as `domain::name`. The file holds it if one does."""
@@ -116,139 +144,428 @@ class Builder(ValueStore):
         node.meta["taken_names"] = len(self.taken_names)
         self.nodes.append(node)
 
-    def unfolded(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
-        """A node that is neither folded nor shared."""
-        return self._legal(op_type, schema_at(op_type, self.opset, self.options.target), inputs, attributes, 1)[0]
+    def take_name(self, op_type: str) -> None:
+        """Count a node that is left out, so that the next one of its type gets the name that it would have had."""
+        self.taken_names.append((self.scope, op_type))
 
-    def plain(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
-        """A node that takes no detour round a runtime's faults."""
-        return self._runnable(op_type, schema_at(op_type, self.opset, self.options.target), inputs, attributes, 1)[0]
+    @contextlib.contextmanager
+    def subgraph(self, nodes: list[ir.Node]) -> Iterator[None]:
+        """Build into `nodes`. They may use what has been built so far, and nothing built afterwards uses them."""
+        outer, self.nodes = self.nodes, nodes
+        try:
+            with self.store.subgraph():
+                yield
+        finally:
+            self.nodes = outer
 
     @contextlib.contextmanager
     def trial(self, opset: int) -> Iterator[None]:
         """Build at another opset, to see whether that works. The graph is of no use afterwards."""
-        saved = self.opset, self._reusable
-        self.opset, self._reusable = opset, {}
+        saved = self.opset, self.store.reusable
+        self.opset, self.store.reusable = opset, {}
         try:
             yield
         finally:
-            self.opset, self._reusable = saved
+            self.opset, self.store.reusable = saved
 
-    def _place(self, tensor: torch.Tensor) -> ir.Value:
-        """A large constant that repeats along an axis is stored once, and expanded."""
-        self.check_dtype(tensor.dtype)
-        may_expand = tensor.numel() * tensor.dtype.itemsize > SMALL_BYTES and faults.may_expand_constant(self)
-        if may_expand and (compact := without_repeats(tensor)).numel() < tensor.numel():
-            return self.handle(self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape))))
-        return super()._place(tensor)
-
-    def _as_values(self, schema: Schema | None, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
+    def _as_values(self, op_type: str, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         if all(x is None or type(x) is Value for x in inputs):
             return tuple(inputs)
+        schema = schema_at(op_type, self.opset) or schema_at(op_type, MAX_OPSET)
         variables = [schema.input_variable(index) if schema else "T" for index in range(len(inputs))]
         dtypes = {variable: x.dtype for variable, x in zip(variables[::-1], inputs[::-1]) if isinstance(x, Value)}
         values = []
         for variable, x in zip(variables, inputs):
             if isinstance(x, (*SCALAR_TYPES, list, tuple, torch.Tensor)):
                 only = schema.allowed[variable] if schema else ()
-                is_exponent = schema is not None and schema.op_type == "Pow"
-                x = self.tensor(x, next(iter(only)) if len(only) == 1 else dtypes.get("T" if is_exponent else variable))
+                like = dtypes.get("T" if op_type == "Pow" else variable)
+                x = self.tensor(x, next(iter(only)) if len(only) == 1 else like)
             elif x is not None and not isinstance(x, Value):
                 refuse(f"It does not support arguments of the kind {type(x).__name__}.")
             values.append(x)
         return tuple(values)
 
-    def _simplified(
-        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-    ) -> Sequence[Value] | None:
-        """The outputs, if they need no node."""
-        if op_type == "Cast" and FROM_ONNX.get(attributes["to"]) == inputs[0].dtype:
-            return inputs
-        if op_type == "Shape" and not attributes and inputs[0].has_rank and dims.is_static(inputs[0].shape):
-            return [self.constant(list(inputs[0].shape), torch.int64)]
-        if op_type not in EVALUATORS or any(x is not None and x.const is None for x in inputs):
-            return None
-        if op_type == "Split" and "split" not in attributes and len(inputs) == 1:
-            return None
-        if (schema := schema_at(op_type, MAX_OPSET)) is not None:
-            shape = infer_shapes(schema, Call(inputs, attributes, count), lambda: attrs.to_ir(attributes))[0]
-            limit = max(FOLD_LIMIT, sum(x.const.numel() for x in inputs if x is not None))
-            if shape is not None and None not in shape and dims.product(shape) > limit:  # type: ignore[arg-type]
-                return None
-        try:
-            result = EVALUATORS[op_type](*(x if x is None else x.const for x in inputs), **attributes)
-        except (RuntimeError, IndexError, TypeError):
-            return None  # PyTorch has no kernel for this dtype or form, so the node stays.
-        return [self.constant(tensor) for tensor in ([result] if isinstance(result, torch.Tensor) else result)]
+    def _bind(self, node: NodeSpec) -> Binding | None:
+        dtypes = tuple(None if x is None else x.dtype for x in node.inputs)
+        return bind(node.op_type, self.opset, self.options.target, dtypes, tuple(node.attributes))
 
-    def _shortened(
-        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any]
-    ) -> Sequence[Value] | None:
-        if op_type not in SHORTCUTS or schema is None or not self.takes_shortcuts:
+    def _shortened(self, node: NodeSpec) -> Sequence[Value] | None:
+        if node.op_type not in SHORTCUTS or not self.takes_shortcuts or self._bind(node) is None:
             return None
-        dtypes = tuple(None if x is None else x.dtype for x in inputs)
-        bind(op_type, self.opset, self.options.target, dtypes, tuple(attributes))  # A faulty node is still an error.
-        result = SHORTCUTS[op_type](self, *inputs, **attributes)
+        result = SHORTCUTS[node.op_type](self, *node.inputs, **node.attributes)
         return None if result is None else [result]
 
-    def _legal(
-        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-    ) -> Sequence[Value]:
-        """The node itself, or an exact equivalent that this opset allows and the runtime can run."""
-        if self.opset < 9 and (adapted := before_opset_9.adapt(self, op_type, inputs, attributes)) is not None:
-            return [adapted]
-        self._detours += 1
-        try:
-            respelled = faults.avoid(self, op_type, inputs, attributes)
-        finally:
-            self._detours -= 1
-        if respelled is not None:
-            self.pinned.add(respelled)
-            return [respelled]
-        return self._runnable(op_type, schema, inputs, attributes, count)
-
-    def _runnable(
-        self, op_type: str, schema: Schema | None, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-    ) -> Sequence[Value]:
-        if self.near_quotients and _rounds_to_whole(op_type, attributes) and inputs[0] in self.near_quotients:
-            refuse("It rounds a quotient, which without Div can fall on the wrong side of a whole number. Allow Div.")
-        dtypes = tuple(None if x is None else x.dtype for x in inputs)
-        binding = bind(op_type, self.opset, self.options.target, dtypes, tuple(attributes)) if schema else None
-        if schema and binding and not binding.gaps and self.options.permits(op_type):
-            return self._emit(schema, binding, inputs, attributes, count)
-        return legalizing.rewrite(self, op_type, schema, binding, Call(inputs, attributes, count))
-
-    def _emit(
-        self, schema: Schema, binding: Binding, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-    ) -> list[Value]:
-        op_type, ir_attributes = schema.op_type, attrs.to_ir(attributes)
-        dtypes = [output_dtype(schema, binding, attributes, inputs, index) for index in range(count)]
+    def _emit(self, node: NodeSpec, binding: Binding) -> list[Value]:
+        schema, op_type, inputs = binding.schema, node.op_type, node.inputs
+        dtypes = [output_dtype(binding, node, index) for index in range(node.outputs)]
         for index, dtype in enumerate(dtypes):
             self.check_dtype(dtype)
             if dtype in schema.ruled_out[schema.output_variable(index)] and self.options.target:
                 refuse(f"{self.options.target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
-        shapes = infer_shapes(schema, Call(inputs, attributes, count), lambda: ir_attributes)
-        node = ir.Node("", op_type, [x if x is None else self.handle(x) for x in inputs], ir_attributes, count)
-        self.append(node)
+        shapes, handles = infer_shapes(schema, node), [x if x is None else self.handle(x) for x in inputs]
+        self.append(written := ir.Node("", op_type, handles, attrs.to_ir(node.attributes), node.outputs))
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin
         results = []
-        for handle, dtype, shape in zip(node.outputs, dtypes, shapes):
+        for handle, dtype, shape in zip(written.outputs, dtypes, shapes):
             results.append(value := Value(self, dtype, None, origin))
-            value.handle, value.producer = handle, Producer(op_type, tuple(inputs), attributes)
+            value.handle, value.producer = handle, node
             if shape is not None:
-                self.assume_shape(value, shape)
+                self.store.assume_shape(value, shape)
                 if origin <= Origin.PARAMETER and dims.is_static(value.shape):  # A pass may fold it into a weight.
                     handle.meta["type"] = dtype, value.shape
-        if self.near_quotients and op_type in ("Abs", "Neg") and inputs[0] in self.near_quotients:
-            self.near_quotients.add(results[0])
-        results[0].contents = contents_of(op_type, inputs, attributes, results[0])
+        results[0].contents = contents_of(node, results[0])
         return results
 
+    # Values.
 
-def _rounds_to_whole(op_type: str, attributes: dict[str, Any]) -> bool:
-    if op_type == "Cast":
-        return not FROM_ONNX[attributes["to"]].is_floating_point
-    return op_type in ("Floor", "Ceil", "Round")
+    def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        """A fixed tensor, from a tensor, a Python number or nested lists of numbers. Floats default to float32."""
+        return self.store.constant(value, dtype)
+
+    def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        """Any argument as a tensor: a number as a 0-d one, a list as a vector. Floats default to float32."""
+        if isinstance(value, Number):
+            value, dtype = value.value, dtype or (torch.float32 if value.value.is_floating else None)
+        elif isinstance(value, Dim):
+            value = self.sizes.compute(value, 0)
+        elif isinstance(value, (list, tuple)) and any(isinstance(item, (Dim, Number, Value)) for item in value):
+            value = self.sizes.vector(value, dtype)
+        elif not isinstance(value, Value):
+            return self.constant(
+                value, dtype or (torch.int64 if isinstance(value, (list, tuple)) and not value else None)
+            )
+        if dtype is None or dtype == value.dtype:
+            return value
+        require_onnx_dtype(dtype)
+        return self.op("Cast", value, to_i=TO_ONNX[dtype])
+
+    def cast(self, value: Any, dtype: torch.dtype | None) -> Value:
+        """`value` as a tensor of `dtype`. None keeps its dtype."""
+        return self.tensor(value, dtype)
+
+    def as_size(self, value: Value) -> Size:
+        """The one element of an integer tensor, as a Python int that can be a size or an index."""
+        return self.sizes.read(value)
+
+    def as_scalar(self, value: Value) -> Scalar:
+        """The one element of a tensor, as `Tensor.item()` gives it."""
+        if value.const is not None:
+            return value.const.item()
+        if not value.is_floating and value.dtype != torch.bool:
+            return self.as_size(value)
+        return Number(self.cast(self.sizes.with_rank(value, 0), torch.float64 if value.is_floating else None))
+
+    def require_constant(self, value: Any) -> Any:
+        """An argument as plain Python numbers and lists, or a refusal if it is known only at run time."""
+        if isinstance(value, (list, tuple)):
+            return [self.require_constant(item) for item in value]
+        if isinstance(value, Dim):
+            dims.refuse_dynamic(value)
+        if isinstance(value, Value) and value.const is not None:
+            return value.const.tolist()
+        if isinstance(value, (Value, Number)):
+            refuse("It needs a number that is fixed at export, but this one is known only at run time.")
+        return value
+
+    def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
+        """Give `value` the shape that PyTorch guarantees and inference cannot see. None keeps the inferred size."""
+        return self.store.assume_shape(value, shape)
+
+    def declare(self, value: Value, dtype: torch.dtype | None, shape: Sequence[Size | None] | None = None) -> Value:
+        """Give the result of another domain's operator its dtype and its shape, in which None is an unknown size."""
+        if dtype is not None and value.dtype is None:
+            self.check_dtype(dtype)
+            value.dtype = dtype
+        return value if shape is None else self.assume_shape(value, shape)
+
+    def handle(self, value: Value) -> ir.Value:
+        """The place of `value` in the graph, which a constant gets on first use."""
+        if value.handle is None and (tensor := value.const) is not None:
+            self.check_dtype(tensor.dtype)
+            if (expanded := self._expanded(tensor)) is None:
+                value.handle = self.store.place(tensor)
+            else:
+                dims.set_for_now(value, "handle", self.handle(expanded))
+        assert value.handle is not None
+        return value.handle
+
+    def _expanded(self, tensor: torch.Tensor) -> Value | None:
+        """A large constant that repeats along an axis is stored once, and expanded in the file."""
+        if tensor.numel() * tensor.dtype.itemsize <= SMALL_BYTES or "limited-broadcasting" in self.options.faults:
+            return None
+        if not self.options.permits("Expand" if self.opset >= 8 else "Tile"):
+            return None
+        if (compact := without_repeats(tensor)).numel() == tensor.numel():
+            return None
+        return self.unfolded("Expand", self.constant(compact), self.constant(list(tensor.shape)))
+
+    # Operators whose form changed between opsets.
+
+    def versioned(self, op_type: str, x: Value, operands: dict[str, Any], **attributes: Any) -> Any:
+        """`operands` maps the old attributes' keywords to their values, in the order of the newer inputs."""
+        if self.opset >= INPUTS_SINCE.get(op_type, 18):
+            return self.op(op_type, x, *operands.values(), **attributes)
+        return self.op(op_type, x, **{key: self.require_constant(v) for key, v in operands.items()}, **attributes)
+
+    def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
+        """`axes` are the new axes' places in the result."""
+        if not axes:
+            return x
+        added = sorted(axis_of(x.rank + len(axes), axis) for axis in axes)
+        if x.producer and x.producer.op_type == "Unsqueeze" and (inner := x.producer.inputs[0]) is not None:
+            kept = [axis for axis in range(x.rank + len(added)) if axis not in added]
+            earlier = x.producer.attributes.get("axes") or self.require_constant(x.producer.inputs[1])
+            x, added = inner, sorted(added + [kept[axis] for axis in earlier])
+        return self.versioned("Unsqueeze", x, {"axes_i": added})
+
+    def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
+        """Each of `axes` must have the size 1."""
+        return self.versioned("Squeeze", x, {"axes_i": sorted(axis_of(x.rank, a) for a in axes)}) if axes else x
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        order = [axis_of(x.rank, axis) for axis in order]
+        if x.producer and x.producer.op_type == "Transpose" and (inner := x.producer.inputs[0]) is not None:
+            earlier = x.producer.attributes.get("perm") or range(x.rank)[::-1]
+            x, order = inner, [earlier[axis] for axis in order]
+        return x if order == sorted(order) else self.op("Transpose", x, perm_i=order)
+
+    def swap_axes(self, x: Value, first: int, second: int) -> Value:
+        order = list(range(x.rank))
+        if order:
+            order[first], order[second] = order[second], order[first]
+        return self.transpose(x, order)
+
+    def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        order = list(range(x.rank))
+        if order:
+            order.insert(axis_of(x.rank, destination), order.pop(source))
+        return self.transpose(x, order)
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """PyTorch's reshape: one size may be -1, and a 0 is an empty axis."""
+        return reshaping.reshape(self, x, shape)
+
+    def flatten(self, x: Value, start: int = 0, end: int = -1) -> Value:
+        """Merge the axes from `start` to `end`, both included."""
+        start, end = axis_of(x.rank, start), axis_of(x.rank, end)
+        if x.rank > 2 and (start, end) in ((1, x.rank - 1), (0, x.rank - 2)):
+            return self.op("Flatten", x, axis_i=start or x.rank - 1)
+        return self.reshape(x, [*x.shape[:start], dims.product(x.shape[start : end + 1]), *x.shape[end + 1 :]])
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        """`x` broadcast to exactly `shape`."""
+        shape = tuple(shape)
+        for size in shape:
+            dims.assume_at_least(size, 0)
+        have = (1,) * (len(shape) - x.rank) + x.shape
+        if have == shape:
+            return self.unsqueeze(x, range(len(shape) - x.rank))
+        if x.const is not None and x.const.numel() == 1 and not dims.is_static(shape):
+            return self.full(shape, x.const.item(), x.dtype)
+        spelled = [1 if isinstance(size, Dim) and size == own else size for size, own in zip(shape, have)]
+        return self.assume_shape(self.op("Expand", x, spelled), shape)
+
+    def broadcast(self, *values: Value) -> list[Value]:
+        shape = dims.broadcast_shapes(*(value.shape for value in values))
+        return [self.expand(value, shape) for value in values]
+
+    def full(self, shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value:
+        """`fill` is a number or a 0-d tensor."""
+        element = self.tensor(fill, dtype)
+        if element.const is None:
+            return self.expand(element, shape)
+        if dims.is_static(shape):
+            return self.constant(element.const.expand([int(size) for size in shape]))
+        if dtype == torch.bfloat16:
+            return self.cast(self.full(shape, self.cast(element, torch.float32), torch.float32), dtype)
+        return self.op("ConstantOfShape", list(shape), value_t=element.const.reshape(1))
+
+    def arange(self, count: Size) -> Value:
+        """The int64 vector from 0 to `count` - 1."""
+        if isinstance(count, int):
+            return self.constant(torch.arange(max(count, 0)))
+        if self.has("Range") or (self.has("CumSum") and self.has("ConstantOfShape")):
+            result = self.op("Range", 0, count, 1)
+        else:
+            result = self.reshape(self.op("NonZero", self.full([dims.maximum(count, 0)], True, torch.bool)), [-1])
+        return self.assume_shape(result, [count if count in self.store.holders else dims.maximum(count, 0)])
+
+    def concat(self, values: Sequence[Value], axis: int) -> Value:
+        axis = axis_of(values[0].rank, axis)
+        values = [value for value in values if value.shape[axis] != 0] or values[:1]
+        return values[0] if len(values) == 1 else self.op("Concat", *values, axis_i=axis)
+
+    def stack(self, values: Sequence[Value], axis: int) -> Value:
+        return self.concat([self.unsqueeze(value, [axis]) for value in values], axis)
+
+    def split(self, x: Value, sizes: Sequence[Size], axis: int) -> list[Value]:
+        """`sizes` must add up to the size of `axis`."""
+        axis = axis_of(x.rank, axis)
+        if len(sizes) == 1:
+            return [x]
+        if 0 not in sizes and (dims.is_static(sizes) or self.opset >= INPUTS_SINCE["Split"]):
+            return list(self.versioned("Split", x, {"split_i": list(sizes)}, axis_i=axis, outputs=len(sizes)))
+        return [self.narrow(x, axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+    def narrow(self, x: Value, axis: int, start: Size, length: Size) -> Value:
+        """`length` elements from `start`, which must all exist."""
+        axis = axis_of(x.rank, axis)
+        if start == 0 and length == x.shape[axis]:
+            return x
+        dims.assume_at_least(start, 0)
+        piece = self.slice(x, axis, start, None if start + length == x.shape[axis] else start + length)
+        return piece if piece is x else self.assume_shape(piece, [length if i == axis else None for i in range(x.rank)])
+
+    def slice(self, x: Value, axis: int, start: Size | None = None, end: Size | None = None, step: Size = 1) -> Value:
+        """Python's `start:end:step` along one axis. A dynamic step must be positive."""
+        axis = axis_of(x.rank, axis)
+        size, backward = x.shape[axis], isinstance(step, int) and step < 0
+        start = (-1 if backward else 0) if start is None else start
+        if end is None or (not backward and dims.at_least(end, size)):
+            end = -END if backward else END
+        if (start, end, step) == (0, END, 1):
+            return x
+        if self.opset >= INPUTS_SINCE["Slice"]:
+            ends = self.tensor([end])
+            return self.op("Slice", x, [start], ends, [axis], None if step == 1 else [step])
+        if step == 1 and dims.is_static((start, end)):
+            return self.op("Slice", x, starts_i=[start], ends_i=[end], axes_i=[axis])
+        return self.op("Gather", x, self.slice_positions(size, start, end, step), axis_i=axis)
+
+    def slice_positions(self, size: Size, start: Size, end: Size, step: Size) -> Value:
+        backward = isinstance(step, int) and step < 0
+        low, high = (-1, size - 1) if backward else (0, size)
+
+        def clamped(bound: Size) -> Size:
+            if isinstance(bound, int) and abs(bound) >= END // 2:
+                return high if bound > 0 else low
+            return dims.minimum(dims.maximum(self.wrap_index(bound, size), low), high)
+
+        first, last = clamped(start), clamped(end)
+        count = dims.ceil_divide(first - last, -step) if backward else dims.ceil_divide(last - first, step)
+        positions = self.scale(self.arange(dims.maximum(count, 0)), step)
+        return positions if first == 0 else positions + first
+
+    def wrap_index(self, index: Any, size: Size) -> Any:
+        """A number or a tensor of indices, with the negative ones counted from the end."""
+        if isinstance(index, Value):
+            index = self.cast(index, torch.int64)
+            return index if _is_never_negative(index) else self.op("Where", index < 0, index + size, index)
+        if dims.at_least(index, 0):
+            return index
+        return index + size if dims.at_least(-1, index) else self.as_size(self.wrap_index(self.tensor(index), size))
+
+    def gather(self, x: Value, axis: int, index: Any) -> Value:
+        """`x` indexed along one axis by a number or a tensor, negative ones included."""
+        axis = axis_of(x.rank, axis)
+        if self.opset < 11 or (isinstance(index, int) and isinstance(x.shape[axis], int)):
+            index = self.wrap_index(index, x.shape[axis])
+        index = self.tensor(index)
+        return self.op("Gather", x, index if index.dtype == torch.int32 else self.cast(index, torch.int64), axis_i=axis)
+
+    def reduce(self, op_type: str, x: Value, axes: Sequence[int] | None = None, keepdim: bool = False) -> Value:
+        """A `Reduce*` node. None stands for all axes, and an empty list for none."""
+        chosen = sorted({axis_of(x.rank, axis) for axis in (range(x.rank) if axes is None else axes)}) if x.rank else []
+        if not chosen:
+            return (
+                self.reduce(op_type, self.unsqueeze(x, [0]), [0])
+                if op_type.startswith("ReduceL") or op_type == "ReduceSumSquare"
+                else x
+            )
+        return self.versioned(op_type, x, {"axes_i": chosen}, keepdims_i=keepdim)
+
+    def clip(self, x: Value, low: Any = None, high: Any = None) -> Value:
+        """The bounds are numbers or 0-d tensors."""
+        bounds = [None if bound is None else self.tensor(bound, x.dtype) for bound in (low, high)]
+        if x.is_floating and all(bound is None or bound.const is not None for bound in bounds):
+            # Without a bound, Clip would stop at the largest finite number.
+            bounds = [self.constant(end, x.dtype) if b is None else b for b, end in zip(bounds, limits(x.dtype))]
+            return self.versioned("Clip", x, dict(zip(("min_f", "max_f"), bounds)))
+        x = x if bounds[0] is None else self.op("Max", x, bounds[0])
+        return x if bounds[1] is None else self.op("Min", x, bounds[1])
+
+    def pad(
+        self, x: Value, before: Sequence[Size], after: Sequence[Size], mode: str = "constant", fill: Any = 0
+    ) -> Value:
+        """`before` and `after` have an amount, not negative, for each axis. `mode` is constant, reflect or edge."""
+        pads = [*before, *after]
+        if all(amount == 0 for amount in pads):
+            return x
+        element = self.tensor(fill, x.dtype)
+        fits_attributes = dims.is_static(pads) and x.is_floating and _fits_float32(element)
+        if self.opset < INPUTS_SINCE["Pad"] and not fits_attributes:
+            for axis, amounts in enumerate(zip(before, after)):
+                x = x if amounts == (0, 0) else self.pad_axis(x, axis, *amounts, mode, element)
+            return x
+        is_zero = element.const is not None and element.const.item() == 0
+        return self.versioned("Pad", x, {"pads_i": pads, "value_f": None if is_zero else element}, mode_s=mode)
+
+    def pad_axis(self, x: Value, axis: int, before: Size, after: Size, mode: str, element: Value) -> Value:
+        if mode == "constant":
+            shapes = ([*x.shape[:axis], amount, *x.shape[axis + 1 :]] for amount in (before, after))
+            head, tail = (self.full(shape, element, x.dtype) for shape in shapes)
+            return self.concat([head, x, tail], axis)
+        last = x.shape[axis] - 1
+        reads = self.arange(x.shape[axis] + before + after) - before
+        reads = last - self.op("Abs", last - self.op("Abs", reads)) if mode == "reflect" else self.clip(reads, 0, last)
+        return self.op("Gather", x, reads, axis_i=axis)
+
+    def top_k(self, x: Value, k: Size, axis: int, largest: bool = True) -> tuple[Value, Value]:
+        """Sorted values and their indices. Of equal values, the one with the lower index comes first.
+
+        Below opset 11, `x` must be floating, and NaN comes first in either direction.
+        """
+        axis = axis_of(x.rank, axis)
+        if self.opset >= 11:
+            return self.op("TopK", x, [k], axis_i=axis, largest_i=largest, outputs=2)
+        if not largest:
+            values, indices = self.top_k(-x, k, axis)
+            return -values, indices
+        return self.versioned("TopK", x, {"k_i": [k] if self.opset >= 10 else k}, axis_i=axis, outputs=2)
+
+    def softmax(self, op_type: str, x: Value, axis: int) -> Value:
+        """`Softmax` or `LogSoftmax` along one axis. Until opset 13 they flatten from their axis onward."""
+        if self.opset >= 13:
+            return self.op(op_type, x, axis_i=axis_of(x.rank, axis))
+        return self.swap_axes(self.op(op_type, self.swap_axes(x, axis, -1), axis_i=x.rank - 1), axis, -1)
+
+    def floor_divide(self, a: Value, b: Any) -> Value:
+        """Python's `//` on integer tensors. ONNX's `Div` truncates."""
+        b = self.tensor(b, a.dtype)
+        quotient = a / b
+        if not a.dtype.is_signed:
+            return quotient
+        rest = a - quotient * b
+        inexact = (
+            rest < 0
+            if b.const is not None and bool((b.const > 0).all())
+            else ((rest < 0) ^ (b < 0)) & self.tensor(rest, torch.bool)
+        )
+        return quotient - self.cast(inexact, a.dtype)
+
+    def along(self, vector: Value, axis: int | None, rank: int) -> Value:
+        """A vector shaped to broadcast along `axis` of a tensor of this rank."""
+        return vector if axis is None else self.unsqueeze(vector, range(1, rank - axis))
+
+    def scale(self, x: Value, factor: Any) -> Value:
+        """`x * factor`, without a node for a factor of 1."""
+        return x if isinstance(factor, (int, float)) and factor == 1 else x * self.tensor(factor, x.dtype)
+
+
+def _is_never_negative(index: Value) -> bool:
+    while index.producer and index.producer.op_type in _REARRANGING and index.producer.inputs[0] is not None:
+        index = index.producer.inputs[0]
+    if index.const is not None:
+        return not bool((index.const < 0).any())
+    if index.producer and index.producer.op_type == "Range":
+        return [known_ints(value) for value in index.producer.inputs[::2]] == [(0,), (1,)]
+    return index.producer is not None and index.producer.op_type in ("NonZero", "ArgMax", "ArgMin")
+
+
+def _fits_float32(element: Value) -> bool:
+    return element.const is not None and (
+        element.dtype != torch.float64 or bool(element.const.float() == element.const)
+    )

@@ -158,6 +158,11 @@ def symbols_of(size: Size) -> list[Symbol]:
     return [symbol for symbols, _ in _terms(size) for symbol in symbols]
 
 
+def axis_of(rank: int, dim: Any) -> int:
+    """PyTorch's `dim` counted from the front. A 0-d tensor has the axis 0, as in PyTorch."""
+    return int(dim) % max(rank, 1)
+
+
 def is_static(sizes: Iterable[Any]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 

@@ -1,21 +1,19 @@
-"""What is known of a new node's results besides their shapes."""
+"""The dtype of a new node's outputs, and their elements where those are sizes, as after `Shape` and `Gather`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.schemas import Binding, Schema
-from torch_onnx_legacy.builder.values import Origin, Value, known_ints
+from torch_onnx_legacy.builder.schemas import Binding
+from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value, known_ints
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 _ARITHMETIC = {"Add": lambda a, b: a + b, "Sub": lambda a, b: a - b, "Mul": lambda a, b: a * b}
 
 
-def output_dtype(
-    schema: Schema, binding: Binding, attributes: dict[str, Any], inputs: Sequence[Any], index: int
-) -> torch.dtype:
+def output_dtype(binding: Binding, node: NodeSpec, index: int) -> torch.dtype:
+    schema, attributes = binding.schema, node.attributes
     variable = schema.output_variable(index)
     if variable in binding.dtypes:
         return binding.dtypes[variable]
@@ -27,14 +25,15 @@ def output_dtype(
     if "value" in attributes:
         return attributes["value"].dtype
     if schema.op_type.endswith("Like") or schema.op_type == "Bernoulli":
-        return inputs[0].dtype
+        return node.inputs[0].dtype
     return {"Multinomial": torch.int32, "QuantizeLinear": torch.uint8}.get(schema.op_type, torch.float32)
 
 
-def contents_of(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], result: Value) -> dims.Shape | None:
+def contents_of(node: NodeSpec, result: Value) -> dims.Shape | None:
     """Follows sizes through the nodes with which symbolics take shapes apart and put them together."""
     if result.dtype != torch.int64 or result.origin is not Origin.SIZE or not result.has_rank or result.rank > 1:
         return None
+    op_type, inputs, attributes = node[:3]
     if op_type == "Shape":
         return inputs[0].shape[attributes.get("start") : attributes.get("end")] if inputs[0].has_rank else None
     known: list[Any] = [known_ints(x) for x in inputs]

@@ -11,6 +11,17 @@ import torch
 from torch_onnx_legacy.options.targets import Profile, load_profile
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 
+INPUTS_SINCE = {
+    "Slice": 10,
+    "TopK": 10,
+    "Clip": 11,
+    "Pad": 11,
+    "Squeeze": 13,
+    "Unsqueeze": 13,
+    "Split": 13,
+    "ReduceSum": 13,
+}
+"""The opset at which an operator's attributes became inputs. The other reductions followed at 18."""
 _BY_TYPE_STRING = {f"tensor({code.name.lower()})": dtype for dtype, code in TO_ONNX.items()}
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
@@ -40,6 +51,7 @@ class Schema:
 class Binding:
     """A schema's type variables, as one node's inputs settle them."""
 
+    schema: Schema
     dtypes: dict[str, torch.dtype]
     gaps: tuple[str, ...]
     """The variables whose dtype is forbidden or has no kernel."""
@@ -86,10 +98,10 @@ def bind(
     target: Profile | None,
     dtypes: tuple[torch.dtype | None, ...],
     attributes: tuple[str, ...],
-) -> Binding:
-    """Check a node against its schema. A TypeError here is a fault in the symbolic, not in the model."""
-    schema = schema_at(op_type, opset, target)
-    assert schema is not None
+) -> Binding | None:
+    """Check a node against its schema, if the opset has one. A TypeError is a fault in the symbolic, not the model."""
+    if (schema := schema_at(op_type, opset, target)) is None:
+        return None
     spec, node = schema.onnx_schema, f"{op_type} at opset {opset}"
     if not spec.min_input <= len(dtypes) <= spec.max_input:
         raise TypeError(f"{node} does not take {len(dtypes)} inputs")
@@ -104,6 +116,4 @@ def bind(
                 raise TypeError(f"{node} needs input {index}")
         elif bound.setdefault(variable := schema.input_variable(index), dtype) != dtype:
             raise TypeError(f"{node} needs inputs of one dtype, not {bound[variable]} and {dtype}")
-    return Binding(
-        bound, tuple(variable for variable, dtype in bound.items() if dtype not in schema.runnable[variable])
-    )
+    return Binding(schema, bound, tuple(name for name, dtype in bound.items() if dtype not in schema.runnable[name]))

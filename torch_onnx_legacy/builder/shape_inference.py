@@ -1,21 +1,21 @@
 """The symbolic shapes of a node's outputs.
 
-A rule takes a `Call` and returns one shape, or a list of them for several outputs. A size of None is unknown, and
+A rule takes a `NodeSpec` and returns one shape, or a list of them for several outputs. A size of None is unknown, and
 becomes a symbol of its own. Operators without a rule get ONNX's inference, which knows only static sizes and names.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 
-from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Dim, Size
 from torch_onnx_legacy.builder.schemas import Schema
-from torch_onnx_legacy.builder.values import Value, known_ints
+from torch_onnx_legacy.builder.values import NodeSpec, Value, known_ints
 from torch_onnx_legacy.ir.serializing import add_attributes
+from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
 
 Partial = tuple[Size | None, ...]
@@ -23,59 +23,51 @@ END = 2**63 - 1
 """A slice bound beyond any size."""
 
 
-class Call(NamedTuple):
-    inputs: Sequence[Any]
-    attributes: dict[str, Any]
-    outputs: int
-
-    def input(self, index: int) -> Value | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    def operand(self, name: str, index: int) -> Any:
-        """Integers that are an attribute in older opsets and an input in later ones. None if they are absent."""
-        if name in self.attributes:
-            return self.attributes[name]
-        if (value := self.input(index)) is None:
-            return None
-        if (known := known_ints(value)) is None:
-            raise _Unknown
-        return known
+def _operand(node: NodeSpec, name: str, index: int) -> Any:
+    """Integers that are an attribute in older opsets and an input in later ones. None if they are absent."""
+    if name in node.attributes:
+        return node.attributes[name]
+    if (value := node.input(index)) is None:
+        return None
+    if (known := known_ints(value)) is None:
+        raise _Unknown
+    return known
 
 
 class _Unknown(Exception):
     """The rule cannot tell; ONNX's inference may still know the rank."""
 
 
-_RULES: dict[str, Callable[[Call], Any]] = {}
+_RULES: dict[str, Callable[[NodeSpec], Any]] = {}
 
 
-def _rule(op_types: str) -> Callable[[Callable[[Call], Any]], Callable[[Call], Any]]:
-    def register(rule: Callable[[Call], Any]) -> Callable[[Call], Any]:
+def _rule(op_types: str) -> Callable[[Callable[[NodeSpec], Any]], Callable[[NodeSpec], Any]]:
+    def register(rule: Callable[[NodeSpec], Any]) -> Callable[[NodeSpec], Any]:
         _RULES.update(dict.fromkeys(op_types.split(), rule))
         return rule
 
     return register
 
 
-def infer_shapes(schema: Schema, call: Call, attributes: Callable[[], list[ir.Attr]]) -> list[Partial | None]:
+def infer_shapes(schema: Schema, node: NodeSpec) -> list[Partial | None]:
     rule = _RULES.get(schema.op_type)
-    if rule is not None and all(value is None or value.has_rank for value in call.inputs):
+    if rule is not None and all(value is None or value.has_rank for value in node.inputs):
         try:
-            shapes = rule(call)
+            shapes = rule(node)
         except _Unknown:
             pass
         else:
-            return shapes if isinstance(shapes, list) else [shapes] * call.outputs
-    return _onnx_inference(schema, call, attributes())
+            return shapes if isinstance(shapes, list) else [shapes] * node.outputs
+    return _onnx_inference(schema, node)
 
 
-def _onnx_inference(schema: Schema, call: Call, attributes: list[ir.Attr]) -> list[Partial | None]:
-    names = ["" if value is None else f"in{index}" for index, value in enumerate(call.inputs)]
-    node = onnx.helper.make_node(schema.op_type, names, [f"out{index}" for index in range(call.outputs)])
-    add_attributes(node.attribute, attributes)
+def _onnx_inference(schema: Schema, node: NodeSpec) -> list[Partial | None]:
+    names = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
+    proto = onnx.helper.make_node(schema.op_type, names, [f"out{index}" for index in range(node.outputs)])
+    add_attributes(proto.attribute, attrs.to_ir(node.attributes))
     symbols: dict[Dim, str] = {}
     types, data = {}, {}
-    for name, value in zip(names, call.inputs):
+    for name, value in zip(names, node.inputs):
         if value is None:
             continue
         shape = None
@@ -86,9 +78,9 @@ def _onnx_inference(schema: Schema, call: Call, attributes: list[ir.Attr]) -> li
             data[name] = onnx.helper.make_tensor(
                 name, TO_ONNX[value.dtype], value.const.shape, value.const.flatten().tolist()
             )
-    inferred = onnx.shape_inference.infer_node_outputs(schema.onnx_schema, node, types, data)
+    inferred = onnx.shape_inference.infer_node_outputs(schema.onnx_schema, proto, types, data)
     by_name = {name: size for size, name in symbols.items()}
-    tensors = [inferred.get(name, onnx.TypeProto()).tensor_type for name in node.output]
+    tensors = [inferred.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
     return [
         tuple(d.dim_value if d.HasField("dim_value") else by_name.get(d.dim_param) for d in tensor.shape.dim)
         if tensor.HasField("shape")
@@ -104,23 +96,23 @@ def _onnx_inference(schema: Schema, call: Call, attributes: list[ir.Attr]) -> li
     "Relu ReverseSequence Round Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus "
     "Softsign Sqrt Tan Tanh ThresholdedRelu Trilu"
 )
-def _same_shape(call: Call) -> Partial:
-    return call.inputs[0].shape
+def _same_shape(node: NodeSpec) -> Partial:
+    return node.inputs[0].shape
 
 
 @_rule("BatchNormalization LayerNormalization")
-def _normalization(call: Call) -> Partial:
-    if call.outputs > 1:
+def _normalization(node: NodeSpec) -> Partial:
+    if node.outputs > 1:
         raise _Unknown
-    return call.inputs[0].shape
+    return node.inputs[0].shape
 
 
 @_rule(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "
     "Mod Mul Or Pow Sub Sum Where Xor"
 )
-def _broadcast(call: Call) -> Partial:
-    return dims.broadcast_shapes(*(value.shape for value in call.inputs))
+def _broadcast(node: NodeSpec) -> Partial:
+    return dims.broadcast_shapes(*(value.shape for value in node.inputs))
 
 
 def matmul_shape(a: dims.Shape, b: dims.Shape) -> dims.Shape:
@@ -128,19 +120,19 @@ def matmul_shape(a: dims.Shape, b: dims.Shape) -> dims.Shape:
 
 
 @_rule("MatMul MatMulInteger")
-def _matmul(call: Call) -> Partial:
-    return matmul_shape(call.inputs[0].shape, call.inputs[1].shape)
+def _matmul(node: NodeSpec) -> Partial:
+    return matmul_shape(node.inputs[0].shape, node.inputs[1].shape)
 
 
 @_rule("Gemm")
-def _gemm(call: Call) -> Partial:
-    a, b = call.inputs[:2]
-    return a.shape[call.attributes.get("transA", 0)], b.shape[1 - call.attributes.get("transB", 0)]
+def _gemm(node: NodeSpec) -> Partial:
+    a, b = node.inputs[:2]
+    return a.shape[node.attributes.get("transA", 0)], b.shape[1 - node.attributes.get("transB", 0)]
 
 
 @_rule("Shape")
-def _shape(call: Call) -> Partial:
-    return (len(call.inputs[0].shape[call.attributes.get("start") : call.attributes.get("end")]),)
+def _shape(node: NodeSpec) -> Partial:
+    return (len(node.inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]),)
 
 
 def reshaped(shape: dims.Shape, target: Sequence[Size]) -> dims.Shape:
@@ -158,11 +150,11 @@ def reshaped(shape: dims.Shape, target: Sequence[Size]) -> dims.Shape:
 
 
 @_rule("Reshape")
-def _reshape(call: Call) -> Partial:
-    shape, target = call.inputs[0].shape, known_ints(call.inputs[1])
+def _reshape(node: NodeSpec) -> Partial:
+    shape, target = node.inputs[0].shape, known_ints(node.inputs[1])
     if target is None:
-        return _unknown_sizes(call.inputs[1])
-    copies = not call.attributes.get("allowzero")
+        return _unknown_sizes(node.inputs[1])
+    copies = not node.attributes.get("allowzero")
     return reshaped(shape, [shape[axis] if size == 0 and copies else size for axis, size in enumerate(target)])
 
 
@@ -173,44 +165,44 @@ def _unknown_sizes(vector: Value) -> Partial:
 
 
 @_rule("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Partial:
-    known = known_ints(call.inputs[0])
-    return _unknown_sizes(call.inputs[0]) if known is None else known
+def _constant_of_shape(node: NodeSpec) -> Partial:
+    known = known_ints(node.inputs[0])
+    return _unknown_sizes(node.inputs[0]) if known is None else known
 
 
 @_rule("Expand")
-def _expand(call: Call) -> Partial:
-    return dims.broadcast_shapes(call.inputs[0].shape, call.operand("shape", 1))
+def _expand(node: NodeSpec) -> Partial:
+    return dims.broadcast_shapes(node.inputs[0].shape, _operand(node, "shape", 1))
 
 
 @_rule("Tile")
-def _tile(call: Call) -> Partial:
-    return tuple(size * times for size, times in zip(call.inputs[0].shape, call.operand("repeats", 1)))
+def _tile(node: NodeSpec) -> Partial:
+    return tuple(size * times for size, times in zip(node.inputs[0].shape, _operand(node, "repeats", 1)))
 
 
 @_rule("Flatten")
-def _flatten(call: Call) -> Partial:
-    shape, axis = call.inputs[0].shape, call.attributes.get("axis", 1)
+def _flatten(node: NodeSpec) -> Partial:
+    shape, axis = node.inputs[0].shape, node.attributes.get("axis", 1)
     return dims.product(shape[:axis]), dims.product(shape[axis:])
 
 
 @_rule("Transpose")
-def _transpose(call: Call) -> Partial:
-    shape = call.inputs[0].shape
-    return tuple(shape[axis] for axis in call.attributes["perm"]) if "perm" in call.attributes else shape[::-1]
+def _transpose(node: NodeSpec) -> Partial:
+    shape = node.inputs[0].shape
+    return tuple(shape[axis] for axis in node.attributes["perm"]) if "perm" in node.attributes else shape[::-1]
 
 
 @_rule("Unsqueeze")
-def _unsqueeze(call: Call) -> Partial:
-    shape, axes = list(call.inputs[0].shape), call.operand("axes", 1)
+def _unsqueeze(node: NodeSpec) -> Partial:
+    shape, axes = list(node.inputs[0].shape), _operand(node, "axes", 1)
     for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return tuple(shape)
 
 
 @_rule("Squeeze")
-def _squeeze(call: Call) -> Partial:
-    shape, axes = call.inputs[0].shape, call.operand("axes", 1)
+def _squeeze(node: NodeSpec) -> Partial:
+    shape, axes = node.inputs[0].shape, _operand(node, "axes", 1)
     if axes is None:
         raise _Unknown
     return tuple(size for axis, size in enumerate(shape) if axis not in axes and axis - len(shape) not in axes)
@@ -222,15 +214,15 @@ def _replaced(shape: Sequence[Size | None], axis: int, *sizes: Size | None) -> P
 
 
 @_rule("Concat")
-def _concat(call: Call) -> Partial:
-    columns = list(zip(*(value.shape for value in call.inputs)))
+def _concat(node: NodeSpec) -> Partial:
+    columns = list(zip(*(value.shape for value in node.inputs)))
     shared = [next((size for size in column if isinstance(size, int)), column[0]) for column in columns]
-    return _replaced(shared, call.attributes["axis"], sum(columns[call.attributes["axis"]]))
+    return _replaced(shared, node.attributes["axis"], sum(columns[node.attributes["axis"]]))
 
 
 @_rule("Split")
-def _split(call: Call) -> list[Partial]:
-    shape, axis, sizes = call.inputs[0].shape, call.attributes.get("axis", 0), call.operand("split", 1)
+def _split(node: NodeSpec) -> list[Partial]:
+    shape, axis, sizes = node.inputs[0].shape, node.attributes.get("axis", 0), _operand(node, "split", 1)
     if sizes is None:
         raise _Unknown
     return [_replaced(shape, axis, size) for size in sizes]
@@ -255,11 +247,11 @@ def slice_length(size: Size, start: Size, end: Size, step: Size) -> Size | None:
 
 
 @_rule("Slice")
-def _slice(call: Call) -> Partial:
-    shape = list(call.inputs[0].shape)
-    axes = call.operand("axes", 3)
+def _slice(node: NodeSpec) -> Partial:
+    shape = list(node.inputs[0].shape)
+    axes = _operand(node, "axes", 3)
     try:
-        starts, ends, steps = call.operand("starts", 1), call.operand("ends", 2), call.operand("steps", 4)
+        starts, ends, steps = _operand(node, "starts", 1), _operand(node, "ends", 2), _operand(node, "steps", 4)
     except _Unknown:
         return tuple(size if axes and not {i, i - len(shape)} & {*axes} else None for i, size in enumerate(shape))
     for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
@@ -268,29 +260,29 @@ def _slice(call: Call) -> Partial:
 
 
 @_rule("Gather")
-def _gather(call: Call) -> Partial:
-    return _replaced(call.inputs[0].shape, call.attributes.get("axis", 0), *call.inputs[1].shape)
+def _gather(node: NodeSpec) -> Partial:
+    return _replaced(node.inputs[0].shape, node.attributes.get("axis", 0), *node.inputs[1].shape)
 
 
 @_rule("GatherElements")
-def _gather_elements(call: Call) -> Partial:
-    return call.inputs[1].shape
+def _gather_elements(node: NodeSpec) -> Partial:
+    return node.inputs[1].shape
 
 
 @_rule("GatherND")
-def _gather_nd(call: Call) -> Partial:
-    data, indices = call.inputs
-    return *indices.shape[:-1], *data.shape[call.attributes.get("batch_dims", 0) + int(indices.shape[-1]) :]
+def _gather_nd(node: NodeSpec) -> Partial:
+    data, indices = node.inputs
+    return *indices.shape[:-1], *data.shape[node.attributes.get("batch_dims", 0) + int(indices.shape[-1]) :]
 
 
 @_rule("NonZero")
-def _nonzero(call: Call) -> Partial:
-    return call.inputs[0].rank, None
+def _nonzero(node: NodeSpec) -> Partial:
+    return node.inputs[0].rank, None
 
 
 @_rule("Range")
-def _range(call: Call) -> Partial:
-    start, end, step = (known_ints(value) for value in call.inputs)
+def _range(node: NodeSpec) -> Partial:
+    start, end, step = (known_ints(value) for value in node.inputs)
     if start is None or end is None or step is None or not isinstance(step[0], int):
         return (None,)
     distance = end[0] - start[0] if step[0] > 0 else start[0] - end[0]
@@ -298,17 +290,17 @@ def _range(call: Call) -> Partial:
 
 
 @_rule("Pad")
-def _pad(call: Call) -> Partial:
-    shape, pads = call.inputs[0].shape, call.operand("pads", 1)
-    if call.input(3) is not None:
+def _pad(node: NodeSpec) -> Partial:
+    shape, pads = node.inputs[0].shape, _operand(node, "pads", 1)
+    if node.input(3) is not None:
         raise _Unknown
     return tuple(size + before + after for size, before, after in zip(shape, pads, pads[len(shape) :]))
 
 
-def _reduced(call: Call, axes: Sequence[int] | None) -> Partial:
-    shape = call.inputs[0].shape
+def _reduced(node: NodeSpec, axes: Sequence[int] | None) -> Partial:
+    shape = node.inputs[0].shape
     gone = {axis % len(shape) for axis in axes} if axes else range(len(shape))
-    if call.attributes.get("keepdims", 1):
+    if node.attributes.get("keepdims", 1):
         return tuple(1 if axis in gone else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in gone)
 
@@ -316,50 +308,50 @@ def _reduced(call: Call, axes: Sequence[int] | None) -> Partial:
 @_rule(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )
-def _reduce(call: Call) -> Partial:
-    if call.attributes.get("noop_with_empty_axes"):
+def _reduce(node: NodeSpec) -> Partial:
+    if node.attributes.get("noop_with_empty_axes"):
         raise _Unknown
-    return _reduced(call, call.operand("axes", 1))
+    return _reduced(node, _operand(node, "axes", 1))
 
 
 @_rule("ArgMax ArgMin")
-def _arg_reduce(call: Call) -> Partial:
-    return _reduced(call, [call.attributes.get("axis", 0)])
+def _arg_reduce(node: NodeSpec) -> Partial:
+    return _reduced(node, [node.attributes.get("axis", 0)])
 
 
 @_rule("TopK")
-def _top_k(call: Call) -> Partial:
-    count = call.attributes["k"] if "k" in call.attributes else (known_ints(call.inputs[1]) or (None,))[0]
-    return _replaced(call.inputs[0].shape, call.attributes.get("axis", -1), count)
+def _top_k(node: NodeSpec) -> Partial:
+    count = node.attributes["k"] if "k" in node.attributes else (known_ints(node.inputs[1]) or (None,))[0]
+    return _replaced(node.inputs[0].shape, node.attributes.get("axis", -1), count)
 
 
 @_rule("GlobalAveragePool GlobalMaxPool")
-def _global_pool(call: Call) -> Partial:
-    return *call.inputs[0].shape[:2], *(1,) * (call.inputs[0].rank - 2)
+def _global_pool(node: NodeSpec) -> Partial:
+    return *node.inputs[0].shape[:2], *(1,) * (node.inputs[0].rank - 2)
 
 
-def _windows(call: Call, kernel: Sequence[Size]) -> list[tuple[Size, Size, int, int]]:
+def _windows(node: NodeSpec, kernel: Sequence[Size]) -> list[tuple[Size, Size, int, int]]:
     """For each spatial axis: the input's size, the window's reach, the stride, and both paddings together."""
-    if call.attributes.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in call.attributes:
+    if node.attributes.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes:
         raise _Unknown
     count = len(kernel)
-    strides, dilations = (call.attributes.get(name, [1] * count) for name in ("strides", "dilations"))
-    pads = call.attributes.get("pads", [0] * 2 * count)
+    strides, dilations = (node.attributes.get(name, [1] * count) for name in ("strides", "dilations"))
+    pads = node.attributes.get("pads", [0] * 2 * count)
     reaches = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
-    return list(zip(call.inputs[0].shape[2:], reaches, strides, map(sum, zip(pads, pads[count:]))))
+    return list(zip(node.inputs[0].shape[2:], reaches, strides, map(sum, zip(pads, pads[count:]))))
 
 
-def _window_counts(call: Call, kernel: Sequence[Size]) -> list[Size]:
+def _window_counts(node: NodeSpec, kernel: Sequence[Size]) -> list[Size]:
     counts = []
-    for size, reach, stride, padding in _windows(call, kernel):
+    for size, reach, stride, padding in _windows(node, kernel):
         counts.append((size + padding - reach) // stride + 1)
         dims.assume_at_least(counts[-1], 1)
     return counts
 
 
-def _convolution(weight: int, call: Call) -> Partial:
-    shape = call.inputs[weight].shape
-    return call.inputs[0].shape[0], shape[0], *_window_counts(call, shape[2:])
+def _convolution(weight: int, node: NodeSpec) -> Partial:
+    shape = node.inputs[weight].shape
+    return node.inputs[0].shape[0], shape[0], *_window_counts(node, shape[2:])
 
 
 _rule("Conv ConvInteger")(functools.partial(_convolution, 1))
@@ -367,35 +359,35 @@ _rule("QLinearConv")(functools.partial(_convolution, 3))
 
 
 @_rule("ConvTranspose")
-def _transposed_convolution(call: Call) -> Partial:
-    x, weight = call.inputs[:2]
-    extra = call.attributes.get("output_padding", [0] * (x.rank - 2))
-    windows = zip(_windows(call, weight.shape[2:]), extra)
+def _transposed_convolution(node: NodeSpec) -> Partial:
+    x, weight = node.inputs[:2]
+    extra = node.attributes.get("output_padding", [0] * (x.rank - 2))
+    windows = zip(_windows(node, weight.shape[2:]), extra)
     sizes = [(size - 1) * stride + reach - padding + more for (size, reach, stride, padding), more in windows]
-    return x.shape[0], weight.shape[1] * call.attributes.get("group", 1), *sizes
+    return x.shape[0], weight.shape[1] * node.attributes.get("group", 1), *sizes
 
 
 @_rule("AveragePool LpPool MaxPool")
-def _pool(call: Call) -> Partial:
-    if call.attributes.get("ceil_mode"):
+def _pool(node: NodeSpec) -> Partial:
+    if node.attributes.get("ceil_mode"):
         raise _Unknown
-    return *call.inputs[0].shape[:2], *_window_counts(call, call.attributes["kernel_shape"])
+    return *node.inputs[0].shape[:2], *_window_counts(node, node.attributes["kernel_shape"])
 
 
 @_rule("Resize Upsample")
-def _resize(call: Call) -> Partial:
-    if "axes" in call.attributes:
+def _resize(node: NodeSpec) -> Partial:
+    if "axes" in node.attributes:
         raise _Unknown
-    if call.input(3) is not None:
-        return call.operand("sizes", 3)
-    scales = call.attributes.get("scales") or call.inputs[-1].const
+    if node.input(3) is not None:
+        return _operand(node, "sizes", 3)
+    scales = node.attributes.get("scales") or node.inputs[-1].const
     if scales is None:
         raise _Unknown
-    return tuple(size * int(s) if s == int(s) else None for size, s in zip(call.inputs[0].shape, map(float, scales)))
+    return tuple(size * int(s) if s == int(s) else None for size, s in zip(node.inputs[0].shape, map(float, scales)))
 
 
 @_rule("GRU LSTM RNN")
-def _recurrent(call: Call) -> list[Partial]:
-    length, batch, _ = call.inputs[0].shape
-    state = call.inputs[1].shape[0], batch, call.attributes["hidden_size"]
-    return [(length, *state), state, state][: call.outputs]
+def _recurrent(node: NodeSpec) -> list[Partial]:
+    length, batch, _ = node.inputs[0].shape
+    state = node.inputs[1].shape[0], batch, node.attributes["hidden_size"]
+    return [(length, *state), state, state][: node.outputs]

@@ -1,6 +1,6 @@
-"""Shorter forms of a node, given the nodes that make its inputs. Each gives the same bits.
+"""Optimizations that apply as a node is built, such as Reshape(Reshape(x)) -> Reshape(x). Each gives the same bits.
 
-A node that is passed over keeps its name taken, so that the others keep theirs.
+The name of a node that a shortcut removes stays taken, so that the other nodes keep theirs.
 """
 
 import functools
@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.folding import folds
+from torch_onnx_legacy.builder.protocol import NodeBuilder
 from torch_onnx_legacy.builder.schemas import schema_at
-from torch_onnx_legacy.builder.shape_inference import Call, infer_shapes
-from torch_onnx_legacy.builder.values import Origin, Value, known_ints
-from torch_onnx_legacy.tensors import attributes as attrs
+from torch_onnx_legacy.builder.shape_inference import infer_shapes
+from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value, known_ints
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES, without_repeats
 
@@ -22,9 +23,9 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": 1, "Or": 0}
 
 
-def _behind(g: Any, x: Value, *op_types: str) -> Any:
+def _behind(g: NodeBuilder, x: Value, *op_types: str) -> Any:
     """The first input of the node that makes `x`, if that is of one of these types and may be passed over."""
-    if x.producer is None or x.producer.op_type not in op_types or x in g.pinned:
+    if x.producer is None or x.producer.op_type not in op_types or x in g.store.pinned:
         return None
     source = x.producer.inputs[0]
     return source if source is not None and source.has_rank and x.has_rank else None
@@ -35,21 +36,21 @@ def _pass_over(*values: Any) -> None:
         value.handle.producer.meta["keeps_name"] = True
 
 
-def _leave_out(g: Any, op_type: str, result: Value) -> Value:
-    g.taken_names.append((g.scope, op_type))
+def _leave_out(g: NodeBuilder, op_type: str, result: Value) -> Value:
+    g.take_name(op_type)
     return result
 
 
-def _merge_reshapes(op_type: str, g: Any, x: Value, *operands: Value, **attributes: Any) -> Value | None:
+def _merge_reshapes(op_type: str, g: NodeBuilder, x: Value, *operands: Value, **attributes: Any) -> Value | None:
     if _behind(g, x, *_RESHAPES) is None or (schema := schema_at(op_type, g.opset)) is None:
         return None
-    [target] = infer_shapes(schema, Call((x, *operands), attributes, 1), lambda: attrs.to_ir(attributes))
+    [target] = infer_shapes(schema, NodeSpec(op_type, (x, *operands), attributes))
     if target is None or None in target or 0 in target:
         return None
     return merged_reshape(g, op_type, x, target, (known_ints(operands[0]) or ()) if op_type == "Reshape" else ())
 
 
-def merged_reshape(g: Any, op_type: str, x: Value, target: Any, given: Any) -> Value | None:
+def merged_reshape(g: NodeBuilder, op_type: str, x: Value, target: Any, given: Any) -> Value | None:
     """A chain of reshapes that ends in the shape `target` -> one Reshape with a fixed input, or none."""
     passed, source = [], x
     while (earlier := _behind(g, source, *_RESHAPES)) is not None:
@@ -65,7 +66,7 @@ def merged_reshape(g: Any, op_type: str, x: Value, target: Any, given: Any) -> V
     if (spelled := _fixed_spelling(source.shape, target, tuple(given))) is None:
         return None
     _pass_over(*passed)
-    result = g.assume_shape(g.op("Reshape", source, spelled), target)
+    result = g.store.assume_shape(g.op("Reshape", source, spelled), target)
     return result if op_type == "Reshape" else _leave_out(g, op_type, result)
 
 
@@ -79,7 +80,7 @@ def _fixed_spelling(have: dims.Shape, target: Any, given: dims.Shape) -> list[in
     return spelled if spelled.count(-1) == 1 and (others_are_filled or given[axis:][:1] == (-1,)) else None
 
 
-def _cast_back(g: Any, x: Value, to: int, **_: Any) -> Value | None:
+def _cast_back(g: NodeBuilder, x: Value, to: int, **_: Any) -> Value | None:
     """A Cast that loses nothing, and the Cast back -> neither."""
     source = _behind(g, x, "Cast")
     if source is None or source.dtype != FROM_ONNX.get(to) or torch.promote_types(source.dtype, x.dtype) != x.dtype:
@@ -90,12 +91,12 @@ def _cast_back(g: Any, x: Value, to: int, **_: Any) -> Value | None:
     return _leave_out(g, "Cast", source)
 
 
-def _pad_in_convolution(g: Any, x: Value, *operands: Value | None, **attributes: Any) -> Value | None:
+def _pad_in_convolution(g: NodeBuilder, x: Value, *operands: Value | None, **attributes: Any) -> Value | None:
     """Conv(Pad(x)) with zeros round the spatial axes -> Conv(x) with larger pads."""
     if (source := _behind(g, x, "Pad")) is None or "auto_pad" in attributes or g.options.faults:
         return None
     assert x.producer is not None
-    _, inputs, own = x.producer
+    _, inputs, own = x.producer[:3]
     amounts = own.get("pads") or known_ints(inputs[1])
     fill = inputs[2] if len(inputs) > 2 else None
     is_zero = not own.get("value") and (fill is None or (fill.const is not None and not fill.const.any()))
@@ -112,9 +113,9 @@ def _pad_in_convolution(g: Any, x: Value, *operands: Value | None, **attributes:
     return g.node("Conv", [source, *operands], {**attributes, "pads": pads}, 1)[0]
 
 
-def _gather_once(g: Any, x: Value, indices: Value, axis: int = 0) -> Value | None:
+def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Value | None:
     """Many copies of a weight's row, as for token types that are all 0 -> one copy, expanded."""
-    if indices.const is None or axis or x.const is not None or x.origin > Origin.PARAMETER or not g.folds([x]):
+    if indices.const is None or axis or x.const is not None or x.origin > Origin.PARAMETER or not folds(g.options, [x]):
         return None
     shape = (*indices.shape, *x.shape[1:])
     if not dims.is_static(shape) or math.prod(shape) * x.dtype.itemsize <= SMALL_BYTES or not g.has("Expand"):
@@ -124,7 +125,7 @@ def _gather_once(g: Any, x: Value, indices: Value, axis: int = 0) -> Value | Non
     return g.expand(g.op("Gather", x, g.constant(compact), axis_i=0), shape)
 
 
-def _elementwise(op_type: str, g: Any, a: Value, b: Value) -> Value | None:
+def _elementwise(op_type: str, g: NodeBuilder, a: Value, b: Value) -> Value | None:
     for x, other in ((a, b), (b, a)):
         if other.const is None and (other.producer is None or other.producer.op_type != "Expand"):
             continue
@@ -144,7 +145,7 @@ def _is_neutral(op_type: str, value: Value, is_second: bool) -> bool:
     return value.const.item() == _NEUTRAL[op_type] and not (value.is_floating and op_type in ("Add", "Sub"))
 
 
-def _unexpanded(g: Any, value: Value, beside: Value) -> Value | None:
+def _unexpanded(g: NodeBuilder, value: Value, beside: Value) -> Value | None:
     """What `value` has been expanded from, if broadcasting against `beside` expands it just so."""
     if value.const is None:
         source = _behind(g, value, "Expand")

@@ -1,10 +1,10 @@
-"""The values that need no node, which are constants, weights and inputs, and what is known of sizes."""
+"""A builder's values that no node computes (constants, weights, inputs), and its memory of what it has built."""
 
 import contextlib
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 
@@ -12,79 +12,76 @@ from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Dim, Size, Symbol
 from torch_onnx_legacy.builder.refusal import refuse
-from torch_onnx_legacy.builder.values import Origin, Value
-from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.builder.values import Origin, Owner, Value
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of
 
-if TYPE_CHECKING:
-    from torch_onnx_legacy.builder.builder import Builder
-
-_BFLOAT16_SINCE = 13
-
 
 class ValueStore:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.opset = options.opset
-        self.nodes: list[ir.Node] = []
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
         self.holders: dict[Dim, tuple[Value, int]] = {}
         """For each dynamic size, the first tensor that has it, and on which axis."""
         self.model_weights: list[ModelWeight] = []
         self.built_in: set[str] = set()
         """The names of the model's weights whose values have become constants."""
-        self._reusable: dict[Hashable, Any] = {}
+        self.computed: dict[tuple[Dim, int], Value] = {}
+        """The tensor that holds a size, by the size and the tensor's rank: 0 or 1."""
+        self.unchecked: list[Value] = []
+        """The outputs of nodes that have no schema: see `unchecked.py`."""
+        self.pinned: set[Value] = set()
+        """The outputs of nodes that avoid a runtime's fault, which no shortcut may remove."""
+        self.reusable: dict[Hashable, Any] = {}
+        """Constants, weights and nodes' outputs, by a key that is equal for equal ones."""
         self._serials = itertools.count()
 
     def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
-        """A fixed tensor, from a tensor, a Python number or nested lists of numbers. Floats default to float32."""
         if isinstance(value, torch.Tensor):
             tensor = value.detach().to("cpu", dtype)
             if tensor.numel() > 16:
                 return self._new_constant(tensor)
             key: Hashable = (tensor.dtype, tensor.shape, repr(tensor.tolist()))
-        elif (key := (dtype, repr(value))) in self._reusable:
-            return self._reusable[key]
+        elif (key := (dtype, repr(value))) in self.reusable:
+            return self.reusable[key]
         else:
             exact = torch.tensor(value, dtype=torch.float64 if _holds_floats(value, dtype) else None)
-            self._reusable[key] = self.constant(exact, dtype or (torch.float32 if exact.is_floating_point() else None))
-        if key not in self._reusable:
-            self._reusable[key] = self._new_constant(tensor)
-        return self._reusable[key]
+            self.reusable[key] = self.constant(exact, dtype or (torch.float32 if exact.is_floating_point() else None))
+        if key not in self.reusable:
+            self.reusable[key] = self._new_constant(tensor)
+        return self.reusable[key]
 
     def leaf(self, dtype: torch.dtype, shape: Sequence[Size | None], origin: Origin) -> Value:
         """A value that no node produces: an input, or a weight."""
-        value = Value(cast("Builder", self), dtype, None, origin)
+        value = Value(self._owner, dtype, None, origin)
         value.handle = ir.Value()
         return self.assume_shape(value, shape)
 
     def weight(self, tensor: torch.Tensor, name: str, origin: Origin = Origin.PARAMETER) -> Value:
         """An initializer. Tensors on the same memory, as tied weights are, give the same one."""
-        if tensor.dtype not in TO_ONNX:
-            self.check_dtype(tensor.dtype)
+        require_onnx_dtype(tensor.dtype)
         key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
-        if key not in self._reusable:
+        if key not in self.reusable:
             self.model_weights.append(weight := ModelWeight(tensor, name))
-            self._reusable[key] = self.initializer(weight, name, origin)
-        return self._reusable[key]
+            self.reusable[key] = self.initializer(weight, name, origin)
+        return self.reusable[key]
 
     def initializer(self, weight: Weight, name: str, origin: Origin) -> Value:
-        handle = self.handle(value := self.leaf(weight.torch_dtype, weight.sizes, origin))
-        handle.const_value, handle.meta["name"] = weight, name
+        value = self.leaf(weight.torch_dtype, weight.sizes, origin)
+        value.handle = ir.Value(const_value=weight)
+        value.handle.meta["name"] = name
         return value
 
     def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """What `build` gave when this key was first used, such as a weight in the form that a layer needs."""
-        if ("once", key) not in self._reusable:
-            self._reusable["once", key] = build()
-        return self._reusable["once", key]
+        if ("once", key) not in self.reusable:
+            self.reusable["once", key] = build()
+        return self.reusable["once", key]
 
     def symbol(self) -> Symbol:
         """A new size, about which nothing is known."""
         return Symbol(f"s{next(self._serials):06}")
 
     def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
-        """Give `value` the shape that PyTorch guarantees and inference cannot see. None keeps the inferred size."""
         if value.const is not None:
             return value
         known = value.shape if value.has_rank else (None,) * len(shape)
@@ -106,55 +103,27 @@ class ValueStore:
             value._shape = tuple(sizes)
         return value
 
-    def declare(self, value: Value, dtype: torch.dtype | None, shape: Sequence[Size | None] | None = None) -> Value:
-        """Give the result of another domain's operator its dtype and its shape, in which None is an unknown size."""
-        if dtype is not None and value.dtype is None:
-            self.check_dtype(dtype)
-            value.dtype = dtype
-        return value if shape is None else self.assume_shape(value, shape)
-
-    def _scoped_tables(self) -> list[dict[Any, Any]]:
-        return [self._reusable, self.holders]
-
-    def handle(self, value: Value) -> ir.Value:
-        """The place of `value` in the graph, which a constant gets on first use."""
-        if value.handle is None:
-            assert value.const is not None
-            if (handle := self._place(value.const)).producer is None:
-                value.handle = handle
-            else:
-                dims.set_for_now(value, "handle", handle)
-            return handle
-        return value.handle
-
-    def check_dtype(self, dtype: torch.dtype) -> None:
-        if dtype not in TO_ONNX:
-            refuse(f"ONNX has no tensors of {dtype_name(dtype)} at this opset.")
-        if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
-            refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
-
     def _new_constant(self, tensor: torch.Tensor) -> Value:
-        value = Value(cast("Builder", self), tensor.dtype, tuple(tensor.shape), Origin.CONSTANT)
+        value = Value(self._owner, tensor.dtype, tuple(tensor.shape), Origin.CONSTANT)
         value.const = tensor
         return value
 
-    def _place(self, tensor: torch.Tensor) -> ir.Value:
-        self.check_dtype(tensor.dtype)
+    def place(self, tensor: torch.Tensor) -> ir.Value:
+        """A constant's place in the graph, which equal constants share."""
         weight = Weight.of(tensor, is_constant=True)
         digest = hashlib.blake2b()
         for block in weight.blocks():
             digest.update(block)
         key = (tensor.dtype, tensor.shape, digest.digest())
-        if key not in self._reusable:
-            self._reusable[key] = ir.Value(const_value=weight)
-        return self._reusable[key]
+        if key not in self.reusable:
+            self.reusable[key] = ir.Value(const_value=weight)
+        return self.reusable[key]
 
     @contextlib.contextmanager
-    def subgraph(self, nodes: list[ir.Node]) -> Iterator[None]:
-        """Build into `nodes`. They may use what has been built so far, and nothing built afterwards uses them."""
-        outer, self.nodes = self.nodes, nodes
-        counts = [(table, len(table)) for table in self._scoped_tables()]
-        trail: list[tuple[Any, str, Any]] = []
+    def subgraph(self) -> Iterator[None]:
+        """Afterwards, forget the nodes and the facts about sizes that were added, which hold only in the subgraph."""
+        tables: list[dict[Any, Any]] = [self.reusable, self.holders, self.computed]
+        counts, trail = [len(table) for table in tables], list[tuple[Any, str, Any]]()
         token = dims.TRAIL.set(trail)
         try:
             yield
@@ -162,10 +131,14 @@ class ValueStore:
             dims.TRAIL.reset(token)
             for change in reversed(trail):
                 setattr(*change)
-            self.nodes = outer
-            for table, count in counts:
+            for table, count in zip(tables, counts):
                 added = [table.popitem() for _ in range(len(table) - count)]
                 table.update((key, entry) for key, entry in reversed(added) if _is_stored(entry))
+
+
+def require_onnx_dtype(dtype: torch.dtype) -> None:
+    if dtype not in TO_ONNX:
+        refuse(f"ONNX has no tensors of {dtype_name(dtype)} at this opset.")
 
 
 def _is_stored(entry: Any) -> bool:

@@ -1,6 +1,6 @@
-"""Nodes that no schema vouches for: those of other domains, and those that take a tensor of unknown dtype from one.
+"""Nodes that cannot be checked: those of custom domains, and those that take a tensor of unknown dtype from one.
 
-They are never folded, shared or held against a runtime. A result's `dtype` is None, and it has no rank, until
+They are never folded, shared or rewritten. A result's `dtype` is None, and it has no rank, until
 `Builder.declare` or the traced type gives them.
 """
 
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.builder.protocol import NodeBuilder
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.schemas import Schema, schema_at
-from torch_onnx_legacy.builder.values import Origin, Producer, Value
+from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
@@ -22,7 +23,9 @@ def is_untyped(value: Any) -> bool:
     return type(value) is Value and value.dtype is None
 
 
-def emit(g: Any, name: str, inputs: Sequence[Value | None], attributes: dict[str, Any], count: int) -> list[Value]:
+def emit(
+    g: NodeBuilder, name: str, inputs: Sequence[Value | None], attributes: dict[str, Any], count: int
+) -> list[Value]:
     """`name` is `domain::Operator`, or an operator of the standard domain."""
     domain, _, op_type = name.rpartition("::")
     if not op_type or (not domain and "::" in name) or "::" in domain:
@@ -33,13 +36,13 @@ def emit(g: Any, name: str, inputs: Sequence[Value | None], attributes: dict[str
     results = []
     for handle in node.outputs:
         results.append(value := Value(g, None, None, Origin.DATA))  # type: ignore[arg-type]
-        value.handle, value.producer = handle, Producer(f"{domain}::{op_type}", tuple(inputs), attributes)
-    g.unchecked += results
+        value.handle, value.producer = handle, NodeSpec(f"{domain}::{op_type}", tuple(inputs), attributes, count)
+    g.store.unchecked += results
     return results
 
 
 def after_untyped(
-    g: Any, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+    g: NodeBuilder, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int
 ) -> Sequence[Value]:
     """A standard node, some of whose inputs have no dtype yet."""
     if (schema := schema_at(op_type, g.opset)) is None or not g.options.permits(op_type):
@@ -54,9 +57,9 @@ def after_untyped(
     for index, result in enumerate(results):
         result.dtype = FROM_ONNX[attributes["to"]] if op_type == "Cast" else dtypes.get(schema.output_variable(index))
     if op_type == "Shape":
-        g.assume_shape(results[0], [inputs[0].rank if inputs[0].has_rank and not attributes else None])
+        g.store.assume_shape(results[0], [inputs[0].rank if inputs[0].has_rank and not attributes else None])
     elif op_type == "Cast" and inputs[0].has_rank:
-        g.assume_shape(results[0], inputs[0].shape)
+        g.store.assume_shape(results[0], inputs[0].shape)
     return results
 
 

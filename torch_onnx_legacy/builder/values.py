@@ -6,7 +6,7 @@ A tensor is a `Value`. A Python number is itself if the export fixes it, and oth
 
 import dataclasses
 import enum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -14,9 +14,6 @@ from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder.dims import Dim, Shape, Size, product, symbols_of
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.tensors.dtypes import dtype_name
-
-if TYPE_CHECKING:
-    from torch_onnx_legacy.builder.builder import Builder
 
 
 class Origin(enum.IntEnum):
@@ -29,10 +26,26 @@ class Origin(enum.IntEnum):
     DATA = 4
 
 
-class Producer(NamedTuple):
+class NodeSpec(NamedTuple):
+    """An ONNX node as someone asks for it. The builder writes it as it is, or something else in its place."""
+
     op_type: str
-    inputs: tuple["Value | None", ...]
+    inputs: tuple[Any, ...]
+    """Values, with None for an optional input that is left out."""
     attributes: dict[str, Any]
+    outputs: int = 1
+    opset: int | None = None
+    """The opset that the node was written for, if that may not be the export's."""
+
+    def input(self, index: int) -> "Value | None":
+        return self.inputs[index] if index < len(self.inputs) else None
+
+
+class Owner(Protocol):
+    """The builder that made a value, through which `x + 1` adds its node."""
+
+    def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any: ...
+    def constant(self, value: Any, dtype: torch.dtype | None = None) -> "Value": ...
 
 
 def _binary(op_type: str, swapped: bool = False) -> Any:
@@ -51,7 +64,7 @@ class Value:
 
     __slots__ = ("_shape", "builder", "const", "contents", "dtype", "handle", "origin", "producer")
 
-    def __init__(self, builder: "Builder", dtype: torch.dtype, shape: Shape | None, origin: Origin) -> None:
+    def __init__(self, builder: Owner, dtype: torch.dtype, shape: Shape | None, origin: Origin) -> None:
         self.builder = builder
         self.dtype = dtype
         self._shape = shape
@@ -60,7 +73,7 @@ class Value:
         """The elements, if they are fixed. A weight's never are."""
         self.contents: Shape | None = None
         """The elements of an integer scalar or vector that is made of sizes."""
-        self.producer: Producer | None = None
+        self.producer: NodeSpec | None = None
         self.handle: ir.Value | None = None
         """Its place in the graph. A constant gets one only when a node uses it."""
 
@@ -110,7 +123,7 @@ class Value:
 class Unusable(Value):
     """A result that ONNX does not give. It is refused only if the graph needs it."""
 
-    def __init__(self, builder: "Builder", dtype: torch.dtype, shape: Shape | None, reason: str) -> None:
+    def __init__(self, builder: Owner, dtype: torch.dtype, shape: Shape | None, reason: str) -> None:
         super().__init__(builder, dtype, shape, Origin.DATA)
         self._reason = reason
 

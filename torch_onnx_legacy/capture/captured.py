@@ -1,7 +1,7 @@
 """What every front end returns: the source graph, and how it relates to the model's arguments and results."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,3 +21,5 @@ class Captured:
     """After `torch.export`, makes a module that takes the inputs and then the weights of these names."""
     fixed_numbers: dict[int, str] = dataclasses.field(default_factory=dict)
     """By position, the numbers that would be inputs if a script could then be exported, each with its error."""
+    state_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""

@@ -29,6 +29,9 @@ def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         from torch_onnx_legacy.capture.fx.given_programs import as_module
 
         return as_module(model, args, kwargs)
+    if not callable(model) or isinstance(model, type):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InvalidArgumentError(f"model must be a module or a function, not {what}.")
     return model, args, kwargs
 
 

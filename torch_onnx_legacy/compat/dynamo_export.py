@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from torch_onnx_legacy.api.exporting import export
-from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.api.reviewing import Review
 from torch_onnx_legacy.capture.models import checked_capture
 from torch_onnx_legacy.compat.dynamo_options import DiagnosticOptions, ExportOptions
 from torch_onnx_legacy.errors import ExportError, ExportWarning, InvalidArgumentError, InvalidExportOptionsError
@@ -19,7 +19,7 @@ from torch_onnx_legacy.foreign.onnx_registry import checked_version
 from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.program import ONNXProgram
-from torch_onnx_legacy.pipeline.stages import Conversion
+from torch_onnx_legacy.pipeline.stages import run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
 from torch_onnx_legacy.signature.interface import Interface
 from torch_onnx_legacy.tensors.weights import ModelWeight, absent_names
@@ -108,22 +108,11 @@ def export_without_parameters_and_buffers(
         decompositions=_checked_table(decomposition_table),
         foreign=Registered(),
     )
-    signature = Signature.of(module)
-    example = example_arguments(signature, args, kwargs)
-    if op_level_debug:
-        require_values_of(module, example.leaves)
+    example = example_arguments(Signature.of(module), args, kwargs)
+    interface = Interface(example.names, example.leaves, None, None, None)
     # Not through `export`, whose program keeps nothing of the FX graph.
-    conversion = Conversion(
-        module, signature, example, Interface(example.names, example.leaves, None, None, None), options
-    )
-    program, trace = conversion.program(False), conversion.trace
-    found = list(conversion.warnings())
-    if op_level_debug:
-        from torch_onnx_legacy.verification.during_export import checked_settings, verify_conversion
-
-        found += verify_conversion(conversion, program, checked_settings(True, True), True)  # type: ignore[arg-type]
-    for warning in found:
-        warnings.warn(warning, stacklevel=2)
+    conversion = run_stages(module, example, interface, options, Review(module, example, False, op_level_debug))
+    program, trace = conversion.program, conversion.captured
     weights = [program._weights[value.name or ""] for value in program._model.graph.inputs[len(trace.positions) :]]
     names = [weight.state_name if isinstance(weight, ModelWeight) else "" for weight in weights]
     own = dict([*module.named_buffers(remove_duplicate=False), *module.named_parameters(remove_duplicate=False)])

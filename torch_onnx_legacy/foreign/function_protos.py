@@ -7,14 +7,14 @@ import onnx
 import torch
 
 from torch_onnx_legacy.builder.refusal import refuse
-from torch_onnx_legacy.builder.values import Value, python_type
+from torch_onnx_legacy.builder.values import NodeSpec, Value, python_type
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.foreign.restating import restate
 from torch_onnx_legacy.ir.parsing import parse_function
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.promotion import Promotion
+from torch_onnx_legacy.rewrites.versions import restate
 from torch_onnx_legacy.source.graph import Node, Var
 from torch_onnx_legacy.tensors.attributes import from_proto
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX
@@ -74,7 +74,7 @@ class OnnxFunction:
             own.update({x.name: _as_kind(attributes[x.ref_attr_name], x.type) for x in references})
             operands = [values[name] for name in node.input]
             if node.domain in ("", "ai.onnx"):
-                results = restate(g, node.op_type, opset, operands, own, len(node.output))
+                results = restate(g, NodeSpec(node.op_type, tuple(operands), own, len(node.output), opset))
             elif (inner := self._called.get((node.domain, node.op_type))) is not None:
                 results = self._call(g, inner, operands, own)
             else:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_onnx_legacy.builder.refusal import refuse
-from torch_onnx_legacy.builder.values import Value, unwrapped
+from torch_onnx_legacy.builder.values import NodeSpec, Value, unwrapped
 from torch_onnx_legacy.foreign.graph import ForeignGraph
-from torch_onnx_legacy.foreign.restating import restate
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback
+from torch_onnx_legacy.rewrites.versions import restate
 from torch_onnx_legacy.source.graph import Node
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
@@ -22,7 +22,7 @@ def lower_requested(g: GraphContext, node: Node, args: list[Any], fallback: Fall
         refuse(f"It asks for the ONNX type number {unknown[0]}, which is not supported.")
     keywords, is_standard = _keywords(*packed), domain in ("", "ai.onnx")
     if is_standard and version is not None:
-        results = restate(g, op_type, version, inputs, attrs.parse(keywords), len(codes))
+        results = restate(g, NodeSpec(op_type, tuple(inputs), attrs.parse(keywords), len(codes), version))
     else:
         if version is not None and g.domain_versions.setdefault(domain, version) != version:
             refuse(f"It asks for version {version} of {domain}, and the file has {g.domain_versions[domain]}.")

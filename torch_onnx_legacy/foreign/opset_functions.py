@@ -176,7 +176,7 @@ def change_axes(graph: ForeignGraph, op_type: str, value: Any, axes: Any) -> Any
     x, fixed = g.tensor(unwrapped(value)), [int(axis) for axis in sizes_of(g, unwrapped(axes))]
     if _is_known(x):
         return wrap_tensors(g, (g.squeeze if op_type == "Squeeze" else g.unsqueeze)(x, fixed))
-    return wrap_tensors(g, g._versioned(op_type, x, {"axes_i": fixed}))
+    return wrap_tensors(g, g.versioned(op_type, x, {"axes_i": fixed}))
 
 
 def slice_axes(
@@ -186,7 +186,7 @@ def slice_axes(
     steps = None if unwrapped(steps) is None else sizes_of(g.native, unwrapped(steps))
     if not _is_known(input):
         operands = {"starts_i": starts, "ends_i": ends, "axes_i": axes, "steps_i": steps}
-        return wrap_tensors(g.native, g.native._versioned("Slice", input.native, operands))
+        return wrap_tensors(g.native, g.native.versioned("Slice", input.native, operands))
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes)):
         input = g.slice(input, axis, start, end, step)
     return input

@@ -37,7 +37,7 @@ def conditional(g: GraphContext, condition: Any, then: Build, otherwise: Build, 
     condition = _truth(g, condition)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
-    newest = g.symbol()
+    newest = g.store.symbol()
     first, second = branches = [_build(g, build, [], origin, newest) for build in (then, otherwise)]
     varying = [index for index, pair in enumerate(zip(first.results, second.results)) if not _same(*pair, newest)]
     merged = [_merged(g, first.parts[index].form, second.parts[index].form) for index in varying]
@@ -59,7 +59,7 @@ def loop(g: GraphContext, trips: Any, condition: Any, carried: Sequence[Any], bo
     it shows that a size which it was given changes from trip to trip.
     """
     condition, trips = _truth(g, condition), g.as_size(trips) if isinstance(trips, Value) else trips
-    newest, count = g.symbol(), len(carried)
+    newest, count = g.store.symbol(), len(carried)
     initial = [subgraph_types.take_apart(g, value, newest) for value in carried]
     known = [parts.form for parts in initial]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.builder import FOLD_LIMIT
 from torch_onnx_legacy.builder.dims import Dim
+from torch_onnx_legacy.builder.folding import FOLD_LIMIT
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Number, Origin, Value
 from torch_onnx_legacy.lowering import eager_folding, edges

@@ -15,6 +15,7 @@ import torch
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Dim, Size
 from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.sizes import SizeEmitter
 from torch_onnx_legacy.builder.values import Number, Origin, Value
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Compound
@@ -31,11 +32,11 @@ class _Tensor(NamedTuple):
     shape: tuple[Size, ...]
 
 
-class _SizesOnly(GraphContext):
-    def _compute(self, size: Size, rank: int) -> Value:
+class _WithoutNodes(SizeEmitter):
+    def compute(self, size: Size, rank: int) -> Value:
         if isinstance(size, int):
-            return super()._compute(size, rank)
-        value = self.leaf(torch.int64, [1] * rank, Origin.SIZE)
+            return super().compute(size, rank)
+        value = self._store.leaf(torch.int64, [1] * rank, Origin.SIZE)
         value.contents = (size,)
         return value
 
@@ -44,7 +45,8 @@ class Inference:
     def __init__(
         self, options: Options, axes: Sequence[Mapping[int, str]], graph: Graph, positions: Sequence[int]
     ) -> None:
-        self._g = _SizesOnly(dataclasses.replace(options, opset=MAX_OPSET, target=None, avoid_ops=frozenset()))
+        self._g = GraphContext(dataclasses.replace(options, opset=MAX_OPSET, target=None, avoid_ops=frozenset()))
+        self._g.sizes = _WithoutNodes(self._g)
         self._graph = graph
         self._known: dict[Var, Any] = {}
         for var, position in zip(graph.inputs, positions):
@@ -86,11 +88,11 @@ class Inference:
         """What is known of a variable with these sizes. None stands for any."""
         if var.hint is None:
             kind = NUMBER_DTYPES.get(type(var.number), torch.float64)
-            return None if var.number is None else self._g.as_scalar(self._g.leaf(kind, (), Origin.DATA))
+            return None if var.number is None else self._g.as_scalar(self._g.store.leaf(kind, (), Origin.DATA))
         shape = []
         for size, seen in zip([None] * len(var.hint.sizes) if sizes is None else sizes, var.hint.sizes):
             if size is None:
-                (symbol := self._g.symbol()).example = seen
+                (symbol := self._g.store.symbol()).example = seen
             shape.append(symbol.dim() if size is None else size)
         return _Tensor(var.hint, tuple(shape))
 
@@ -118,7 +120,7 @@ class Inference:
         def value(var: Var) -> Any:
             if not isinstance(known := self._known[var], _Tensor):
                 return known
-            shape: list[Size] = [g.symbol().dim() for _ in known.shape] if forgets_sizes else list(known.shape)
+            shape: list[Size] = [g.store.symbol().dim() for _ in known.shape] if forgets_sizes else list(known.shape)
             return edges.leaf(g, known.hint, shape, Origin.DATA)[1]
 
         def run() -> list[Any]:
@@ -152,7 +154,7 @@ class Inference:
         """The results of a run without elements, which succeeds only if they do not depend on any."""
 
         def blank(var: Var) -> Any:
-            return var.number if var.hint is None else torch.empty(var.hint.sizes, dtype=var.hint.dtype, device="meta")
+            return var.number if var.hint is None else var.hint.on_meta()
 
         with contextlib.suppress(Exception):
             result = node.operator.run(substitute(node.args, blank))

@@ -37,13 +37,13 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
     """The file's input, and the value that symbolics get for it."""
     if var.hint is None:
         dtype = NUMBER_DTYPES[type(var.number)]
-        number = g.as_scalar(value := g.leaf(dtype, (), Origin.SIZE))
+        number = g.as_scalar(value := g.store.leaf(dtype, (), Origin.SIZE))
         if isinstance(number, Dim) and number.symbol:
             number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name
         return Edge(value), number
     shape: list[Size] = list(var.hint.sizes)
     for axis, label in spec.dynamic_axes.items():
-        symbol = g.symbol()
+        symbol = g.store.symbol()
         symbol.label, symbol.example = label, var.hint.sizes[axis]
         symbol.axes = frozenset([describe_axis(spec.name, axis, label)])
         shape[axis] = symbol.dim()
@@ -53,12 +53,12 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
 def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -> tuple[Edge, Any]:
     """A tensor like `hint` that no node computes."""
     if hint.dtype.is_complex:
-        pairs = g.leaf(hint.dtype.to_real(), [*shape, 2], origin)
+        pairs = g.store.leaf(hint.dtype.to_real(), [*shape, 2], origin)
         return Edge(pairs, is_complex=True), from_pairs(g, pairs)
     if hint.dtype in INTEGER_DTYPES:
-        integers = g.leaf(INTEGER_DTYPES[hint.dtype], shape, origin)
+        integers = g.store.leaf(INTEGER_DTYPES[hint.dtype], shape, origin)
         return Edge(integers, grid=hint.grid), g.on_grid(integers, hint.grid or Grid.per_tensor(1, 0))
-    value = g.leaf(hint.dtype, shape, origin)
+    value = g.store.leaf(hint.dtype, shape, origin)
     return Edge(value), value
 
 
@@ -75,7 +75,7 @@ def load(g: GraphContext, stored: Stored) -> Any:
     if tensor.is_quantized:
         return g.on_grid(load(g, stored._replace(tensor=tensor.int_repr())), Grid.of(tensor))
     if stored.is_weight:
-        return g.weight(tensor, stored.name or "weight", Origin.BUFFER if stored.is_buffer else Origin.PARAMETER)
+        return g.store.weight(tensor, stored.name or "weight", Origin.BUFFER if stored.is_buffer else Origin.PARAMETER)
     return g.constant(tensor)
 
 

@@ -3,15 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, python_type
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
-
-if TYPE_CHECKING:
-    from torch_onnx_legacy.lowering.context import GraphContext
 
 
 def result_type(operands: Iterable[Any]) -> torch.dtype:
@@ -46,7 +44,7 @@ class Promotion:
     wide: bool = False
     """Half precision is computed in float32 and rounded once, for a symbolic of several steps and one result."""
 
-    def apply(self, g: "GraphContext", args: list[Any]) -> tuple[list[Any], torch.dtype | None]:
+    def apply(self, g: Builder, args: list[Any]) -> tuple[list[Any], torch.dtype | None]:
         """The new arguments, and the dtype to cast the result to if they are wider than it."""
         chosen = [args[position] for position in self.positions if position < len(args)]
         operands = [item for arg in chosen for item in (arg if isinstance(arg, list) else [arg])]

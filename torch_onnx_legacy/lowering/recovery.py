@@ -24,8 +24,8 @@ def stand_in(g: GraphContext, output: Var, origin: Origin) -> Any:
     if output.hint is not None:
         return edges.leaf(g, output.hint, list(output.hint.sizes), origin)[1]
     if output.number is not None:
-        return g.as_scalar(g.leaf(torch.tensor(output.number).dtype, (), origin))
-    return g.leaf(torch.float32, (), origin)
+        return g.as_scalar(g.store.leaf(torch.tensor(output.number).dtype, (), origin))
+    return g.store.leaf(torch.float32, (), origin)
 
 
 def report(g: GraphContext, findings: Findings, node: Node, error: Exception, retry: Callable[[], Any]) -> None:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.values import MISSING, SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.errors import Finding
@@ -42,9 +41,9 @@ from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES
 
 @dataclasses.dataclass
 class Lowered:
+    specs: Sequence[InputSpec]
     inputs: list[Edge]
     outputs: list[Edge]
-    nodes: list[ir.Node]
     warning: str | None
     findings: tuple[Finding, ...]
     probes: dict[Var, Edge]
@@ -105,7 +104,7 @@ class _Lowering:
         if findings.frozen_data and not g.options.allow_frozen_values:
             raise findings.frozen_data_error()
         self._name_stored()
-        return Lowered(inputs, outputs, g.nodes, findings.warning(), findings.itemized(), self._probes(probes), g)
+        return Lowered(specs, inputs, outputs, findings.warning(), findings.itemized(), self._probes(probes), g)
 
     def _forget_large_constants(self, node: Node) -> None:
         """After their last use. A loop that fills a table makes a new one for each write."""
@@ -199,7 +198,8 @@ class _Lowering:
                     self._check(node, results, self._depth > 0)
             else:
                 if is_essential:
-                    self.g.taken_names += [(node.scope, name) for name in self._counters.taken_before(node, args)]
+                    for op_type in self._counters.taken_before(node, args):
+                        self.g.take_name(op_type)
                 results = lower_node(self.g, node, args, self._fall_back)
                 if not is_doubtful:
                     self._check(node, results, self._depth > 0)

@@ -73,6 +73,7 @@ class Options:
     autograd_inlining: bool = True
     doc_strings: bool = False
     keep_unused_inputs: bool = True
+    defer_weight_export: bool = False
     functions: Mapping[str, ModuleFunction] = dataclasses.field(default_factory=dict)
     """By the modules' paths."""
     decompositions: Mapping[Any, Callable[..., Any]] | None = None
@@ -92,6 +93,11 @@ class Options:
     @property
     def faults(self) -> frozenset[str]:
         return self.target.faults if self.target else frozenset()
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the user has ruled out more than the opset does."""
+        return bool(self.target or self.avoid_ops)
 
     def permits(self, op_type: str) -> bool:
         return op_type not in self.avoid_ops and (self.target is None or self.target.has_operator(op_type))

@@ -1,4 +1,4 @@
-"""Puts lowered nodes, names and weights together into a finished ONNX model."""
+"""Runs the passes on the lowered nodes, and names the inputs, outputs and weights: the result is an `ir.Model`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,6 @@ from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering import tensor_lists
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered
-from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.options.targets.profile import ir_version_for
 from torch_onnx_legacy.passes.dead_nodes import live_nodes
 from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
@@ -24,17 +23,13 @@ from torch_onnx_legacy.version import __version__
 _FUNCTIONS_IR_VERSION = 8
 
 
-def assemble(
-    lowered: Lowered,
-    inputs: Sequence[InputSpec],
-    output_names: Sequence[str],
-    output_axes: Sequence[Axes],
-    options: Options,
-) -> tuple[ir.Model, dict[str, Weight]]:
-    """The model, and its weights by name."""
+def assemble(lowered: Lowered, outputs: Mapping[str, Axes]) -> tuple[ir.Model, dict[str, Weight]]:
+    """The model, and its weights by name. `outputs` has each output's name and dynamic axes."""
+    g, options, inputs = lowered.g, lowered.g.options, lowered.specs
+    output_names, output_axes = list(outputs), list(outputs.values())
     edges = [*lowered.inputs, *lowered.outputs]
-    sources, results = ([e.value.builder.handle(e.value) for e in side] for side in (lowered.inputs, lowered.outputs))
-    nodes = live_nodes(lowered.nodes, results)
+    sources, results = ([g.handle(e.value) for e in side] for side in (lowered.inputs, lowered.outputs))
+    nodes = live_nodes(g.nodes, results)
     graph = ir.Graph(sources, results, nodes, "main_graph", {"": options.opset})
     clean_up(graph, options)
     place_constants(graph, options)
@@ -49,10 +44,10 @@ def assemble(
         if edge.grid is not None:
             record_grid(graph, handle, edge.grid, edge.value.dtype, names)
     weights = place_weights(graph, options, names)
-    note_passed_over(lowered.nodes)
-    name_nodes(graph, names, lowered.g.taken_names)
+    note_passed_over(g.nodes)
+    name_nodes(graph, names, g.taken_names)
 
-    functions = _declare_domains(graph, lowered.g, labels)
+    functions = _declare_domains(graph, g, labels)
     for handle in () if options.keep_unused_inputs else sources:
         if not handle.uses:
             graph.inputs.remove(handle)
@@ -74,11 +69,11 @@ def assemble(
 
 def _declare_domains(graph: ir.Graph, g: Builder, labels: "_Labels") -> list[ir.Function]:
     """Import the other domains, type their nodes' results, and return the functions that they call."""
-    if not g.unchecked:
+    if not g.store.unchecked:
         return []
     nodes = [node for node in ir.walk(graph) if node.domain]
     results = {handle for node in nodes for handle in node.outputs}
-    for value in g.unchecked:
+    for value in g.store.unchecked:
         if (handle := g.handle(value)) in results and value.dtype is not None and not handle.is_graph_output:
             labels.describe(handle, value, handle.name or "", {})
     functions = {}

@@ -1,4 +1,4 @@
-"""What an export keeps, so that its file can be built again in another form, or with other weights."""
+"""The source graph and the options, which a program keeps so that it can build its file again in another form."""
 
 import dataclasses
 import functools
@@ -6,16 +6,17 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.decomposition import decompose
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import weight_inputs
-from torch_onnx_legacy.lowering.edges import InputSpec
+from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered, lower
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.assembly import assemble
-from torch_onnx_legacy.signature.interface import Axes
-from torch_onnx_legacy.source.graph import Graph
-from torch_onnx_legacy.support.garbage_collection import without_full_collections
+from torch_onnx_legacy.signature.interface import Axes, Interface
+from torch_onnx_legacy.source.graph import Var
+from torch_onnx_legacy.support.naming import Namer
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight
 
 
@@ -27,37 +28,46 @@ class File:
     """The names of the model's weights whose values have become constants."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Blueprint:
-    graph: Graph
-    inputs: Sequence[InputSpec]
-    output_names: Sequence[str]
-    output_axes: Sequence[Axes]
-    options: Options
-    caller: str
-    state_names: Mapping[str, Sequence[str]]
-    """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
-
-    def __post_init__(self) -> None:
-        self._when_dropped(self.graph.stored.clear)
+    def __init__(self, captured: Captured, interface: Interface, options: Options, caller: str) -> None:
+        self.captured = dataclasses.replace(captured, as_fx=None)  # That would keep the model alive.
+        self.interface, self.options = interface, options
+        self.caller = caller
+        """The stack of the call to `export`, for errors in a model that has no code of the user's."""
+        self._when_dropped(self.captured.graph.stored.clear)
 
     def _when_dropped(self, action: Callable[[], None]) -> None:
         """Graphs are full of cycles, which would hold the model's memory until Python's next full collection."""
         weakref.finalize(self, action).atexit = False
 
-    @without_full_collections()
-    def build(self, options: Options) -> tuple[Lowered, File]:
+    def lower(self, options: Options, probes: Sequence[Var] = ()) -> Lowered:
+        names, axes = self.interface.input_names, self.interface.input_axes
+        inputs = [InputSpec(names[position], axes[position]) for position in self.captured.positions]
         with plain_torch():
-            lowered = lower(self.graph, self.inputs, options, decompose, self.caller)
-            model, weights = assemble(lowered, self.inputs, self.output_names, self.output_axes, options)
-        self._when_dropped(functools.partial(_let_go, lowered.g.model_weights))
-        for value in () if options.export_params else model.graph.inputs:
+            lowered = lower(self.captured.graph, inputs, options, decompose, self.caller, probes)
+        self._when_dropped(functools.partial(_let_go, lowered.g.store.model_weights))
+        return lowered
+
+    def assemble(self, lowered: Lowered, outputs: Mapping[str, Axes] | None = None) -> File:
+        """`outputs` has each output's name and dynamic axes, if they are not the interface's."""
+        with plain_torch():
+            model, weights = assemble(
+                lowered, outputs or dict(zip(self.interface.output_names, self.interface.output_axes))
+            )
+        for value in () if lowered.g.options.export_params else model.graph.inputs:
             if isinstance(weight := weights.get(value.name or ""), ModelWeight):
                 value.doc_string = weight_inputs.describe(self.names_of(weight.state_name))
-        return lowered, File(model, weights, lowered.g.built_in)
+        return File(model, weights, lowered.g.store.built_in)
+
+    def probed(self, variables: Sequence[Var]) -> tuple[File, dict[Var, Edge]]:
+        """A file whose outputs are those of `variables` that can be one, and which those are."""
+        lowered, namer = self.lower(self.options, variables), Namer(self.interface.input_names)
+        outputs: dict[str, Axes] = {namer.unique("probe"): {} for _ in lowered.probes}
+        exposed = dataclasses.replace(lowered, outputs=list(lowered.probes.values()))
+        return self.assemble(exposed, outputs), lowered.probes
 
     def names_of(self, name: str) -> Sequence[str]:
-        return self.state_names.get(name) or [name]
+        return self.captured.state_names.get(name) or [name]
 
 
 def _let_go(weights: Sequence[ModelWeight]) -> None:

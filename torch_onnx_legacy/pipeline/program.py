@@ -15,6 +15,7 @@ from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
 from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings
+from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
 
 if TYPE_CHECKING:
@@ -51,12 +52,11 @@ class ONNXProgram:
     It refers to the PyTorch model's weights and does not copy them, so save it before you change those in place.
     """
 
-    def __init__(self, file: File, blueprint: Blueprint, calling: Calling, defers_weights: bool) -> None:
+    def __init__(self, file: File, blueprint: Blueprint, calling: Calling) -> None:
         self._file, self._blueprint = file, blueprint
         self._model, self._weights = file.model, file.weights
         self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
         self._calling = calling
-        self._defers_weights = defers_weights
         self.verification: VerificationReport | None = None
         """The report of `verify=True`, and None without it."""
 
@@ -67,7 +67,7 @@ class ONNXProgram:
         While weights are absent it is the graph alone, which takes them as inputs. Changes to it reach neither
         `save` nor a call: write it with `onnx.save`.
         """
-        if self._defers_weights:
+        if self._blueprint.options.defer_weight_export:
             return writer.without_weights(self._model)
         parts = writer.Encoding(self._form(False, True) if absent_names(self._weights.values()) else self._model).parts
         if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
@@ -124,7 +124,8 @@ class ONNXProgram:
         if not own.export_params or (has_weights and as_inputs <= own.keep_initializers_as_inputs):
             return self._model
         options = dataclasses.replace(own, export_params=has_weights, keep_initializers_as_inputs=True)
-        self._supply(file := self._blueprint.build(options)[1])
+        with without_full_collections():
+            self._supply(file := self._blueprint.assemble(self._blueprint.lower(options)))
         return file.model
 
     def _supply(self, file: File) -> None:

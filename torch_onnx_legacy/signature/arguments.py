@@ -58,6 +58,7 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
+    signature: Signature
     leaves: list[Any]
     structure: Structure
     """Rebuilds `(args, kwargs)`."""
@@ -69,7 +70,7 @@ class Arguments:
     def of(cls, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
         leaves, structure = flatten((tuple(args), dict(kwargs)))
         constants = {signature.name(path): value for path, value in structure.constants().items()}
-        return cls(leaves, structure, [signature.name(path) for path in structure.paths()], constants)
+        return cls(signature, leaves, structure, [signature.name(path) for path in structure.paths()], constants)
 
 
 def example_arguments(signature: Signature, args: Any, kwargs: Any) -> Arguments:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_onnx_legacy.errors import ExportWarning, Finding, InvalidArgumentError, Location, RunError, VerificationError
-from torch_onnx_legacy.pipeline.program import ONNXProgram
-from torch_onnx_legacy.pipeline.stages import Conversion
+from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.support.verification_report import OperatorMismatch
 from torch_onnx_legacy.verification import sarif
@@ -28,10 +27,10 @@ def checked_settings(verify: Any, op_level_debug: Any) -> Settings | None:
 
 
 def verify_conversion(
-    conversion: Conversion, program: ONNXProgram, settings: Settings, op_level_debug: bool
+    conversion: Conversion, model: Any, settings: Settings, op_level_debug: bool
 ) -> Iterator[ExportWarning]:
     """Sets `program.verification`. Raises on a mismatch, and yields a warning for what is left open."""
-    model, example = conversion.model, conversion.example
+    program, example = conversion.program, conversion.example
     verifier = Verifier(Subject.of_program(program), model, example, settings)
     report, search, advice = verifier.report(), Search(), "Pass op_level_debug=True to find the operator."
     if op_level_debug:
@@ -39,7 +38,7 @@ def verify_conversion(
     program.verification = report = dataclasses.replace(report, first_mismatch=search.mismatch)
     culprits = () if search.mismatch is None else (_finding(search.mismatch, bool(report.mismatches)),)
     frozen = conversion.lowered.findings
-    caller = user_location(conversion.caller)
+    caller = user_location(conversion.blueprint.caller)
     sarif.record(Finding("not-verified", "note", f"Not verified on {c}", caller) for c in report.not_verified)
     if report.mismatches:
         if frozen and not culprits:
@@ -62,7 +61,9 @@ def _search(conversion: Conversion, verifier: Verifier, settings: Settings) -> t
     given = dict(zip(arguments.names, arguments.leaves))
     leaves = [given.get(name) for name in conversion.example.names]
     try:
-        search = first_mismatch(conversion, leaves, subject.calling.feeds(arguments, subject.model.graph), settings)
+        search = first_mismatch(
+            conversion.blueprint, leaves, subject.calling.feeds(arguments, subject.model.graph), settings
+        )
     except RunError as error:
         return Search(), f"The operators could not be compared. {error}"
     if search.mismatch is not None:

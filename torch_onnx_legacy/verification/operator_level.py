@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
+from torch_onnx_legacy.pipeline.blueprint import Blueprint
 from torch_onnx_legacy.pipeline.running import from_edge, weight_feeds
-from torch_onnx_legacy.pipeline.stages import Conversion
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.dead_code import needed_for
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Node, Var, variables
@@ -37,21 +37,21 @@ class Search:
 
 
 def first_mismatch(
-    conversion: Conversion, leaves: list[Any], feeds: Mapping[str, torch.Tensor], settings: Settings
+    blueprint: Blueprint, leaves: list[Any], feeds: Mapping[str, torch.Tensor], settings: Settings
 ) -> Search:
     """Raises `RunError` if the runtime cannot run the model on `feeds`, which stand for the arguments `leaves`."""
-    graph = conversion.trace.graph
+    graph = blueprint.captured.graph
     needed = needed_for(graph, graph.outputs)
     nodes = [node for node in graph.nodes if node in needed]
     used = {*variables(graph.outputs), *(var for node in nodes for var in variables(node.args))}
-    model, weights, edges = conversion.probed([var for node in nodes for var in node.outputs if var in used])
+    file, edges = blueprint.probed([var for node in nodes for var in node.outputs if var in used])
     search = Search()
     if not edges:
         return search
-    session = settings.runtime.load(model, optimize=False)
-    results = dict(zip(edges, session.run({**feeds, **weight_feeds(model.graph, weights)})))
+    session = settings.runtime.load(file.model, optimize=False)
+    results = dict(zip(edges, session.run({**feeds, **weight_feeds(file.model.graph, file.weights)})))
     values: dict[Var, Any] = {var: stored.tensor for var, stored in graph.stored.items()}
-    values.update(zip(graph.inputs, (leaves[position] for position in conversion.trace.positions)))
+    values.update(zip(graph.inputs, (leaves[position] for position in blueprint.captured.positions)))
     for node in nodes:
         expected = _replay(node, values, is_nudged=False)
         if expected is None and not node.operator.name.startswith("alias::"):
@@ -60,7 +60,7 @@ def first_mismatch(
             if expected is not None and var in results:
                 outcome = _compare(node, index, expected[index], results[var], values, settings.tolerance)
                 if outcome.problem:
-                    search.mismatch = _describe(node, outcome, conversion.caller)
+                    search.mismatch = _describe(node, outcome, blueprint.caller)
                     return search
             if var in results and var.number is None:
                 values[var] = from_edge(results[var], edges[var].is_complex, edges[var].grid)

@@ -16,7 +16,6 @@ from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
 from torch_onnx_legacy.options.settings import checked_training
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.running import to_edge
-from torch_onnx_legacy.pipeline.stages import require_model
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten
 from torch_onnx_legacy.support.progress import progress_bar
@@ -59,7 +58,6 @@ def verify(
         training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
     """
     model, args, kwargs = opened(model, args, kwargs)
-    require_model(model)
     settings = Settings.checked(inputs, rtol, atol, runtime)
     signature = Signature.of(model)
     example = example_arguments(signature, args, kwargs)

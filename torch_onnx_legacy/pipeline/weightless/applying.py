@@ -13,7 +13,7 @@ def loads_for(
     blueprint: Blueprint, file: File, sources: Sequence[Source], earlier: Mapping[str, Load]
 ) -> dict[str, Load]:
     """What loads each of the model's tensors, by its name. What `earlier` has, the sources may leave out."""
-    graph, weights = blueprint.graph, model_weights(file.weights.values())
+    graph, weights = blueprint.captured.graph, model_weights(file.weights.values())
     stored = {entry.name: entry for entry in graph.stored.values() if entry.name}
     # A fake quantizer's scale is a constant, although the `state_dict` has it.
     built_in = {name for name, entry in stored.items() if not entry.is_weight}
@@ -21,7 +21,7 @@ def loads_for(
     wanted = {
         name: Wanted(names, entry.tensor, is_required=False, is_built_in=True)
         for name, entry in stored.items()
-        if name in built_in and (names := blueprint.state_names.get(name))
+        if name in built_in and (names := blueprint.captured.state_names.get(name))
     }
     is_weightless = any(weight.tensor.is_meta for weight in weights)
     for weight in weights:
@@ -32,7 +32,10 @@ def loads_for(
             blueprint.names_of(name),
             entry.tensor if entry else weight.tensor,
             is_required=not is_loaded,
-            is_saved=bool(blueprint.state_names.get(name, True)),
+            is_saved=bool(blueprint.captured.state_names.get(name, True)),
             is_built_in=name in built_in,
         )
-    return {**earlier, **match(sources, wanted, (name for name, names in blueprint.state_names.items() if names))}
+    return {
+        **earlier,
+        **match(sources, wanted, (name for name, names in blueprint.captured.state_names.items() if names)),
+    }

@@ -1,0 +1,40 @@
+"""What an export does between building the model and writing it: it warns, prints and verifies."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
+from torch_onnx_legacy.errors import ExportWarning
+from torch_onnx_legacy.pipeline.conversion import Conversion
+from torch_onnx_legacy.signature.arguments import Arguments
+from torch_onnx_legacy.source.location import users_stack_level
+
+
+class Review:
+    """Checks its arguments when it is made, before the model runs."""
+
+    def __init__(
+        self, model: Any, example: Arguments, verify: Any, op_level_debug: bool, verbose: bool = False
+    ) -> None:
+        self._model, self._op_level_debug, self._verbose, self._settings = model, op_level_debug, verbose, None
+        if verify is not False or op_level_debug:
+            from torch_onnx_legacy.verification.during_export import checked_settings
+
+            self._settings = checked_settings(verify, op_level_debug)
+        if self._settings is not None:
+            require_values_of(model, example.leaves)
+
+    def __call__(self, conversion: Conversion) -> None:
+        _warn(conversion.warnings())
+        if self._verbose:
+            print(conversion.program)
+        if self._settings is not None:
+            from torch_onnx_legacy.verification.during_export import verify_conversion
+
+            _warn(verify_conversion(conversion, self._model, self._settings, self._op_level_debug))
+
+
+def _warn(found: Iterable[ExportWarning]) -> None:
+    for warning in found:
+        warnings.warn(warning, stacklevel=users_stack_level())

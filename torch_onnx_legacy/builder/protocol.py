@@ -1,0 +1,29 @@
+"""What the parts of `Builder` need of it. They are typed on this, so that they need not import the class."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from torch_onnx_legacy import ir
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.store import ValueStore
+from torch_onnx_legacy.builder.values import Owner, Value
+from torch_onnx_legacy.options.settings import Options
+
+
+class NodeBuilder(Owner, Protocol):
+    options: Options
+    opset: int
+    store: ValueStore
+    takes_shortcuts: bool
+
+    def has(self, op_type: str) -> bool: ...
+    def node(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[Value]: ...
+    def append(self, node: ir.Node) -> None: ...
+    def take_name(self, op_type: str) -> None: ...
+    def handle(self, value: Value) -> ir.Value: ...
+    def tensor(self, value: Any, dtype: torch.dtype | None = None) -> Value: ...
+    def full(self, shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value: ...
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value: ...
+    def floor_divide(self, a: Value, b: Any) -> Value: ...

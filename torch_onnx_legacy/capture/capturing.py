@@ -1,0 +1,49 @@
+"""The way into capture: picks the front end for a model, and returns its source graph. The model goes no further."""
+
+import dataclasses
+from typing import Any
+
+from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
+from torch_onnx_legacy.capture.models import program_of
+from torch_onnx_legacy.capture.trace import capturing as tracer
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.signature.arguments import Arguments
+from torch_onnx_legacy.signature.interface import Interface
+from torch_onnx_legacy.source.concatenations import merge_concatenations
+from torch_onnx_legacy.source.foresight import Foresee
+from torch_onnx_legacy.support.garbage_collection import release_freed_memory
+
+_LARGE_GRAPH = 2000  # Nodes.
+
+
+def capture(model: Any, example: Arguments, interface: Interface, options: Options, foresee: Foresee) -> Captured:
+    """A graph without in-place writes or dead code. `interface` learns of the model's outputs."""
+    stand_ins = StandIns(model, example.leaves)
+    with stand_ins.in_place():
+        example = dataclasses.replace(example, leaves=stand_ins.leaves)
+        if options.capture == "trace":
+            captured = tracer.capture(model, example.leaves, example.structure, options, foresee, stand_ins.tensors)
+        else:
+            captured = _by_torch_export(model, example, interface, options)
+        stand_ins.withdraw_from(captured.graph)
+    if not captured.results:
+        raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
+    interface.add_outputs([tuple(getattr(result, "shape", ())) for result in captured.results])
+    merge_concatenations(captured.graph)
+    captured.results.clear()
+    if len(captured.graph.nodes) > _LARGE_GRAPH:
+        release_freed_memory()
+    return dataclasses.replace(captured, state_names=stand_ins.state_names)
+
+
+def _by_torch_export(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:
+    """These modules are slow to import."""
+    if (program := program_of(model)) is not None:
+        from torch_onnx_legacy.capture.fx.given_programs import capture_program
+
+        return capture_program(program, example, interface)
+    from torch_onnx_legacy.capture.fx.capturing import capture_model
+
+    return capture_model(model, example, interface, options)

@@ -1,0 +1,13 @@
+"""The rules, a file for each family of operators."""
+
+from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    comparisons,
+    indexing,
+    layers,
+    layout,
+    quantized,
+    reductions,
+    rounding,
+)
