@@ -91,31 +91,24 @@ __all__ = [
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.
-_HOMES = {
-    "dynamo_export": "compat.dynamo_export",
-    "export_without_kwargs": "compat.dynamo_export",
-    "export_without_parameters_and_buffers": "compat.dynamo_export",
-    "DiagnosticOptions": "compat.dynamo_options",
-    "ExportOptions": "compat.dynamo_options",
-    "ONNXRuntimeOptions": "compat.dynamo_options",
-    "OnnxRegistry": "foreign.onnx_registry",
-    "export": "api.exporting",
-    "export_to_pretty_string": "compat.pretty_string",
-    "patch_torch": "compat.patch",
-    "is_in_onnx_export": "foreign.registrations",
-    "register_custom_op_symbolic": "foreign.registrations",
-    "unregister_custom_op_symbolic": "foreign.registrations",
-    "save_archive": "capture.script.archives",
-    "symbolic": "lowering.registry",
-    "TrainingMode": "options.settings",
-    "OperatorExportTypes": "options.settings",
-    "ONNXProgram": "pipeline.program",
-    "ONNXFakeContext": "pipeline.weightless.fake_mode",
-    "enable_fake_mode": "pipeline.weightless.fake_mode",
-    "save_model_with_external_data": "pipeline.weightless.attaching",
-    "verify": "verification.verifying",
-    "VerificationReport": "support.verification_report",
+_BY_MODULE = {
+    "api.exporting": "export",
+    "capture.script.archives": "save_archive",
+    "compat.dynamo_export": "dynamo_export export_without_kwargs export_without_parameters_and_buffers",
+    "compat.dynamo_options": "DiagnosticOptions ExportOptions ONNXRuntimeOptions",
+    "compat.patch": "patch_torch",
+    "compat.pretty_string": "export_to_pretty_string",
+    "foreign.onnx_registry": "OnnxRegistry",
+    "foreign.registrations": "is_in_onnx_export register_custom_op_symbolic unregister_custom_op_symbolic",
+    "lowering.registry": "symbolic",
+    "options.settings": "TrainingMode OperatorExportTypes",
+    "pipeline.program": "ONNXProgram",
+    "pipeline.weightless.attaching": "save_model_with_external_data",
+    "pipeline.weightless.fake_mode": "ONNXFakeContext enable_fake_mode",
+    "support.verification_report": "VerificationReport",
+    "verification.verifying": "verify",
 }
+_HOMES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

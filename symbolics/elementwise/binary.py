@@ -19,24 +19,14 @@ def add(g: GraphContext, a: Value, b: Value, alpha: Scalar = 1) -> Value:
     return a | g.scale(b, alpha) if a.dtype == torch.bool else a + g.scale(b, alpha)
 
 
-@symbolic("aten::sub", promote=common(0, 1))
-def sub(g: GraphContext, a: Value, b: Value, alpha: Scalar = 1) -> Value:
-    return a - g.scale(b, alpha)
-
-
-@symbolic("aten::rsub", promote=common(0, 1))
-def rsub(g: GraphContext, a: Value, b: Value, alpha: Scalar = 1) -> Value:
-    return b - g.scale(a, alpha)
+symbolic("aten::sub", promote=common(0, 1))(lambda g, a, b, alpha=1: a - g.scale(b, alpha))
+symbolic("aten::rsub", promote=common(0, 1))(lambda g, a, b, alpha=1: b - g.scale(a, alpha))
+symbolic("aten::div", promote=floating(0, 1, wide_numbers=True))(lambda g, a, b: a / b)
 
 
 @symbolic("aten::mul", promote=common(0, 1, wide_numbers=True))
 def mul(g: GraphContext, a: Value, b: Value) -> Value:
     return a & b if a.dtype == torch.bool else a * b
-
-
-@symbolic("aten::div", promote=floating(0, 1, wide_numbers=True))
-def div(g: GraphContext, a: Value, b: Value) -> Value:
-    return a / b
 
 
 @symbolic("aten::div.Tensor_mode", "aten::div.Scalar_mode", promote=common(0, 1, wide_numbers=True))
@@ -198,14 +188,8 @@ def lerp(g: GraphContext, start: Value, end: Value, weight: Value) -> Value:
     return where(is_near_start, start, end) + where(is_near_start, weight, weight - 1) * span
 
 
-@symbolic("aten::addcmul", promote=common(0, 1, 2, wide=True))
-def addcmul(g: GraphContext, x: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
-    return x + g.scale(a, value) * b
-
-
-@symbolic("aten::addcdiv", promote=floating(0, 1, 2, wide=True))
-def addcdiv(g: GraphContext, x: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
-    return x + g.scale(a, value) / b
+symbolic("aten::addcmul", promote=common(0, 1, 2, wide=True))(lambda g, x, a, b, value=1: x + g.scale(a, value) * b)
+symbolic("aten::addcdiv", promote=floating(0, 1, 2, wide=True))(lambda g, x, a, b, value=1: x + g.scale(a, value) / b)
 
 
 @symbolic("aten::nextafter", promote=floating(0, 1))

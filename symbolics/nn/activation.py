@@ -15,29 +15,11 @@ from ..elementwise.primitives import absolute, equal, exp, expm1, log1p, maximum
 _SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.
 
 
-@symbolic("aten::relu")
-def relu(g: GraphContext, x: Value) -> Value:
-    return g.op("Relu", x)
-
-
-@symbolic("aten::sigmoid", promote=floating(0))
-def sigmoid(g: GraphContext, x: Value) -> Value:
-    return g.op("Sigmoid", x)
-
-
-@symbolic("aten::silu", promote=floating(0))
-def silu(g: GraphContext, x: Value) -> Value:
-    return x * g.op("Sigmoid", x)
-
-
-@symbolic("aten::hardtanh")
-def hardtanh(g: GraphContext, x: Value, low: Scalar = -1, high: Scalar = 1) -> Value:
-    return g.clip(x, low, high)
-
-
-@symbolic("aten::relu6")
-def relu6(g: GraphContext, x: Value) -> Value:
-    return g.clip(x, 0, 6)
+symbolic("aten::relu")(lambda g, x: g.op("Relu", x))
+symbolic("aten::relu6")(lambda g, x: g.clip(x, 0, 6))
+symbolic("aten::hardtanh")(lambda g, x, low=-1, high=1: g.clip(x, low, high))
+symbolic("aten::sigmoid", promote=floating(0))(lambda g, x: g.op("Sigmoid", x))
+symbolic("aten::silu", promote=floating(0))(lambda g, x: x * g.op("Sigmoid", x))
 
 
 @symbolic("aten::hardsigmoid")
@@ -117,24 +99,13 @@ def softplus(g: GraphContext, x: Value, beta: Scalar = 1, threshold: Scalar = 20
     return where(scaled > threshold, x, curve)
 
 
-@symbolic("aten::log_sigmoid")
-def log_sigmoid(g: GraphContext, x: Value) -> Value:
-    return -_softplus(g, -x)
+symbolic("aten::log_sigmoid")(lambda g, x: -_softplus(g, -x))
+symbolic("aten::log_sigmoid_forward")(lambda g, x: (-_softplus(g, -x), exp(-absolute(x))))
 
 
-@symbolic("aten::log_sigmoid_forward")
-def log_sigmoid_forward(g: GraphContext, x: Value) -> tuple[Value, Value]:
-    return log_sigmoid(g, x), exp(-absolute(x))
-
-
-@symbolic("aten::mish", since=9)
-def mish_9(g: GraphContext, x: Value) -> Value:
-    return x * g.op("Tanh", _softplus(g, x))
-
-
-@symbolic("aten::mish", since=18)
-def mish_18(g: GraphContext, x: Value) -> Value:
-    return g.op("Mish", x) if x.dtype == torch.float32 else mish_9(g, x)
+@symbolic("aten::mish")
+def mish(g: GraphContext, x: Value) -> Value:
+    return g.op("Mish", x) if x.dtype == torch.float32 else x * g.op("Tanh", _softplus(g, x))
 
 
 @symbolic("aten::glu")

@@ -7,16 +7,8 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
-from .sliding_windows import (
-    Slide,
-    has_native_layers,
-    overlap_add,
-    patches,
-    per_axis,
-    slides,
-    window_attributes,
-    with_batch_axis,
-)
+from . import sliding_windows
+from .sliding_windows import Slide, has_native_layers, per_axis, slides, window_attributes, with_batch_axis
 
 
 def _attributes(g: GraphContext, axes: list[Slide], groups: Size) -> dict[str, Any]:
@@ -39,7 +31,7 @@ def _convolve(g: GraphContext, x: Value, weight: Value, bias: Value | None, axes
         return g.op("Conv", x, weight, bias, **_attributes(g, axes, groups))
     dims.assume_at_least(groups, 1)
     counts, depth = [axis.count for axis in axes], dims.product(weight.shape[1:])
-    columns = g.reshape(patches(g, x, axes), [x.shape[0], groups, depth, dims.product(counts)])
+    columns = g.reshape(sliding_windows.patches(g, x, axes), [x.shape[0], groups, depth, dims.product(counts)])
     product = g.call("aten::matmul", g.reshape(weight, [groups, weight.shape[0] // groups, depth]), columns)
     return _add_bias(g, g.reshape(product, [x.shape[0], weight.shape[0], *counts]), bias)
 
@@ -63,7 +55,8 @@ def _convolve_transposed(
     kernels = g.swap_axes(g.reshape(weight, [groups, depth, dims.product(weight.shape[1:])]), 1, 2)
     product = g.call("aten::matmul", kernels, g.reshape(x, [batch, groups, depth, dims.product(x.shape[2:])]))
     taps = g.reshape(product, [batch, groups * weight.shape[1], *weight.shape[2:], *x.shape[2:]])
-    return _add_bias(g, overlap_add(g, taps, [dataclasses.replace(a, size=n) for a, n in zip(axes, sizes)]), bias)
+    axes = [dataclasses.replace(axis, size=size) for axis, size in zip(axes, sizes)]
+    return _add_bias(g, sliding_windows.overlap_add(g, taps, axes), bias)
 
 
 def _slides(x: Value, weight: Value, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
@@ -118,29 +111,12 @@ def time_first_convolution(g: GraphContext, x: Value, weight: Value, bias: Value
 
 
 @symbolic("aten::conv1d", "aten::conv2d", "aten::conv3d")
-def plain_convolution(
-    g: GraphContext,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-) -> Value:
-    return g.call("aten::convolution", x, weight, bias, stride, padding, dilation, False, [0], groups)
+def plain_convolution(g: GraphContext, *args: Any) -> Value:
+    *same, groups = args
+    return g.call("aten::convolution", *same, False, [0], groups)
 
 
 @symbolic("aten::conv_transpose1d", "aten::conv_transpose2d", "aten::conv_transpose3d")
-def transposed_convolution(
-    g: GraphContext,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: list[int],
-    padding: list[int],
-    output_padding: list[int],
-    groups: int,
-    dilation: list[int],
-) -> Value:
-    return g.call("aten::convolution", x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+def transposed_convolution(g: GraphContext, *args: Any) -> Value:
+    *same, output_padding, groups, dilation = args
+    return g.call("aten::convolution", *same, dilation, True, output_padding, groups)

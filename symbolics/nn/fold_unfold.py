@@ -7,19 +7,12 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 
-from .sliding_windows import (
-    has_native_layers,
-    overlap_add,
-    patches,
-    per_axis,
-    slides,
-    window_attributes,
-    with_batch_axis,
-)
+from . import sliding_windows
+from .sliding_windows import has_native_layers, per_axis, slides, window_attributes, with_batch_axis
 
 
 def _unfold(g: GraphContext, x: Value, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Value:
-    taps = patches(g, x, slides(x.shape[2:], kernel, stride, padding, dilation))
+    taps = sliding_windows.patches(g, x, slides(x.shape[2:], kernel, stride, padding, dilation))
     return g.reshape(taps, [x.shape[0], dims.product(taps.shape[1:4]), dims.product(taps.shape[4:])])
 
 
@@ -32,7 +25,7 @@ def _fold(g: GraphContext, x: Value, sizes: list[Size], kernel: Any, dilation: A
     if g.has("Col2Im") and has_native_layers(x):
         image = g.op("Col2Im", x, sizes, widths, dilations_i=per_axis(dilation, 2), **attributes)
         return g.assume_shape(image, [*leading, *sizes])
-    return overlap_add(g, g.reshape(x, [*leading, *widths, *(axis.count for axis in axes)]), axes)
+    return sliding_windows.overlap_add(g, g.reshape(x, [*leading, *widths, *(axis.count for axis in axes)]), axes)
 
 
 symbolic("aten::im2col")(functools.partial(with_batch_axis, _unfold, 4))

@@ -44,21 +44,12 @@ def _or_default(g: GraphContext, vector: Value | None, default: int, like: Value
     return g.full([like.shape[1]], default, like.dtype) if vector is None else g.cast(vector, like.dtype)
 
 
-@symbolic("aten::layer_norm", since=9)
+@symbolic("aten::layer_norm")
 @parse_args("v", "none", "v", "v", "f")
-def layer_norm_9(
-    g: GraphContext, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float, *_: Any
-) -> Value:
-    return _affine(g, _standardize(g, x, range(-len(shape), 0), eps), weight, bias, x.dtype)
-
-
-@symbolic("aten::layer_norm", since=17)
-@parse_args("v", "none", "v", "v", "f")
-def layer_norm_17(
-    g: GraphContext, x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float, *_: Any
-) -> Value:
-    if x.dtype == torch.float64 or any(v is not None and v.dtype != x.dtype for v in (weight, bias)):
-        return layer_norm_9(g, x, shape, weight, bias, eps)  # The operator's statistics and epsilon are float32.
+def layer_norm(g: GraphContext, x: Value, shape: list[Size], weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+    # The operator's statistics and epsilon are float32.
+    if g.opset < 17 or x.dtype == torch.float64 or any(v is not None and v.dtype != x.dtype for v in (weight, bias)):
+        return _affine(g, _standardize(g, x, range(-len(shape), 0), eps), weight, bias, x.dtype)
     weight = g.full(shape, 1, x.dtype) if weight is None else weight
     return g.op("LayerNormalization", x, weight, bias, axis_i=-len(shape), epsilon_f=eps)
 
@@ -148,18 +139,8 @@ def batch_norm_no_update(g: GraphContext, *args: Any) -> list[Value]:
 
 @symbolic("aten::instance_norm")
 @parse_args("v", "v", "v", "v", "v", "b", "none", "f")
-def instance_norm(
-    g: GraphContext,
-    x: Value,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
-    own_statistics: bool,
-    momentum: Any,
-    eps: float,
-    *_: Any,
-) -> Value:
+def instance_norm(g: GraphContext, x: Value, weight: Any, bias: Any, *rest: Any) -> Value:
+    mean, variance, own_statistics, momentum, eps = rest[:5]
     if not own_statistics:
         return g.call("aten::batch_norm", x, weight, bias, mean, variance, False, momentum, eps)
     if x.dtype == torch.float32 and x.rank > 2:

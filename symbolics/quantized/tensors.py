@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Quantized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, quantized_args, refuse, symbolic
@@ -52,28 +51,14 @@ def dequantize(g: GraphContext, x: Any) -> Any:
     return g.cast(g.dequantize(unsigned_if_needed(g, x) if isinstance(x, Quantized) else x), torch.float32)
 
 
-@symbolic("quantized_tensor::int_repr")
-def int_repr(g: GraphContext, x: Quantized) -> Value:
-    return x.integers
+symbolic("quantized_tensor::int_repr")(lambda g, x: x.integers)
+symbolic("quantized_tensor::size")(lambda g, x, dim: x.shape[dim])
+symbolic("quantized_tensor::numel")(lambda g, x: x.numel)
+symbolic("quantized_tensor::assign")(lambda g, target, result, may_resize: result)
 
 
 symbolic("quantized_tensor::q_scale")(lambda g, x: g.as_scalar(x.scale))
 symbolic("quantized_tensor::q_zero_point")(lambda g, x: g.as_scalar(x.zero_point))
-
-
-@symbolic("quantized_tensor::size")
-def size(g: GraphContext, x: Quantized, dim: int) -> Size:
-    return x.shape[dim]
-
-
-@symbolic("quantized_tensor::numel")
-def numel(g: GraphContext, x: Quantized) -> Size:
-    return x.numel
-
-
-@symbolic("quantized_tensor::assign")
-def assign(g: GraphContext, target: Quantized, result: Quantized, may_resize: bool) -> Quantized:
-    return result
 
 
 @symbolic(*(f"quantized_tensor::{name}" for name in "alias clone contiguous detach dropout feature_dropout".split()))

@@ -39,14 +39,8 @@ def vector_norm(
     return accumulate(g, x, dtype, norm)
 
 
-@symbolic("aten::frobenius_norm")
-def frobenius_norm(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
-    return vector_norm(g, x, 2, axes, keepdim)
-
-
-@symbolic("aten::dist", promote=common(0, 1))
-def dist(g: GraphContext, a: Value, b: Value, order: float = 2) -> Value:
-    return vector_norm(g, a - b, order)
+symbolic("aten::frobenius_norm")(lambda g, x, axes=None, keepdim=False: vector_norm(g, x, 2, axes, keepdim))
+symbolic("aten::dist", promote=common(0, 1))(lambda g, a, b, order=2: vector_norm(g, a - b, order))
 
 
 @symbolic("aten::linalg_matrix_norm")

@@ -66,9 +66,8 @@ def diag(g: GraphContext, x: Value, offset: Size = 0) -> Value:
     return (diag_embed if x.rank == 1 else diagonal)(g, x, offset)
 
 
-@symbolic("aten::diagflat")
-def diagflat(g: GraphContext, x: Value, offset: Size = 0) -> Value:
-    return diag_embed(g, g.flatten(x), offset)
+symbolic("aten::diagflat")(lambda g, x, offset=0: diag_embed(g, g.flatten(x), offset))
+symbolic("aten::trace")(lambda g, x: g.call("aten::sum", diagonal(g, x)))
 
 
 @symbolic("aten::fill_diagonal")
@@ -78,8 +77,3 @@ def fill_diagonal(g: GraphContext, x: Value, fill: Any, wrap: bool = False) -> V
         first = g.op("Mod", first, x.shape[1] + 1)
     on_diagonal = functools.reduce(lambda a, b: a & b, (g.op("Equal", first, other) for other in others))
     return g.op("Where", on_diagonal, g.tensor(fill, x.dtype), x)
-
-
-@symbolic("aten::trace")
-def trace(g: GraphContext, x: Value) -> Value:
-    return g.call("aten::sum", diagonal(g, x))

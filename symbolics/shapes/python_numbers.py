@@ -13,15 +13,8 @@ from torch_onnx_legacy.builder.values import Number, Scalar, python_type
 from torch_onnx_legacy.source.numbers import NUMBER_OPERATORS
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, is_constant, symbolic
 
-
-@symbolic("number::size", "aten::size.int", "aten::sym_size.int")
-def size(g: GraphContext, x: Value, dim: int) -> Size:
-    return g.tensor(x).shape[dim]
-
-
-@symbolic("number::numel", "aten::numel", "aten::sym_numel")
-def numel(g: GraphContext, x: Value) -> Size:
-    return g.tensor(x).numel
+symbolic("number::size", "aten::size.int", "aten::sym_size.int")(lambda g, x, dim: g.tensor(x).shape[dim])
+symbolic("number::numel", "aten::numel", "aten::sym_numel")(lambda g, x: g.tensor(x).numel)
 
 
 @symbolic("number::item", "aten::item", "aten::_local_scalar_dense")

@@ -10,10 +10,13 @@ from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.builder.shape_inference import reshaped
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
-
-@symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")
-def reshape(g: GraphContext, x: Value, shape: list[Size]) -> Value:
-    return g.reshape(x, shape)
+symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")(lambda g, x, shape: g.reshape(x, shape))
+symbolic("aten::view_as", "aten::reshape_as")(lambda g, x, other: g.reshape(x, other.shape))
+symbolic("aten::expand_as")(lambda g, x, other: g.expand(x, other.shape))
+symbolic("aten::broadcast_tensors")(lambda g, tensors: g.broadcast(*tensors))
+symbolic("aten::t", "aten::numpy_T", "aten::matrix_H")(lambda g, x: g.transpose(x, range(x.rank)[::-1]))
+symbolic("aten::mT", "aten::mH", "aten::adjoint")(lambda g, x: g.swap_axes(x, -1, -2))
+symbolic("aten::_shape_as_tensor")(lambda g, x: g.tensor(list(x.shape), torch.int64))
 
 
 @symbolic("aten::view.dtype")
@@ -21,16 +24,6 @@ def view_as_dtype(g: GraphContext, x: Value, dtype: torch.dtype) -> Value:
     if dtype != x.dtype:
         refuse("ONNX cannot read a tensor's bits as another dtype. Use .to(dtype) if you mean to convert the values.")
     return x
-
-
-@symbolic("aten::view_as", "aten::reshape_as")
-def reshape_as(g: GraphContext, x: Value, other: Value) -> Value:
-    return g.reshape(x, other.shape)
-
-
-@symbolic("aten::_shape_as_tensor")
-def shape_as_tensor(g: GraphContext, x: Value) -> Value:
-    return g.tensor(list(x.shape), torch.int64)
 
 
 @symbolic("aten::_reshape_from_tensor")
@@ -76,16 +69,6 @@ def transpose(g: GraphContext, x: Value, first: int, second: int) -> Value:
     return g.swap_axes(x, first, second)
 
 
-@symbolic("aten::t", "aten::numpy_T", "aten::matrix_H")
-def reverse_axes(g: GraphContext, x: Value) -> Value:
-    return g.transpose(x, range(x.rank)[::-1])
-
-
-@symbolic("aten::mT", "aten::mH", "aten::adjoint")
-def transpose_matrices(g: GraphContext, x: Value) -> Value:
-    return g.swap_axes(x, -1, -2)
-
-
 @symbolic("aten::movedim")
 @parse_args("v", "is", "is")
 def movedim(g: GraphContext, x: Value, sources: list[int], destinations: list[int]) -> Value:
@@ -97,16 +80,6 @@ def movedim(g: GraphContext, x: Value, sources: list[int], destinations: list[in
 @symbolic("aten::expand", "aten::broadcast_to")
 def expand(g: GraphContext, x: Value, shape: Sequence[Size]) -> Value:
     return g.expand(x, [x.shape[axis] if size == -1 else size for axis, size in enumerate(shape, -len(shape))])
-
-
-@symbolic("aten::expand_as")
-def expand_as(g: GraphContext, x: Value, other: Value) -> Value:
-    return g.expand(x, other.shape)
-
-
-@symbolic("aten::broadcast_tensors")
-def broadcast_tensors(g: GraphContext, tensors: list[Value]) -> list[Value]:
-    return g.broadcast(*tensors)
 
 
 @symbolic("aten::meshgrid")

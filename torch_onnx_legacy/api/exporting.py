@@ -12,19 +12,8 @@ from torch_onnx_legacy.api.reviewing import Review
 from torch_onnx_legacy.capture.models import checked_capture, opened
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.foreign.registrations import Registered
-from torch_onnx_legacy.options.settings import (
-    OperatorExportTypes,
-    Options,
-    TrainingMode,
-    checked_avoid_ops,
-    checked_custom_opsets,
-    checked_export_type,
-    checked_metadata,
-    checked_opset,
-    checked_quantization,
-    checked_target,
-    checked_training,
-)
+from torch_onnx_legacy.options import settings
+from torch_onnx_legacy.options.settings import OperatorExportTypes, Options, TrainingMode
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
 from torch_onnx_legacy.pipeline.stages import run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
@@ -117,7 +106,7 @@ def export(
     """
     with without_full_collections(), sarif.reporting(report, f):
         model, args, kwargs = opened(model, args, kwargs)
-        profile = checked_target(target)
+        profile = settings.checked_target(target)
         foreign = Registered()
         if onnx_registry is not None:
             from torch_onnx_legacy.foreign.onnx_registry import WithRegistry
@@ -125,19 +114,19 @@ def export(
             foreign = WithRegistry(onnx_registry)
             opset_version = onnx_registry.opset_for(opset_version)
         options = Options(
-            opset=checked_opset(opset_version, profile),
+            opset=settings.checked_opset(opset_version, profile),
             target=profile,
-            avoid_ops=checked_avoid_ops(avoid_ops),
+            avoid_ops=settings.checked_avoid_ops(avoid_ops),
             export_params=bool(export_params),
             keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
             do_constant_folding=bool(do_constant_folding),
-            training=checked_training(training),
-            quantization=checked_quantization(quantization),
+            training=settings.checked_training(training),
+            quantization=settings.checked_quantization(quantization),
             allow_frozen_values=bool(allow_frozen_values),
             capture=checked_capture(capture, model),
-            metadata=checked_metadata(metadata),
-            operator_export_type=checked_export_type(operator_export_type),
-            custom_opsets=checked_custom_opsets(custom_opsets),
+            metadata=settings.checked_metadata(metadata),
+            operator_export_type=settings.checked_export_type(operator_export_type),
+            custom_opsets=settings.checked_custom_opsets(custom_opsets),
             autograd_inlining=bool(autograd_inlining),
             doc_strings=not strip_doc_string,
             keep_unused_inputs=bool(keep_unused_inputs),

@@ -55,11 +55,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         "or a TorchScript archive, which is a program, so take it from trusted sources only",
     )
     add("-o", "--output", required=True, metavar="FILE", help="the file to write")
-    add(
-        "--weights",
-        metavar="FILE",
-        help="safetensors, torch.save or an index of shards; its code is never run",
-    )
+    add("--weights", metavar="FILE", help="safetensors, torch.save or an index of shards; its code is never run")
     add("--meta", action="store_true", help="build the model without weights, and stream those of --weights")
     add(
         "--input",

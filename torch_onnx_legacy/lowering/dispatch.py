@@ -21,7 +21,7 @@ from torch_onnx_legacy.source.graph import Node, Operator, Stored
 # They say where and how a tensor is stored, which is the runtime's business.
 _STORAGE_OPTIONS = frozenset(("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"))
 # Their results are not fixed by their arguments.
-_UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
+UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
 
 
 Fallback = Callable[[Node, list[Any]], Sequence[Any]]
@@ -119,7 +119,7 @@ def _computed(g: GraphContext, node: Node, args: list[Any]) -> Any:
     operator = node.operator
     if args and (isinstance(args[0], (Dim, Number)) or (isinstance(args[0], Value) and args[0].const is None)):
         return None
-    if operator.function is None or operator.is_random or operator.name.startswith(_UNINITIALIZED):
+    if operator.function is None or operator.is_random or operator.name.startswith(UNINITIALIZED):
         return None
     if not operator.name.startswith("aten::") or "quant" in operator.name:
         return None

@@ -8,12 +8,7 @@ from torch_onnx_legacy.builder.dims import Dim
 from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.source.graph import (
-    FunctionCall,
-    Node,
-    Var,
-    variables,
-)
+from torch_onnx_legacy.source.graph import FunctionCall, Node, Var, variables
 
 
 class HintCheck:

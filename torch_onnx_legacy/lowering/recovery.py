@@ -11,12 +11,7 @@ from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
 from torch_onnx_legacy.options.settings import supported_opsets
-from torch_onnx_legacy.source.graph import (
-    FROZEN_KINDS,
-    Frozen,
-    Node,
-    Var,
-)
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Frozen, Node, Var
 
 
 def stand_in(g: GraphContext, output: Var, origin: Origin) -> Any:

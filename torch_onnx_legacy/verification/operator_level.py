@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
+from torch_onnx_legacy.lowering.dispatch import UNINITIALIZED
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
 from torch_onnx_legacy.pipeline.running import from_edge, weight_feeds
 from torch_onnx_legacy.source import numbers
@@ -25,7 +26,6 @@ from torch_onnx_legacy.verification.trials import nudged
 from torch_onnx_legacy.verification.verifying import Settings
 
 _READS = {numbers.SIZE: lambda x, axis: x.shape[axis], numbers.NUMEL: torch.numel, numbers.ITEM: torch.Tensor.item}
-_UNINITIALIZED = ("aten::empty", "aten::new_empty", "aten::resize")
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ def _compare(
 def _replay(node: Node, values: Mapping[Var, Any], is_nudged: bool) -> list[Any] | None:
     """PyTorch's results, or None if it has no fixed ones for this node alone."""
     operator = node.operator
-    if operator.name.startswith(_UNINITIALIZED):
+    if operator.name.startswith(UNINITIALIZED):
         return None
     try:
         with plain_torch(), without_effects(seed=0):

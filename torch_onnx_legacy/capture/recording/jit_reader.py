@@ -13,19 +13,8 @@ import torch
 from torch_onnx_legacy.capture import quantized, synonyms
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.schemas import decode_enums, operator_of_node
-from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import (
-    Frozen,
-    Graph,
-    Node,
-    Operator,
-    Scope,
-    Stored,
-    TensorHint,
-    Var,
-    hint_of,
-    variables,
-)
+from torch_onnx_legacy.source import graph, numbers
+from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, TensorHint, Var
 
 _TO_NUMBER = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit", "aten::Float", "aten::Bool")
 # The tracer inserts these out of order, so they are read when something uses them.
@@ -86,7 +75,7 @@ class JitReader:
         node = Node(operator, args, outputs, scope, self._stacks.setdefault(stack, stack))
         self.graph.nodes.append(node)
         reads_elements = operator is not numbers.SIZE and operator is not numbers.NUMEL
-        if reads_elements and (operator.is_random or not self.from_inputs.isdisjoint(variables(args))):
+        if reads_elements and (operator.is_random or not self.from_inputs.isdisjoint(graph.variables(args))):
             self.from_inputs.update(outputs)
         return node
 
@@ -111,7 +100,7 @@ class JitReader:
             constant = value.toIValue()
             if not isinstance(constant, torch.Tensor):
                 return constant
-            self.graph.stored[var := Var(hint_of(constant))] = Stored(constant.detach())
+            self.graph.stored[var := Var(graph.hint_of(constant))] = Stored(constant.detach())
             return var
         if kind == "prim::ListConstruct":
             return self._inputs(node)

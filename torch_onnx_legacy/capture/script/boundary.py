@@ -11,23 +11,10 @@ import torch
 from torch_onnx_legacy.capture import quantized
 from torch_onnx_legacy.capture.isolation.script_state import is_unchanged
 from torch_onnx_legacy.capture.recording.recorder import active, number_tensor
-from torch_onnx_legacy.capture.script import scalars, tensors
+from torch_onnx_legacy.capture.script import scalars, tensors, values
 from torch_onnx_legacy.capture.script.merging import Maybe
 from torch_onnx_legacy.capture.script.recording import Recording
-from torch_onnx_legacy.capture.script.values import (
-    UNSET,
-    Box,
-    Cell,
-    Dict,
-    List,
-    Object,
-    Tensor,
-    Varying,
-    Weights,
-    example_of,
-    is_number,
-    next_serial,
-)
+from torch_onnx_legacy.capture.script.values import UNSET, Box, Cell, Dict, List, Object, Tensor, Varying, Weights
 from torch_onnx_legacy.signature.structure import WholeList
 from torch_onnx_legacy.source.graph import Frozen, Var
 from torch_onnx_legacy.tensors.dtypes import SCALAR_TYPES
@@ -53,7 +40,7 @@ class Boundary:
         if not isinstance(value, _CONTAINERS.get(wanted, object)):
             raise TypeError(f"{name} must be {kind.annotation_str}, not {type(value).__name__}")
         inner = kind.containedTypes() if wanted in _CONTAINERS else [None]
-        age = next_serial() if serial is None else serial
+        age = values.next_serial() if serial is None else serial
         if isinstance(value, WholeList) and value.is_intact:
             return List(value.content, age)
         if isinstance(value, Mapping):
@@ -65,12 +52,12 @@ class Boundary:
             is_list = wanted == "ListType" or (isinstance(value, list) and wanted != "TupleType")
             return List(items, age) if is_list else tuple(items)
         result = self._enter_leaf(value, name, serial)
-        if wanted in _NUMBER_KINDS and (is_number(result) or isinstance(result, Tensor)):
-            if wanted == "IntType" and isinstance(example_of(result), float):
+        if wanted in _NUMBER_KINDS and (values.is_number(result) or isinstance(result, Tensor)):
+            if wanted == "IntType" and isinstance(values.example_of(result), float):
                 raise TypeError(f"{name} must be int, not float")
             return scalars.converted(self._rec, tensors.item(self._rec, result), wanted)
         if wanted == "TensorType" and isinstance(value, torch.Tensor):
-            return scalars.as_tensor(self._rec, result) if is_number(result) else result
+            return scalars.as_tensor(self._rec, result) if values.is_number(result) else result
         if wanted in ("TensorType", *_NUMBER_KINDS) or (wanted == "StringType" and not isinstance(value, str)):
             raise TypeError(f"{name} must be {kind.annotation_str}, not {type(value).__name__}")
         return result
@@ -195,7 +182,7 @@ class Boundary:
                 with rec.setting(stack=value.stack):
                     is_present = rec.pin(value.is_present, _SOMETIMES_NONE)
                 return self.leave(value.value) if is_present else None
-            return self.leave(value.value, False) if example_of(value.is_present) else None
+            return self.leave(value.value, False) if values.example_of(value.is_present) else None
         if isinstance(value, Tensor):
             known = self._tensors.get(id(value.example))
             if known is not None and known[1] is value:
@@ -214,7 +201,7 @@ class Boundary:
             return {key: self.leave(item, keeps_numbers) for key, item in value.read().items()}
         if isinstance(value, Object):
             return self._leave_object(value, keeps_numbers)
-        return None if value is UNSET else example_of(value)
+        return None if value is UNSET else values.example_of(value)
 
     def _leave_object(self, value: Object, keeps_numbers: bool) -> Any:
         if value.module is not None:
@@ -230,7 +217,7 @@ class Boundary:
         leaves = []
         for index in range(len(content.examples)):
             item = rec.item(content, index)
-            leaves.append(self.leave(rec.derive(Frozen.NUMBER.operator, [length, item], example_of(item))))
+            leaves.append(self.leave(rec.derive(Frozen.NUMBER.operator, [length, item], values.example_of(item))))
         return WholeList(leaves, content, functools.partial(_freeze, length))
 
 

@@ -9,14 +9,7 @@ from torch_onnx_legacy.capture.isolation.write_journal import Interrupted
 from torch_onnx_legacy.capture.script import lists, merging
 from torch_onnx_legacy.capture.script.merging import Maybe, Pattern, Same, Slot
 from torch_onnx_legacy.capture.script.recording import Attempt, Recording
-from torch_onnx_legacy.capture.script.values import (
-    Box,
-    Unmergeable,
-    Unreachable,
-    argument_of,
-    example_of,
-    next_serial,
-)
+from torch_onnx_legacy.capture.script.values import Box, Unmergeable, Unreachable, argument_of, example_of, next_serial
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.source.graph import IF, LOOP, Block, Var
 

@@ -8,21 +8,11 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.recording.recorder import number_tensor
+from torch_onnx_legacy.capture.script import values
 from torch_onnx_legacy.capture.script.merging import kind_of
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.scalars import range_length
-from torch_onnx_legacy.capture.script.values import (
-    UNSET,
-    Dict,
-    List,
-    Tensor,
-    Unreachable,
-    Varying,
-    describe,
-    example_of,
-    is_number,
-    of_example,
-)
+from torch_onnx_legacy.capture.script.values import UNSET, Dict, List, Tensor, Unreachable, Varying
 from torch_onnx_legacy.source import sequences, views
 from torch_onnx_legacy.source.graph import Operator, Var
 
@@ -50,21 +40,21 @@ def stored(rec: Recording, content: Any, sample: Any) -> Any:
     if content is UNSET:
         return content
     tensor = sample if isinstance(sample, torch.Tensor) else number_tensor(sample)
-    return _new(rec, sequences.OF, [content, tensor.dtype, tensor.dim()], example_of(content), sample)
+    return _new(rec, sequences.OF, [content, tensor.dtype, tensor.dim()], values.example_of(content), sample)
 
 
 def _new(rec: Recording, operator: Operator, args: list[Any], examples: list[Any], sample: Any) -> Varying:
     for example in examples[-1:] if operator is sequences.INSERT and args[2] is None else examples:
         if kind_of(example) != kind_of(sample):
-            first, second = (describe(of_example(x)) for x in (sample, example))
+            first, second = (values.describe(values.of_example(x)) for x in (sample, example))
             raise TypeError(f"a list whose length varies holds {first} and {second}. Give them one dtype and rank")
     rec.emit(operator, args, [var := Var()])
     return Varying(var, examples, sample)
 
 
 def _is_uniform(items: list[Any]) -> bool:
-    is_plain = all(isinstance(item, Tensor) or is_number(item) for item in items)
-    return is_plain and len({kind_of(example_of(item)) for item in items}) == 1
+    is_plain = all(isinstance(item, Tensor) or values.is_number(item) for item in items)
+    return is_plain and len({kind_of(values.example_of(item)) for item in items}) == 1
 
 
 def _located(rec: Recording, index: Any, content: Any) -> tuple[Any, Any]:
@@ -72,7 +62,7 @@ def _located(rec: Recording, index: Any, content: Any) -> tuple[Any, Any]:
     if isinstance(content, Varying):
         return content, index
     if rec.known(index) is None and _is_uniform(content):
-        return stored(rec, content, example_of(content[0])), index
+        return stored(rec, content, values.example_of(content[0])), index
     return content, rec.pin(index, _NEEDS_INDEX)
 
 
@@ -122,7 +112,7 @@ def writing(rec: Recording, target: Tensor) -> Iterator[None]:
 @handles(ON_LISTS, "append")
 def _append(rec: Recording, items: List, item: Any) -> List:
     if isinstance(content := rec.writable(items), Varying):
-        examples = [*content.examples, example_of(item)]
+        examples = [*content.examples, values.example_of(item)]
         items.content = _new(rec, sequences.INSERT, [content, item, None], examples, content.sample)
     else:
         content.append(item)
@@ -134,7 +124,7 @@ def _insert(rec: Recording, items: List, index: Any, item: Any) -> None:
     content, index = _located(rec, index, rec.writable(items))
     if not isinstance(content, Varying):
         return content.insert(index, item)
-    (examples := list(content.examples)).insert(example_of(index), example_of(item))
+    (examples := list(content.examples)).insert(values.example_of(index), values.example_of(item))
     index = _clamped(rec, index, 0, length := rec.length(List(content)), length)
     items.content = _new(rec, sequences.INSERT, [content, item, index], examples, content.sample)
 
@@ -151,7 +141,7 @@ def _pop(rec: Recording, items: List, index: Any = -1) -> Any:
     if not isinstance(content, Varying):
         return _surely(rec, lambda: content.pop(index))
     item, examples = rec.item(content, index), list(content.examples)
-    del examples[example_of(index) : example_of(index) + 1 or None]
+    del examples[values.example_of(index) : values.example_of(index) + 1 or None]
     items.content = _new(rec, sequences.ERASE, [content, index], examples, content.sample)
     return item
 
@@ -196,7 +186,7 @@ def _slice(rec: Recording, items: List, *bounds: Any) -> List:
     varies = any(isinstance(bound, Var) and rec.known(bound) is None for bound in bounds)
     if not isinstance(content, Varying) and not (varies and _is_uniform(content)):
         return List(content[slice(*rec.pin(bounds, _NEEDS_INDEX))])
-    content = content if isinstance(content, Varying) else stored(rec, content, example_of(content[0]))
+    content = content if isinstance(content, Varying) else stored(rec, content, values.example_of(content[0]))
     length, step = rec.length(items), rec.pin(bounds[2], "It slices a list with a step that depends on the inputs.")
     ends = (0, length) if step > 0 else (-1, rec.compute("sub", length, 1))
     first, last = (
@@ -204,7 +194,7 @@ def _slice(rec: Recording, items: List, *bounds: Any) -> List:
         for bound, end in zip(bounds, ends if step > 0 else ends[::-1])
     )
     args = [stored(rec, [], content.sample), content, first, range_length(rec, first, last, step), step]
-    return List(_new(rec, sequences.EXTEND, args, content.examples[slice(*example_of(bounds))], content.sample))
+    return List(_new(rec, sequences.EXTEND, args, content.examples[slice(*values.example_of(bounds))], content.sample))
 
 
 @handles(ON_LISTS, "list copy")
