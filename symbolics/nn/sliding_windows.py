@@ -26,11 +26,16 @@ def has_native_layers(x: Value) -> bool:
 
 
 def with_batch_axis(function: Callable[..., Any], rank: int, g: GraphContext, x: Value, *args: Any) -> Any:
-    # The layer needs `x` to have `rank` axes, of which PyTorch lets it lack the first.
+    # The layer needs `x` to have `rank` axes, of which PyTorch lets it lack the first. A global average pool takes any
+    # number of axes before the pooled ones.
     if x.rank == rank:
         return function(g, x, *args)
-    result = function(g, g.unsqueeze(x, [0]), *args)
-    return g.squeeze(result, [0]) if isinstance(result, Value) else [g.squeeze(item, [0]) for item in result]
+    if (spare := x.rank - rank) > 0:
+        result = function(g, g.flatten(x, 0, spare), *args)
+        return g.reshape(result, [*x.shape[: spare + 1], *result.shape[1:]])
+    added = range(-spare)
+    result = function(g, g.unsqueeze(x, added), *args)
+    return g.squeeze(result, added) if isinstance(result, Value) else [g.squeeze(item, added) for item in result]
 
 
 @dataclasses.dataclass(frozen=True)

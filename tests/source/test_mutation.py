@@ -125,3 +125,36 @@ def test_writes_and_reads_along_a_deep_tree_of_views(seed):
         return views[0], *seen
 
     assert_matches_eager(model, normal(9, 8))
+
+
+def test_a_write_to_an_input_is_no_read_of_it():
+    def model(x, rows):
+        x[1:3] = rows
+        return x.mul_(2)
+
+    assert_matches_eager(model, (normal(3, 4), normal(2, 4)), (normal(5, 4), normal(2, 4)))
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+def test_views_of_a_buffer_that_was_copied_into(capture):
+    class Scratch(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scratch", torch.zeros(2, 2))
+
+        def forward(self, x):
+            return self.scratch.copy_(x * 2).flatten() + self.scratch.t().reshape(-1).to(x)
+
+    assert_matches_eager(Scratch(), normal(2, 2), capture=capture)
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.FrozenValueWarning")  # Of a single row it would be a view.
+@pytest.mark.parametrize("copy", [torch.flatten, lambda piece: piece.contiguous()[0], lambda piece: piece.reshape(-1)])
+def test_a_write_to_the_copy_of_a_piece_leaves_the_whole_alone(capture, copy):
+    def model(x):
+        x = x * 2
+        copy(x.chunk(2, -1)[0])[1] = 9
+        return x
+
+    assert_matches_eager(model, normal(3, 4), normal(5, 6), capture=capture)

@@ -238,3 +238,12 @@ def test_a_module_with_two_names_keeps_the_paths_of_the_trace():
     shared = nn.Sequential(nn.Linear(7, 7), nn.ReLU())
     protos = [harness.export(nn.Sequential(shared, shared), SIZES[0], capture=x) for x in ("trace", "export")]
     assert [node.name for node in protos[1].graph.node] == [node.name for node in protos[0].graph.node]
+
+
+@pytest.mark.parametrize("join", [torch.add, lambda x, y: torch.where(x > 0, y, x).relu()])
+def test_the_size_of_a_broadcast_is_read_from_its_result(join):
+    def model(x, y):
+        return (z := join(x, y)) / z.size(0) + z.numel()
+
+    examples = [(torch.randn(a), torch.randn(b)) for a, b in [(4, 4), (1, 5), (5, 1)]]
+    assert_matches_eager(model, *examples, capture="export")

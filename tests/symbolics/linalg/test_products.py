@@ -98,3 +98,11 @@ def test_grouped_products_follow_the_offsets(opset):
     weights = torch.randn(3, 8, 4)
     examples = [(torch.randn(ends[-1], 8), torch.tensor(ends).int()) for ends in ([1, 3, 6], [0, 9, 9], [4, 4, 5])]
     assert_matches_eager(lambda x, ends: torch._grouped_mm(x, weights, ends), *examples, opset=opset)
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_a_transposed_matrix_times_a_vector_survives_the_optimizer(opset):
+    def model(x, v):
+        return x.mT @ v, (x[0].T * 2) @ v, torch.addmv(x[0, 0], x[1].T, v)
+
+    assert_matches_eager(model, (torch.randn(2, 2, 3), torch.randn(2)), opset=opset)

@@ -122,3 +122,10 @@ def test_common_pools_are_one_node_each():
 
     proto = assert_matches_eager(pools, *randn((1, 2, 6, 8), (2, 2, 6, 8)))
     assert op_types(proto) == ["MaxPool", "AveragePool", "GlobalAveragePool"]
+
+
+@pytest.mark.parametrize("leading", [pytest.param((), marks=pytest.mark.as_script("does not run")), (2, 3, 2)])
+def test_a_global_average_pool_takes_any_number_of_leading_axes(leading):
+    assert_matches_eager(
+        lambda x: F.adaptive_avg_pool2d(x, 1), torch.randn(*leading, 3, 2), torch.randn(*leading, 3, 5)
+    )

@@ -7,7 +7,7 @@ and a result's size that varies gets a symbol. The graph reads every size from i
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,12 +57,12 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
             return _squeezed(guards, *args, **kwargs)
         state.is_trying = True
         try:
-            return _apart(operator, args, call(operator, *args, **kwargs))
+            results = call(operator, *args, **kwargs)
         except Exception:
             results = _Probe(functools.partial(call, operator), (args, kwargs), guards).results()
         finally:
             state.is_trying = False
-        return call(operator, *args, **kwargs) if results is None else results
+        return _apart(operator, args, call(operator, *args, **kwargs) if results is None else results)
 
     def guard_int(node: SymNode, *args: Any) -> int:
         if getattr(state, "is_trying", False) and node.expr.free_symbols:
@@ -75,15 +75,30 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
 
 
 def _apart(operator: Any, args: Any, result: Any) -> Any:
-    """Detach a result that is one of the arguments. Export would take the two for one tensor at all sizes."""
+    """The result as a tensor of its own, with sizes of its own.
+
+    Export would take a result that is one of the arguments for that tensor at all sizes. And it would read the size of
+    `x + y` from `x`, which at other sizes is the one that is broadcast.
+    """
     if operator._schema.is_mutable or not isinstance(result, (FakeTensor, list, tuple)):
         return result
     given = [x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else [arg])]
+    may_broadcast = sum(isinstance(x, FakeTensor) and _is_unknown(x) for x in given) > 1
 
     def own(x: Any) -> Any:
+        if may_broadcast and isinstance(x, FakeTensor) and _is_unknown(x) and x.layout == torch.strided:
+            return x.new_empty_strided([*map(_renewed, x.shape)], x.stride())
         return x.detach() if isinstance(x, FakeTensor) and any(x is other for other in given) else x
 
     return own(result) if isinstance(result, FakeTensor) else type(result)([own(item) for item in result])
+
+
+def _renewed(size: Any) -> Any:
+    """An equal size. Export reads each such object from the first tensor that had it."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    node: Any = size.node
+    return torch.SymInt(SymNode(node.expr, node.shape_env, int, node.hint, fx_node=node.fx_node))
 
 
 def _squeezed(guards: Guards, x: torch.Tensor, dim: Any = None) -> torch.Tensor:
@@ -160,15 +175,21 @@ class _Probe:
     def _result(self, index: int, trials: list[tuple[dict[Any, int], list[Any]]]) -> Any:
         if not isinstance(like := trials[0][1][index], torch.Tensor):
             return like
-        shape = []
-        for axis in range(like.dim()):
-            seen = [results[index].shape[axis] for _, results in trials]
-            same = (x for x in (seen[0], *self._sizes) if seen == [_value(x, sizes) for sizes, _ in trials])
-            if (size := next((x for x in same if isinstance(x, (int, torch.SymInt))), None)) is None:
-                size = self._guards.new_size(self._sizes[0].node.shape_env, self._symbols, seen[0])
-            shape.append(size)
+
+        def follow(read: Callable[[torch.Tensor], Sequence[int]]) -> Iterator[Any]:
+            for seen in map(list, zip(*(read(results[index]) for _, results in trials))):
+                same = (x for x in (seen[0], *self._sizes) if seen == [_value(x, sizes) for sizes, _ in trials])
+                size = next((x for x in same if isinstance(x, (int, torch.SymInt))), None)
+                yield self._new_size(seen[0]) if size is None else size
+
+        shape = list(follow(torch.Tensor.size))
         order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
+        if not like.permute(order).is_contiguous():  # A view with gaps, which `flatten` must be known to copy.
+            return like.new_empty_strided(shape, list(follow(torch.Tensor.stride)))
         return like.new_empty([shape[axis] for axis in order]).permute([order.index(i) for i in range(like.dim())])
+
+    def _new_size(self, example: int) -> Any:
+        return self._guards.new_size(self._sizes[0].node.shape_env, self._symbols, example)
 
 
 def _rank(result: Any) -> int | None:

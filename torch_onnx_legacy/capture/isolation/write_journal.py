@@ -91,7 +91,7 @@ class WriteJournal(TorchDispatchMode):
         blanks = self._blanks
         if (address := _address(tensor)) not in self._settled and not (blanks and blanks.is_writable(tensor)):
             self._settled.add(address)
-            storage = tensor.untyped_storage()
+            storage = torch._C.TensorBase.untyped_storage(tensor)  # The patched method counts as a read by the model.
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
 
     def preserve(self, adopt: Callable[[], list[Stored]]) -> list[tuple[torch.Tensor, Stored]]:

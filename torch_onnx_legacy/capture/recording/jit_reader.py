@@ -141,6 +141,8 @@ class JitReader:
             unpack = uses[0].user
             values = [unpack.outputsAt(index) for index in range(unpack.outputsSize())]
         outputs = [_var(value) for value in values]
+        if operator.name == "aten::copy_" and isinstance(args[0], Var):  # The tracer may leave its result untyped.
+            outputs[0].hint = args[0].hint
         self.append(operator, args, outputs, scope, stack)
         for value, output in zip(values, outputs):
             self.bind(value, output)
