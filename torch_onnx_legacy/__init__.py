@@ -18,6 +18,7 @@ from torch_onnx_legacy.errors import (
     UnsatisfiedDependencyError,
     UnsupportedOperatorError,
     VerificationError,
+    WeightsChangedError,
     WriteError,
 )
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
@@ -70,6 +71,7 @@ __all__ = [
     "UnsupportedOperatorError",
     "VerificationError",
     "VerificationReport",
+    "WeightsChangedError",
     "WriteError",
     "__version__",
     "dynamo_export",

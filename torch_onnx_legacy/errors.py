@@ -65,6 +65,10 @@ class WriteError(ExportError, OSError):
     """The file could not be written. An existing file is left as it was."""
 
 
+class WeightsChangedError(ExportError):
+    """The model's weights, which its program shares, have changed since the export."""
+
+
 class RunError(ExportError):
     """ONNX Runtime is missing, or could not run the program on these arguments."""
 

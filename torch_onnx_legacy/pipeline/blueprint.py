@@ -14,6 +14,7 @@ from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered, lower
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.assembly import assemble
+from torch_onnx_legacy.pipeline.fingerprints import Fingerprints
 from torch_onnx_legacy.signature.interface import Axes, Interface
 from torch_onnx_legacy.source.graph import Var
 from torch_onnx_legacy.support.naming import Namer
@@ -34,6 +35,7 @@ class Blueprint:
         self.interface, self.options = interface, options
         self.caller = caller
         """The stack of the call to `export`, for errors in a model that has no code of the user's."""
+        self.fingerprints = Fingerprints(captured.graph)
         self._when_dropped(self.captured.graph.stored.clear)
 
     def _when_dropped(self, action: Callable[[], None]) -> None:

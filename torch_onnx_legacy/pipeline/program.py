@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,11 +26,12 @@ Destination = str | os.PathLike[str] | IO[bytes]
 
 
 class _Arrays(Mapping[str, np.ndarray]):
-    def __init__(self, weights: Mapping[str, Weight], owner: Blueprint) -> None:
+    def __init__(self, weights: Mapping[str, Weight], owner: "ONNXProgram") -> None:
         self._weights = weights
         self._owner = owner  # The weights hold their tensors for as long as it lives.
 
     def __getitem__(self, name: str) -> np.ndarray:
+        self._owner._require_unchanged([self._weights[name]])
         return self._weights[name].numpy()
 
     def __contains__(self, name: object) -> bool:
@@ -49,7 +50,8 @@ class _Arrays(Mapping[str, np.ndarray]):
 class ONNXProgram:
     """An exported model, which `export` returns.
 
-    It refers to the PyTorch model's weights and does not copy them, so save it before you change those in place.
+    It shares the PyTorch model's weights. Once those have changed, whatever would read them raises
+    `WeightsChangedError`.
     """
 
     def __init__(self, file: File, blueprint: Blueprint, calling: Calling) -> None:
@@ -69,6 +71,7 @@ class ONNXProgram:
         """
         if self._blueprint.options.defer_weight_export:
             return writer.without_weights(self._model)
+        self._require_unchanged()
         parts = writer.Encoding(self._form(False, True) if absent_names(self._weights.values()) else self._model).parts
         if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
             raise files.too_large_for_a_buffer(size)
@@ -80,7 +83,7 @@ class ONNXProgram:
 
         After `export_params=False`, the weights that the file takes as inputs.
         """
-        return _Arrays(self._weights, self._blueprint)
+        return _Arrays(self._weights, self)
 
     def apply_weights(self, *sources: "Source") -> None:
         """Take the weights from checkpoints, which are read one tensor at a time when the file is written.
@@ -114,6 +117,7 @@ class ONNXProgram:
             keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
         """
         files.checked_destination(f, external_data)
+        self._require_unchanged(None if include_initializers and self._blueprint.options.export_params else ())
         files.save(self._form(bool(include_initializers), bool(keep_initializers_as_inputs)), f, external_data)
 
     def optimize(self) -> None:
@@ -128,6 +132,11 @@ class ONNXProgram:
             self._supply(file := self._blueprint.assemble(self._blueprint.lower(options)))
         return file.model
 
+    def _require_unchanged(self, weights: Iterable[Weight] | None = None) -> None:
+        """Checks the constants, and what `weights` are made from. None stands for all."""
+        only = None if weights is None else {weight.state_name for weight in model_weights(weights)}
+        self._blueprint.fingerprints.require_unchanged(self._loads, only)
+
     def _supply(self, file: File) -> None:
         for weight in model_weights(file.weights.values()):
             weight.supplied = self._loads.get(weight.state_name)
@@ -139,7 +148,10 @@ class ONNXProgram:
         """
         settings = kwargs.pop("options") if isinstance(kwargs.get("options"), SessionSettings) else None
         if (runner := vars(self).get("_runner")) is None or runner.settings is not settings:
+            self._require_unchanged()
             self._runner = runner = Runner(self._model, self._weights, self._calling, settings)
+        elif not self._blueprint.options.export_params:  # Each call reads the weights, and not just the first.
+            self._require_unchanged()
         return runner.run(args, kwargs)
 
     def __str__(self) -> str:

@@ -188,6 +188,8 @@ class Graph:
     stored: dict[Var, Stored] = dataclasses.field(default_factory=dict)
     nodes: list[Node] = dataclasses.field(default_factory=list)
     outputs: list[Any] = dataclasses.field(default_factory=list)
+    written: set[Var] = dataclasses.field(default_factory=set)
+    """The stored tensors that the model writes in place, which `resolve_mutation` notes."""
 
 
 def variables(args: Iterable[Any]) -> Iterator[Var]:

@@ -64,6 +64,7 @@ def resolve_mutation(graph: Graph) -> None:
     if not operators.isdisjoint((IF, LOOP, *sequences.SHARING)):
         mark_ambiguous_reads(graph, owners := Owners(graph))
     written = _written_variables(nodes)
+    graph.written |= written & graph.stored.keys()
     graph.nodes, graph.outputs = _Resolver(written, owners).run(with_single_pieces(graph.nodes, written), graph.outputs)
 
 

@@ -39,6 +39,7 @@ class Subject:
 
     @classmethod
     def of_program(cls, program: ONNXProgram) -> "Subject":
+        program._require_unchanged()
         file = program._model
         return cls(file, file, program._calling, weight_feeds(file.graph, program._weights))
 
