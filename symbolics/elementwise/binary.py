@@ -142,7 +142,6 @@ def atan2(g: GraphContext, y: Value, x: Value) -> Value:
 
 @symbolic("aten::copysign", promote=floating(0, 1))
 def copysign(g: GraphContext, size: Value, sign: Value) -> Value:
-    """A NaN counts as positive, since ONNX cannot read its sign."""
     return negated_where(has_minus_sign(sign), absolute(size))
 
 

@@ -51,7 +51,7 @@ def _register_chebyshev(kind: str, weight: Callable[[Value], Any], is_shifted: b
 
     @symbolic(f"aten::special_{'shifted_' * is_shifted}chebyshev_polynomial_{kind}", promote=floating(0, 1))
     def closed_form(g: GraphContext, x: Value, degree: Value) -> Value:
-        """Computed in float64. A result that overflows is infinite, where PyTorch may give NaN."""
+        """Computed in float64."""
         point = g.cast(x * 2 - 1 if is_shifted else x, torch.float64)
         n = g.cast(g.cast(degree, torch.int64), torch.float64)
         value = _second_kind(g, point, n)

@@ -127,7 +127,6 @@ def sign(g: GraphContext, x: Value) -> Value:
 
 @symbolic("aten::signbit")
 def signbit(g: GraphContext, x: Value) -> Value:
-    """A NaN counts as positive, since ONNX cannot read its sign."""
     return has_minus_sign(x) if x.is_floating else x < 0
 
 

@@ -40,7 +40,7 @@ def _solve(g: GraphContext, a: Value, b: Value) -> Value:
 
 @symbolic("aten::linalg_inv", "aten::inverse")
 def inverse(g: GraphContext, a: Value) -> Value:
-    """Needs matrices of a static size, up to 64 rows. A singular one gives inf or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows."""
     return _solve(g, a, identity_like(g, a))
 
 
@@ -65,7 +65,7 @@ def _holds_vectors(a: Value, b: Value) -> bool:
 
 @symbolic("aten::linalg_solve")
 def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
-    """Needs matrices of a static size, up to 64 rows. A singular one gives inf or NaN, where PyTorch raises."""
+    """Needs matrices of a static size, up to 64 rows."""
     if _holds_vectors(a, b):
         return g.squeeze(_solve(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
     return _flip(g, _solve(g, _flip(g, a, not left), _flip(g, b, not left)), not left)
@@ -138,16 +138,14 @@ def logdet(g: GraphContext, a: Value) -> Value:
 def cholesky_with_info(
     g: GraphContext, a: Value, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows. Where `info` is not 0, the factor differs from PyTorch's."""
+    """Needs matrices of a static size, up to 64 rows."""
     factor, info = lower_cholesky(g, _flip(g, a, upper))
     return _flip(g, factor, upper), info
 
 
 @symbolic("aten::linalg_cholesky", "aten::cholesky")
 def cholesky(g: GraphContext, a: Value, upper: bool = False) -> Value:
-    """Needs matrices of a static size, up to 64 rows. A matrix that is not positive definite gives NaN, where PyTorch
-    raises.
-    """
+    """Needs matrices of a static size, up to 64 rows."""
     return cholesky_with_info(g, a, upper=upper)[0]
 
 

@@ -63,10 +63,6 @@ def _native_max_pool(g: GraphContext, x: Value, axes: list[Slide]) -> Value:
 
 @_pool("max_pool{}d")
 def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
-    """Becomes MaxPool, in which a runtime may drop a NaN, or give the least finite number for a window of -inf.
-
-    With `return_indices=True` both are as in PyTorch.
-    """
     axes = _slides(x, *window)
     if x.is_floating and _fit_attributes(axes) and (g.opset >= 10 or all(axis.dilation == 1 for axis in axes)):
         return _native_max_pool(g, x, axes)

@@ -130,10 +130,7 @@ def _state_as_input(
 
 
 def _padded(cell: _Cell, g: GraphContext, x: Value, *args: Any) -> list[Value]:
-    """Not for float64. An LSTM with `proj_size` stores recurrent weights as large as those of one without.
-
-    ONNX Runtime's LSTM does not pass a NaN on, and aborts on an empty batch.
-    """
+    """Not for float64. An LSTM with `proj_size` stores recurrent weights as large as those of one without."""
     *settings, batch_first = args
     steps, *final = _layers(cell, g, g.swap_axes(x, 0, int(batch_first)), None, *settings)
     return [g.swap_axes(steps, 0, int(batch_first)), *final]

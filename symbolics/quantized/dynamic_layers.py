@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -24,10 +23,6 @@ def value_range(g: GraphContext, x: Value, axes: list[int] | None = None) -> tup
     return g.op("Min", low, 0), g.op("Max", high, 0)
 
 
-def _narrows(reduce_range: bool) -> bool:
-    return reduce_range and torch.backends.quantized.engine != "qnnpack"  # Which ignores it.
-
-
 @symbolic("aten::quantize_per_tensor_dynamic")
 def quantize_per_tensor_dynamic(g: GraphContext, x: Value, dtype: torch.dtype, reduce_range: bool) -> Value | Quantized:
     return g.cast(x, dtype) if dtype == torch.float16 else quantize_dynamically(g, x, dtype, reduce_range)
@@ -37,29 +32,29 @@ def quantize_dynamically(g: GraphContext, x: Value, dtype: torch.dtype, reduce_r
     g.require_quantization()
     if dtype not in (torch.quint8, torch.qint8):
         refuse("ONNX quantizes to 8 bits only. Use torch.quint8 or torch.qint8.")
-    levels = 127 if _narrows(reduce_range) else 255
+    levels = 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255  # qnnpack ignores it.
     least = 0 if dtype == torch.quint8 else -(levels + 1) // 2
     low, high = value_range(g, x)
     scale = (high - low) / levels
     scale = g.op("Where", scale > 0, scale, 0.1)
     zero_point = g.op("Round", least - low / scale)
     integers = torch.uint8 if dtype == torch.quint8 else torch.int8
-    return g.quantize(x, g.op("Max", scale, _SMALLEST_SCALE), zero_point, dtype=integers)
+    result = g.quantize(x, g.op("Max", scale, _SMALLEST_SCALE), zero_point, dtype=integers)
+    if levels == 127 and least == 0:
+        g.seven_bits.add(result.integers)
+    return result
 
 
-def _float_weight(g: GraphContext, packed: Packed) -> Value:
-    """Arithmetic on the stored weight, which a runtime does once when it loads the file."""
-    if packed.weight.is_quantized:
-        return g.rescale(load_weight(g, packed, None), may_fold=True)
+def half_weight(g: GraphContext, packed: Packed) -> Value:
+    """Stored in float16, and cast by a node that a runtime runs once when it loads the file."""
     stored = g.store.once(packed, lambda: g.store.weight(packed.weight.half(), f"{packed.name}weight"))
     return g.cast(stored, torch.float32)
 
 
 def linear(g: GraphContext, x: Value, packed: Packed, reduce_range: bool = False) -> Value:
     if not packed.weight.is_quantized:
-        return g.call("aten::linear", x, _float_weight(g, packed), float_bias(g, packed))
-    quantized = quantize_dynamically(g, x, torch.quint8, reduce_range)
-    return multiply(g, quantized, packed, is_narrow=_narrows(reduce_range))
+        return g.call("aten::linear", x, half_weight(g, packed), float_bias(g, packed))
+    return multiply(g, quantize_dynamically(g, x, torch.quint8, reduce_range), packed)
 
 
 symbolic("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")(linear)
@@ -73,7 +68,7 @@ def linear_relu(g: GraphContext, x: Value, packed: Packed, reduce_range: bool = 
 def _convolution(spatial: int, g: GraphContext, x: Value, packed: Packed, reduce_range: bool = False) -> Value:
     # PyTorch quantizes the result too, on the input's grid.
     packed, quantized = with_rank(g, packed, spatial), quantize_dynamically(g, x, torch.quint8, reduce_range)
-    weight = dequantize_weight(g, load_weight(g, packed, quantized))
+    weight = dequantize_weight(g, load_weight(g, packed))
     y = convolve(g, g.dequantize(quantized), weight, float_bias(g, packed), packed)
     return g.dequantize(g.quantize(y, quantized.scale, quantized.zero_point))
 
@@ -86,40 +81,6 @@ for _spatial in (1, 2, 3):
 for _name, _step in STEPS.items():
     _cell = partial(apply_cell, lambda g, x, packed, bias: linear(g, x, packed, True), _step)
     symbolic(f"quantized::quantized_{_name}_cell_dynamic")(_cell)
-
-
-def _recurrent(
-    name: str, g: GraphContext, x: Value, *args: Any, dtype: Any = None, use_dynamic: bool = True
-) -> list[Value]:
-    """The hidden state stays in float, where PyTorch rounds it to 7 bits at each step, so results differ slightly."""
-    is_packed = name.endswith(".data")
-    lengths, (initial, cells, _, layer_count, _, _, bidirectional, *batch_first) = args[:is_packed], args[is_packed:]
-    states, directions, finals = initial if isinstance(initial, list) else [initial], 1 + bidirectional, []
-    for first in range(0, layer_count * directions, directions):
-        own = cells[first : first + directions]
-        if own[0][0].weight.is_quantized:
-            x = _rounded(g, x, own[0][0].reduce_range)
-        parameters = [
-            part for cell in own for part in (*(_float_weight(g, p) for p in cell), *(_bias(g, p) for p in cell))
-        ]
-        start = [g.narrow(state, 0, first, directions) for state in states]
-        options = parameters, True, 1, 0.0, False, bidirectional, *batch_first
-        x, *final = g.call(name, x, *lengths, start if isinstance(initial, list) else start[0], *options)
-        finals.append(final)
-    return [x, *(g.concat(parts, 0) for parts in zip(*finals))]
-
-
-def _rounded(g: GraphContext, x: Value, reduce_range: bool) -> Value:
-    return g.dequantize(quantize_dynamically(g, x, torch.quint8, reduce_range))
-
-
-def _bias(g: GraphContext, packed: Packed) -> Value:
-    bias = float_bias(g, packed)
-    return g.full(packed.weight.shape[:1], 0, torch.float32) if bias is None else bias
-
-
-for _name in ("lstm.input", "lstm.data", "gru.input", "gru.data"):
-    symbolic(f"aten::quantized_{_name}")(partial(_recurrent, f"aten::{_name}"))
 
 
 def _embedding_parts(g: GraphContext, packed: Packed) -> list[Value]:

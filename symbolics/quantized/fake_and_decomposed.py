@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import limits
 
 from .dynamic_layers import value_range
-from .weights import is_risky_weight, unsigned_zero_point
 
 _BYTES = (torch.uint8, torch.int8)
 
@@ -26,7 +24,10 @@ def _quantize(
         step, zero = (_broadcastable(g, v, axis, x) for v in (scale, zero_point))
         ends = [(end - zero) * step for end in (low, high)]
         x = g.clip(x, *ends) if axis is None else g.op("Min", g.op("Max", x, ends[0]), ends[1])
-    return g.quantize(x, scale, zero_point, axis, dtype)
+    result = g.quantize(x, scale, zero_point, axis, dtype)
+    if high <= 127 if dtype == torch.uint8 else low >= -64 and high <= 63:
+        g.seven_bits.add(result.integers)
+    return result
 
 
 def _broadcastable(g: GraphContext, value: Any, axis: int | None, x: Value) -> Value:
@@ -42,9 +43,6 @@ def fake_quantize(
     dtype = next((dtype for dtype in _BYTES if limits(dtype)[0] <= low and high <= limits(dtype)[1]), None)
     if dtype is None:
         refuse(f"ONNX quantizes to 8 bits at most, and the range {low} to {high} needs more. Narrow the range.")
-    g.has_full_range_activations |= high > 127 and x.origin is Origin.DATA
-    if is_risky_weight(g, x, dtype):
-        zero_point, low, high, dtype = unsigned_zero_point(g, zero_point), low + 128, high + 128, torch.uint8
     return g.cast(g.dequantize(_quantize(g, x, scale, zero_point, axis, low, high, dtype)), x.dtype)
 
 

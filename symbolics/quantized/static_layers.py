@@ -36,7 +36,7 @@ def convolve(g: GraphContext, x: Value, weight: Value, bias: Value | None, packe
 
 
 def _float_convolution(g: GraphContext, x: Quantized, packed: Packed, step: float) -> Value:
-    weight = load_weight(g, packed, x)
+    weight = load_weight(g, packed)
     if x.rank < weight.rank:
         batched = dataclasses.replace(x, integers=g.unsqueeze(x.integers, [0]))
         return g.squeeze(_float_convolution(g, batched, packed, step), [0])
@@ -47,7 +47,7 @@ def _float_convolution(g: GraphContext, x: Quantized, packed: Packed, step: floa
 def _integer_convolution(
     g: GraphContext, x: Quantized, packed: Packed, scale: float, zero_point: int
 ) -> Quantized | None:
-    weight = load_weight(g, packed, x)
+    weight = load_weight(g, packed)
     weight_zero, bias = shared_zero_point(g, weight), integer_bias(g, packed, x, weight, scale)
     if weight_zero is None or (bias is None and packed.bias is not None):
         return None
@@ -95,10 +95,10 @@ for _spatial in (1, 2, 3):
     symbolic(f"quantized::conv_transpose{_spatial}d")(partial(_convolution, _spatial, False))
 
 
-def multiply(g: GraphContext, x: Quantized, packed: Packed, *, is_narrow: bool = False, step: float = 0) -> Value:
-    """A linear layer's float result. `is_narrow` says that `x` keeps to 7 bits; `step` is the result's, if any."""
-    as_integers = wants_integer_operators(g)
-    weight = load_weight(g, packed, None if is_narrow else x, transposed=as_integers or x.rank != 2)
+def multiply(g: GraphContext, x: Quantized, packed: Packed, *, step: float = 0, as_integers: bool = False) -> Value:
+    """A linear layer's float result. `step` is the result's, if any."""
+    as_integers = as_integers or wants_integer_operators(g)
+    weight = load_weight(g, packed, transposed=as_integers or x.rank != 2)
     if as_integers and (weight_zero := shared_zero_point(g, weight)) is not None:
         sums = g.op("MatMulInteger", x.integers, weight.integers, x.zero_point, weight_zero)
         product = g.cast(sums, torch.float32) * (x.scale * weight.scale)
@@ -123,7 +123,7 @@ def _linear(
     *rest: Any,
 ) -> Quantized:
     if wants_integer_operators(g) and activate is None and packed.bias is None:
-        weight = load_weight(g, packed, x, transposed=True)
+        weight = load_weight(g, packed, transposed=True)
         if weight.axis is None:
             return matmul(g, x, weight, scale, zero_point)
     y = multiply(g, x, packed, step=scale)

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Quantized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, quantized_args, refuse, symbolic
 from torch_onnx_legacy.tensors.quantization import Grid
 
 from .static_layers import call_float, wants_integer_operators
-from .weights import unsigned_if_needed
 
 
 def _integer_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -23,7 +21,6 @@ def _integer_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @symbolic("aten::quantize_per_tensor.default", "aten::quantize_per_tensor.tensor_qparams")
 def quantize_per_tensor(g: GraphContext, x: Value, scale: Any, zero_point: Any, dtype: torch.dtype) -> Quantized:
-    g.has_full_range_activations |= dtype == torch.quint8 and x.origin is Origin.DATA
     return g.quantize(x, scale, zero_point, dtype=_integer_dtype(dtype))
 
 
@@ -48,7 +45,7 @@ def from_integers(g: GraphContext, integers: Value, scale: Any, zero_point: Any,
 def dequantize(g: GraphContext, x: Any) -> Any:
     if isinstance(x, list):
         return [dequantize(g, item) for item in x]
-    return g.cast(g.dequantize(unsigned_if_needed(g, x) if isinstance(x, Quantized) else x), torch.float32)
+    return g.cast(g.dequantize(x), torch.float32)
 
 
 symbolic("quantized_tensor::int_repr")(lambda g, x: x.integers)

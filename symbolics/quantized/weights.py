@@ -1,11 +1,9 @@
 """A quantized layer's weight and bias as initializers, with 8-bit weights staying 8-bit."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.lowering.compound import Quantized
 from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value
@@ -14,43 +12,14 @@ from torch_onnx_legacy.tensors.quantization import Grid
 _INT32_BIAS_SINCE = 13  # Runtimes that stop at an older opset cannot dequantize int32.
 
 
-def load_weight(g: GraphContext, packed: Packed, x: Quantized | None, *, transposed: bool = False) -> Quantized:
-    """The weight of a layer whose input is `x`, or one that keeps to 7 bits if that is None."""
+def load_weight(g: GraphContext, packed: Packed, *, transposed: bool = False) -> Quantized:
     g.require_quantization()
     integers, grid = packed.weight.int_repr(), Grid.of(packed.weight)
-    axis, zero_point = grid.axis, grid.zero_point
-    if integers.dtype == torch.int8 and x is not None and x.integers.dtype == torch.uint8 and _may_saturate(axis):
-        integers, zero_point = integers.view(torch.uint8) ^ 0x80, zero_point + 128
+    axis, name = grid.axis, f"{packed.name}weight"
     if transposed:
-        integers, axis = integers.t(), None if axis is None else 1 - axis
-    key = packed, integers.dtype, transposed
-    stored = g.store.once(key, lambda: g.store.weight(integers, f"{packed.name}weight{'.Transpose' * transposed}"))
-    return g.on_grid(stored, Grid(grid.scale, zero_point, axis))
-
-
-def _may_saturate(axis: int | None) -> bool:
-    # x86 without VNNI adds uint8 * int8 products in 16 bits, so PyTorch's x86 configurations, which quantize per
-    # channel, keep activations to 7 bits. Others use all 8; with unsigned weights no runtime takes that shortcut.
-    return axis is None or torch.backends.quantized.engine == "qnnpack"
-
-
-def is_risky_weight(g: GraphContext, x: Value, dtype: torch.dtype) -> bool:
-    """Whether `x`, quantized to `dtype`, is a signed weight among activations that use all of uint8."""
-    return g.has_full_range_activations and dtype == torch.int8 and x.origin in (Origin.BUFFER, Origin.PARAMETER)
-
-
-def unsigned_zero_point(g: GraphContext, zero_point: Any) -> Value:
-    return g.cast(g.settled(zero_point), torch.float32) + 128
-
-
-def unsigned_if_needed(g: GraphContext, x: Quantized) -> Quantized:
-    """A weight that a reference model has just quantized, on the same grid in uint8 if int8 could saturate."""
-    made = x.integers.producer
-    if made is None or made.op_type != "QuantizeLinear" or made.inputs[1] is not x.scale or not _may_saturate(x.axis):
-        return x
-    if (source := made.inputs[0]) is None or not is_risky_weight(g, source, x.integers.dtype):
-        return x
-    return g.quantize(source, x.scale, unsigned_zero_point(g, x.zero_point), x.axis)
+        integers, axis, name = integers.t(), None if axis is None else 1 - axis, f"{name}.Transpose"
+    stored = g.store.once((packed, transposed), lambda: g.store.weight(integers, name))
+    return g.on_grid(stored, Grid(grid.scale, grid.zero_point, axis))
 
 
 def shared_zero_point(g: GraphContext, weight: Quantized) -> Value | None:

@@ -38,7 +38,7 @@ symbolic("aten::msort")(lambda g, x: sort(g, x, 0)[0])
 @symbolic("aten::topk")
 @parse_args("v", "none", "i", "b")
 def topk(g: GraphContext, x: Value, k: Size, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Pair:
-    """Always sorted. Of equal values it takes the first, where PyTorch may take any. Opset 9 needs a constant `k`."""
+    """Opset 9 needs a constant `k`."""
     dims.assume_at_least(k, 0)
     return first_in_order(g, x, axis_of(x.rank, dim), k, largest) if x.rank else sort(g, x)
 
@@ -52,7 +52,6 @@ def _pick(g: GraphContext, ordered: Pair, axis: int, place: Value, keepdim: bool
 @symbolic("aten::kthvalue")
 @parse_args("v", "none", "i", "b")
 def kthvalue(g: GraphContext, x: Value, k: Size, dim: int = -1, keepdim: bool = False) -> Pair:
-    """Among equal values the index is that of a stable sort, where PyTorch may give any."""
     if not x.rank:
         return sort(g, x)
     dims.assume_at_least(k, 1)
@@ -134,7 +133,6 @@ for _prefix in ("", "nan"):
 @symbolic("aten::mode")
 @parse_args("v", "i", "b")
 def mode(g: GraphContext, x: Value, dim: int = -1, keepdim: bool = False) -> Pair:
-    """The index is that of the value's last occurrence, where PyTorch may give any."""
     if not x.rank:
         return sort(g, x)
     axis, ordered = axis_of(x.rank, dim), sort(g, x, dim)

@@ -53,7 +53,7 @@ def _order_of(g: GraphContext, rows: Value) -> Value:
 def unique(
     g: GraphContext, x: Value, is_sorted: bool = True, inverse: bool = False, counts: bool = False
 ) -> list[Value]:
-    """`torch.unique`. The result is always sorted. Opset 9 needs a static shape."""
+    """`torch.unique`. Opset 9 needs a static shape."""
     return _distinct(g, x, None, True, (inverse, counts))
 
 

@@ -66,6 +66,8 @@ class Builder:
         """The nodes that rules are replacing just now, outermost first."""
         self.near_quotients: set[Value] = set()
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
+        self.seven_bits: set[Value] = set()
+        """Quantized integers that keep to 0..127 or to -64..63, so that no sum of two products overflows int16."""
 
     # Nodes.
 

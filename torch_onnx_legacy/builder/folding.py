@@ -48,17 +48,17 @@ def fold_constants(store: ValueStore, node: NodeSpec) -> Sequence[Value] | None:
 
 def folds(options: Options, values: Sequence[Value | None]) -> bool:
     """Whether what is computed from these values becomes a weight."""
-    return options.do_constant_folding and not options.weights_are_inputs and all(map(_is_foldable, values))
+    return options.do_constant_folding and not options.weights_are_inputs and all(map(is_foldable, values))
 
 
-def _is_foldable(value: Value | None) -> bool:
+def is_foldable(value: Value | None) -> bool:
     if value is None or value.const is not None:
         return True
     if value.origin > Origin.PARAMETER:
         return False
     if value.producer is None:
         return weight_of(value.handle) is not None
-    return value.producer.op_type in EVALUATORS and all(map(_is_foldable, value.producer.inputs))
+    return value.producer.op_type in EVALUATORS and all(map(is_foldable, value.producer.inputs))
 
 
 def fold_weights(store: ValueStore, node: NodeSpec) -> list[Value] | None:

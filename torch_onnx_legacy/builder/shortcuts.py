@@ -93,7 +93,7 @@ def _cast_back(g: NodeBuilder, x: Value, to: int, **_: Any) -> Value | None:
 
 def _pad_in_convolution(g: NodeBuilder, x: Value, *operands: Value | None, **attributes: Any) -> Value | None:
     """Conv(Pad(x)) with zeros round the spatial axes -> Conv(x) with larger pads."""
-    if (source := _behind(g, x, "Pad")) is None or "auto_pad" in attributes or g.options.faults:
+    if (source := _behind(g, x, "Pad")) is None or "auto_pad" in attributes or g.options.has_faulty_target:
         return None
     assert x.producer is not None
     _, inputs, own = x.producer[:3]
@@ -120,7 +120,7 @@ def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Val
     shape = (*indices.shape, *x.shape[1:])
     if not dims.is_static(shape) or math.prod(shape) * x.dtype.itemsize <= SMALL_BYTES or not g.has("Expand"):
         return None
-    if g.options.faults or (compact := without_repeats(indices.const)).shape == indices.shape:
+    if g.options.has_faulty_target or (compact := without_repeats(indices.const)).shape == indices.shape:
         return None
     return g.expand(g.op("Gather", x, g.constant(compact), axis_i=0), shape)
 
@@ -133,7 +133,7 @@ def _elementwise(op_type: str, g: NodeBuilder, a: Value, b: Value) -> Value | No
             return None
         if _is_neutral(op_type, other, other is b) and other.rank <= x.rank:
             return _leave_out(g, op_type, x)
-        if not g.options.faults and (narrow := _unexpanded(g, other, x)) is not None:
+        if not g.options.has_faulty_target and (narrow := _unexpanded(g, other, x)) is not None:
             return g.op(op_type, *((x, narrow) if other is b else (narrow, x)))
     return None
 

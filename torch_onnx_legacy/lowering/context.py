@@ -37,8 +37,6 @@ class GraphContext(Builder):
         self.output_count = 1
         """How many results the operator that is being lowered had on the example, for those that return a list."""
         self.assumptions: list[tuple[Size, str]] = []
-        self.has_full_range_activations = False
-        """Whether an activation has been quantized to all of uint8, whose products with int8 can saturate."""
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Build another PyTorch operator, through its symbolic for this opset. `name` may end in an overload."""
@@ -118,13 +116,9 @@ class GraphContext(Builder):
             return self.op("DequantizeLinear", x.integers, x.scale, x.zero_point, axis_i=x.axis)
         return self.rescale(x)
 
-    def rescale(self, x: Quantized, *, may_fold: bool = False) -> Value:
-        """The same with the scale and zero point applied by plain arithmetic.
-
-        With `may_fold`, a runtime can make a float weight of it when it loads the file. That is faster, but between
-        DequantizeLinear and QuantizeLinear it then quantizes that weight again, on a grid of its own.
-        """
-        if may_fold or x.integers.dtype == torch.int32:
+    def rescale(self, x: Quantized) -> Value:
+        """The same by plain arithmetic, after a DequantizeLinear that keeps a runtime from folding it into floats."""
+        if x.integers.dtype == torch.int32:
             steps = self.cast(x.integers, torch.float32)
         else:
             steps = self.op("DequantizeLinear", x.integers, 1.0, self.constant(0, x.integers.dtype))

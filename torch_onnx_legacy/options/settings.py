@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.options.targets import Profile, load_profile, vocabulary
+from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS
 
 MIN_OPSET = 7
 MAX_OPSET = 20
@@ -92,7 +93,11 @@ class Options:
 
     @property
     def faults(self) -> frozenset[str]:
-        return self.target.faults if self.target else frozenset()
+        return self.target.faults if self.target else DEFAULT_FAULTS
+
+    @property
+    def has_faulty_target(self) -> bool:
+        return bool(self.faults - DEFAULT_FAULTS)
 
     @property
     def is_restricted(self) -> bool:

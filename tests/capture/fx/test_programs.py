@@ -153,14 +153,13 @@ def test_a_model_quantized_by_pt2e_keeps_its_qdq_form(form, per_channel):
     pt2e = pytest.importorskip("torchao.quantization.pt2e")
     from torchao.quantization.pt2e import quantize_pt2e, quantizer
 
-    def spec(low, high, observer, scheme, **more):
-        return quantizer.QuantizationSpec(torch.int8, observer, low, high, scheme, **more)
+    def spec(low, observer, scheme, **more):
+        return quantizer.QuantizationSpec(torch.int8, observer, low, 127, scheme, **more)
 
-    activation = spec(-128, 127, pt2e.MinMaxObserver, torch.per_tensor_affine)
-    # Weights of 7 bits: on x86 without VNNI, ONNX Runtime's fused kernels overflow with 8 bits on both sides.
-    weight = spec(-63, 63, pt2e.MinMaxObserver, torch.per_tensor_symmetric)
+    activation = spec(-128, pt2e.MinMaxObserver, torch.per_tensor_affine)
+    weight = spec(-127, pt2e.MinMaxObserver, torch.per_tensor_symmetric)
     if per_channel:
-        weight = spec(-63, 63, pt2e.PerChannelMinMaxObserver, torch.per_channel_symmetric, ch_axis=0)
+        weight = spec(-127, pt2e.PerChannelMinMaxObserver, torch.per_channel_symmetric, ch_axis=0)
 
     class Layers(quantizer.Quantizer):
         def annotate(self, module):

@@ -38,4 +38,8 @@ def assert_within_steps(model, *examples, steps=1, **options):
 
 def weight_dtypes(proto):
     """The ONNX types of the layers' stored weights."""
-    return {tensor.data_type for tensor in proto.graph.initializer if re.search(r"weight(.Transpose)?$", tensor.name)}
+    return {
+        tensor.data_type
+        for tensor in proto.graph.initializer
+        if re.search(r"weight(.Transpose)?(.Cast)?$", tensor.name)
+    }

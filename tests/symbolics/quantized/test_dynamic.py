@@ -1,4 +1,4 @@
-"""Dynamic quantization. A step here is 1/127 of the result's range."""
+"""Dynamic quantization."""
 
 import onnx
 import pytest
@@ -7,7 +7,7 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.nn.utils import rnn
 
-from tests.harness import assert_matches_eager, eager, randn
+from tests.harness import assert_matches_eager, randn
 from tests.symbolics.quantized.support import forms, weight_dtypes
 
 Types = onnx.TensorProto
@@ -15,11 +15,6 @@ Types = onnx.TensorProto
 
 def dynamically(layer, qconfig=tq.default_dynamic_qconfig):
     return tq.quantize_dynamic(nn.Sequential(layer).eval(), {"0": qconfig})[0]
-
-
-def one_step(model, example):
-    result = eager(model, example)[0]
-    return {"rtol": 0, "atol": (result.max() - result.min()).item() / 127}
 
 
 @forms
@@ -51,24 +46,30 @@ def test_cells(build, form, opset):
 
 
 @pytest.mark.parametrize("opset", [10, 13])
-@pytest.mark.parametrize("qconfig", [tq.default_dynamic_qconfig, tq.float16_dynamic_qconfig])
+@pytest.mark.parametrize(
+    "qconfig", [tq.default_dynamic_qconfig, tq.per_channel_dynamic_qconfig, tq.float16_dynamic_qconfig]
+)
 @pytest.mark.parametrize("build", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True}])
 def test_recurrent_layers(options, build, qconfig, opset):
-    model, examples = dynamically(build(6, 16, **options), qconfig), randn((5, 2, 6), (9, 3, 6))
+    model, examples = dynamically(build(6, 8, **options), qconfig), randn((3, 2, 6), (4, 3, 6))
     is_half = qconfig is tq.float16_dynamic_qconfig
-    proto = assert_matches_eager(model, *examples, opset=opset, **({} if is_half else one_step(model, examples[1])))
+    proto = assert_matches_eager(model, *examples, opset=opset)
     assert weight_dtypes(proto) == {Types.FLOAT16 if is_half else Types.INT8}
 
 
-def test_a_packed_sequence():
-    lstm = dynamically(nn.LSTM(6, 16))
+@pytest.mark.parametrize("engine", ["x86", "qnnpack"])
+@pytest.mark.parametrize("build", [nn.LSTM, nn.GRU])
+def test_a_packed_sequence_with_an_initial_state(build, engine, monkeypatch):
+    monkeypatch.setattr(torch.backends.quantized, "engine", engine, raising=False)
+    layer = dynamically(build(6, 8, num_layers=2, bidirectional=True))
 
-    def model(x, lengths):
-        return rnn.pad_packed_sequence(lstm(rnn.pack_padded_sequence(x, lengths))[0])[0]
+    def model(x, lengths, state):
+        steps, final = layer(rnn.pack_padded_sequence(x, lengths), (state, -state) if build is nn.LSTM else state)
+        return rnn.pad_packed_sequence(steps)[0], final
 
-    example = torch.randn(5, 3, 6), torch.tensor([5, 3, 2])
-    assert_matches_eager(model, example, (torch.randn(4, 2, 6), torch.tensor([4, 1])), **one_step(model, example))
+    example = torch.randn(5, 3, 6), torch.tensor([5, 3, 2]), torch.randn(4, 3, 8)
+    assert_matches_eager(model, example, (torch.randn(4, 2, 6), torch.tensor([4, 1]), torch.randn(4, 2, 8)))
 
 
 @pytest.mark.parametrize("dtype", [torch.quint8, torch.quint4x2])

@@ -32,12 +32,16 @@ FAULTS = {
     "empty-sum": "ReduceSum fails along an empty axis.",
     "no-3d-conv-transpose": "ConvTranspose takes one or two spatial axes.",
     "narrow-integer-layers": "QLinearConv takes one scale, and MatMulInteger no zero point beside int8 weights.",
+    "saturating-products": "A product of 8-bit activations and int8 weights can saturate.",
+    "quantized-float-operands": "Where one factor of a product is quantized, the optimizer quantizes the other.",
     "limited-broadcasting": "Elementwise operators broadcast only a number or a value per channel.",
     "clip-bounds-as-inputs": "Clip cannot take its bounds as inputs, as it must from opset 11.",
     "power-fusion": "A product or a sum with a number after Pow is moved before it.",
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
 }
+DEFAULT_FAULTS = frozenset({"saturating-products", "quantized-float-operands"})
+"""Those of today's ONNX Runtime, which an export without a target is for."""
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
     arithmetic,
     comparisons,
     indexing,
+    integer_fusions,
     layers,
     layout,
     quantized,

@@ -46,11 +46,3 @@ def _quantized_convolution(g: Builder, *inputs: Value, **attributes: Any) -> Val
 @rule("QLinearConv", fault="narrow-integer-layers")
 def _convolution_with_many_scales(g: Builder, *inputs: Value, **attributes: Any) -> Value | None:
     return _quantized_convolution(g, *inputs, **attributes) if inputs[4].numel != 1 else None
-
-
-@rule("MatMulInteger", fault="narrow-integer-layers")
-def _product_of_unsigned(g: Builder, a: Value, b: Value, a_zero: Any = None, b_zero: Any = None) -> Value | None:
-    if b.dtype != torch.int8:
-        return None
-    b, b_zero = (g.cast(g.cast(0 if x is None else x, torch.int32) + 128, torch.uint8) for x in (b, b_zero))
-    return g.op("MatMulInteger", a, b, a_zero, b_zero)
