@@ -224,7 +224,7 @@ def test_libraries_see_our_opset_in_torchs_globals(patched):
     state, seen = builtin_exporter.torch_module("_globals").GLOBALS, []
     before = dict(vars(state))
     through_torch(lambda x: seen.append(state.export_onnx_opset_version) or x + 1, X, opset_version=13)
-    assert seen == [13] and vars(state) == before
+    assert set(seen) == {13} and vars(state) == before
 
 
 def test_a_replaced_hook_warns(patched, monkeypatch):

@@ -29,8 +29,8 @@ class ZeroHead(nn.Linear):
     "verdict, finish",
     [
         ("ok", lambda y: y),
-        ("WRONG", lambda y: y * (1.001 if torch.jit.is_tracing() else 1)),
-        ("WRONG", lambda y: y[:2] if torch.jit.is_tracing() else y),
+        ("WRONG", lambda y: y * (1.001 if torch.onnx.is_in_onnx_export() else 1)),
+        ("WRONG", lambda y: y[:2] if torch.onnx.is_in_onnx_export() else y),
         ("BLIND", lambda y: y * 1e-6 + 1),
     ],
 )

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.eager.agreement import check_against_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.models import program_of
 from torch_onnx_legacy.capture.trace import capturing as tracer
@@ -28,6 +29,7 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
         else:
             captured = _by_torch_export(model, example, interface, options)
         stand_ins.withdraw_from(captured.graph)
+        check_against_eager(model, example, captured, options, stand_ins.tensors)
     if not captured.results:
         raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
     interface.add_outputs([tuple(getattr(result, "shape", ())) for result in captured.results])

@@ -1,5 +1,6 @@
 """The changes to torch that both the tracer and `torch.export` need while they run a model."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 import torch.onnx
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.source.location import format_stack, user_location
 
 DATA: Any = torch._C.TensorBase.data
 """PyTorch's own descriptor for `Tensor.data`."""
@@ -24,6 +27,22 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
+
+
+def refuse_autograd(undo: ExitStack, is_recording: Callable[[], Any]) -> None:
+    """Autograd's formulas would be recorded with the example's sizes and saved tensors as constants."""
+
+    def differentiate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            raise CaptureError(
+                "The model calls autograd in forward, which cannot be captured.\n"
+                f"  {user_location(format_stack(sys._getframe())) or '(no Python line is known)'}\n"
+                "  Write the derivative with torch's operators, or differentiate outside the exported model."
+            )
+        return original(*args, **kwargs)
+
+    for function in (torch.autograd.grad, torch.autograd.backward, torch.autograd.forward_ad.make_dual):
+        replace_body(undo, function, differentiate)
 
 
 def patch_data(undo: ExitStack, is_recorded: Callable[[Any], Any], assign: Callable[[Any, Any], None]) -> None:

@@ -61,17 +61,20 @@ def _prefix(path: str, attribute: str) -> str:
 def _unpack(name: str, packed: Any) -> Any:
     kind = packed._type().name()
     if kind == "LinearPackedParamsBase":
-        return Packed(name, *packed.unpack())
+        weight, bias = packed.unpack()
+        return Packed(name, weight, bias, original=packed)
     if kind == "EmbeddingPackedParamsBase":
-        return Packed(name, packed.unpack())
+        return Packed(name, packed.unpack(), original=packed)
     if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
         geometry: Any = {key: tuple(getattr(packed, key)()) for key in _GEOMETRY}
         weight, bias = packed.unpack()
-        return Packed(name, weight, bias, **geometry, groups=packed.groups(), transpose=packed.transpose())
+        return Packed(
+            name, weight, bias, **geometry, groups=packed.groups(), transpose=packed.transpose(), original=packed
+        )
     if kind == "CellParamsBase":
         _, _, _, flags, layers = packed.__getstate__()[0]
         unpacked = (_unpack(f"{name}{role}.", layer) for role, layer in zip(("ih", "hh"), layers))
-        return [dataclasses.replace(layer, reduce_range=any(flags)) for layer in unpacked]
+        return [dataclasses.replace(layer, reduce_range=any(flags), original=packed) for layer in unpacked]
     return None
 
 

@@ -17,6 +17,7 @@ from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
+from torch_onnx_legacy.tensors.edges import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight
 
@@ -62,19 +63,6 @@ class Calling:
         if leaf.is_quantized and not (input_name in self.grids and self.grids[input_name].is_same(Grid.of(leaf))):
             raise InvalidArgumentError(f"The argument {name!r} needs the example's scale and zero point.")
         return to_edge(leaf)
-
-
-def to_edge(tensor: torch.Tensor) -> torch.Tensor:
-    """As a file has it: a quantized tensor as its integers, a complex one in pairs."""
-    if tensor.is_quantized:
-        return tensor.int_repr()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def from_edge(tensor: torch.Tensor, is_complex: bool, grid: Grid | None) -> torch.Tensor:
-    if is_complex:
-        return torch.view_as_complex(tensor)
-    return tensor if grid is None else grid.apply(tensor)
 
 
 def installed_runtime() -> Any:

@@ -1,6 +1,7 @@
 """A quantized layer's packed parameters, as an argument in the source graph."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -20,3 +21,5 @@ class Packed:
     transpose: bool = False
     reduce_range: bool = False
     """For the two layers of a recurrent cell, whose operator has no such argument."""
+    original: Any = None
+    """The object that PyTorch's operator takes. The layers of a recurrent cell both have the cell's."""

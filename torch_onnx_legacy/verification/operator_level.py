@@ -10,22 +10,19 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.eager import replay
+from torch_onnx_legacy.capture.eager.running import without_effects
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.lowering.dispatch import UNINITIALIZED
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
-from torch_onnx_legacy.pipeline.running import from_edge, weight_feeds
-from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.pipeline.running import weight_feeds
 from torch_onnx_legacy.source.dead_code import needed_for
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, Node, Var, variables
+from torch_onnx_legacy.source.graph import Node, Var, variables
 from torch_onnx_legacy.source.location import user_location
-from torch_onnx_legacy.source.packed import Packed
 from torch_onnx_legacy.support.verification_report import OperatorMismatch
-from torch_onnx_legacy.verification.comparison import Outcome, Tolerance, compare
-from torch_onnx_legacy.verification.eager import without_effects
-from torch_onnx_legacy.verification.trials import nudged
+from torch_onnx_legacy.tensors.comparison import Outcome, Tolerance, compare, nudged
+from torch_onnx_legacy.tensors.edges import from_edge
 from torch_onnx_legacy.verification.verifying import Settings
-
-_READS = {numbers.SIZE: lambda x, axis: x.shape[axis], numbers.NUMEL: torch.numel, numbers.ITEM: torch.Tensor.item}
 
 
 @dataclasses.dataclass
@@ -71,7 +68,7 @@ def first_mismatch(
 
 
 def _compare(
-    node: Node, index: int, want: Any, got: torch.Tensor, values: Mapping[Var, Any], tolerance: Tolerance
+    node: Node, index: int, want: Any, got: torch.Tensor, values: dict[Var, Any], tolerance: Tolerance
 ) -> Outcome:
     if node.outputs[index].number is not None and isinstance(want, torch.Tensor):
         want = want.item()
@@ -79,52 +76,22 @@ def _compare(
     return compare(want, got, tolerance, lambda: (again := _replay(node, values, is_nudged=True)) and again[index])
 
 
-def _replay(node: Node, values: Mapping[Var, Any], is_nudged: bool) -> list[Any] | None:
+def _replay(node: Node, values: dict[Var, Any], is_nudged: bool) -> list[Any] | None:
     """PyTorch's results, or None if it has no fixed ones for this node alone."""
-    operator = node.operator
-    if operator.name.startswith(UNINITIALIZED):
+    if node.blocks or node.operator.name.startswith(UNINITIALIZED):
         return None
-    try:
-        with plain_torch(), without_effects(seed=0):
-            args = [_argument(arg, values) for arg in node.args]
-            args = nudged(args) if is_nudged else args
-            before = torch.get_rng_state()
-            result = args[1:] if operator in FROZEN_KINDS else _call(node, args)
-            if not torch.equal(before, torch.get_rng_state()):
-                return None
-            # Copies, since a kernel may reshape its own result in place, which is about to be undone.
-            results = result if isinstance(result, (list, tuple)) else [result]
-            results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
-    except Exception:
-        return None
-    return results if len(results) == len(node.outputs) else None
+    with plain_torch(), without_effects():
+        args = [_on_host(replay.argument(arg, values)) for arg in node.args]
+        results = replay.call(node, nudged(args) if is_nudged else args)
+        # Copies, since a kernel may reshape its own result in place, which is about to be undone.
+        return results and [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
 
 
-def _call(node: Node, args: list[Any]) -> Any:
-    operator = node.operator
-    if operator.name.startswith("number::"):
-        function: Any = _READS.get(operator, operator.function)
-        return function(*args)
-    if operator.function is None:  # One that stands for a write in place, and has only a name.
-        namespace, _, name = operator.name.partition("::")
-        return getattr(getattr(torch.ops, namespace), name)(*args)
-    try:
-        return operator.run(args)
-    except (RuntimeError, TypeError):  # A number where this overload insists on a tensor.
-        wrap = [p.type == "Tensor" and isinstance(arg, (int, float)) for p, arg in zip(operator.parameters, args)]
-        return operator.run(torch.tensor(arg) if wanted else arg for wanted, arg in zip(wrap, args))
-
-
-def _argument(arg: Any, values: Mapping[Var, Any]) -> Any:
-    if isinstance(arg, Var):
-        return value.detach().cpu() if isinstance(value := values[arg], torch.Tensor) else value
+def _on_host(arg: Any) -> Any:
     if isinstance(arg, list):
-        return [_argument(item, values) for item in arg]
-    if isinstance(arg, Packed) and not arg.stride:
-        return torch.ops.quantized.linear_prepack(arg.weight, arg.bias)
-    if isinstance(arg, Packed) and not arg.transpose:
-        pack = getattr(torch.ops.quantized, f"conv{arg.weight.dim() - 2}d_prepack")
-        return pack(arg.weight, arg.bias, arg.stride, arg.padding, arg.dilation, arg.groups)
+        return [_on_host(item) for item in arg]
+    if isinstance(arg, torch.Tensor):
+        return arg.detach().cpu()
     return torch.device("cpu") if isinstance(arg, torch.device) else arg
 
 

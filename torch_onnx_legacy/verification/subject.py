@@ -18,9 +18,9 @@ from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.running import Calling, weight_feeds
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
 from torch_onnx_legacy.signature.structure import Structure
+from torch_onnx_legacy.tensors.comparison import RELATIVE, Tolerance
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.quantization import Grid
-from torch_onnx_legacy.verification.comparison import RELATIVE, Tolerance
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

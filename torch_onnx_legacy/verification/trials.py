@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.pipeline.running import from_edge, to_edge
+from torch_onnx_legacy.tensors.comparison import is_continuous
+from torch_onnx_legacy.tensors.edges import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 
 Axes = Mapping[int, str]
@@ -110,32 +111,10 @@ def _resized(example: torch.Tensor, sizes: Mapping[int, int], generator: torch.G
     else:
         for axis, size in sizes.items():
             x = x[(slice(None),) * axis + (torch.arange(size, device="cpu") * x.shape[axis] // size,)]
-        if _is_continuous(original):
+        if is_continuous(original):
             # Repeated rows would tie in a sort, and hide a mix-up of rows. This stays within the example's range.
             others = original.flatten()[torch.randint(original.numel(), x.shape, generator=generator, device="cpu")]
             first, second = torch.rand((2, *x.shape), generator=generator, device="cpu").to(x.dtype)
             x = torch.lerp(x, torch.lerp(others, original.mean(), first / 2), second / 4)
     grid = Grid.of(example) if example.is_quantized else None
     return from_edge(x.contiguous(), example.is_complex(), grid).to(example.device)
-
-
-def _is_continuous(x: torch.Tensor) -> bool:
-    """False for floats that hold indices or a mask: whole numbers, infinities, or a fill such as -1e9."""
-    if not x.is_floating_point() or not (x != x.round()).any():
-        return False
-    return bool((x.abs() < 1e4 * x.abs().median().clamp(min=1)).all())
-
-
-def nudged(leaves: Sequence[Any]) -> list[Any]:
-    """The same arguments but for rounding: each float is one or two units in the last place away."""
-    generator = torch.Generator().manual_seed(0)
-
-    def nudge(x: Any) -> Any:
-        if isinstance(x, list):
-            return [nudge(item) for item in x]
-        if not isinstance(x, torch.Tensor) or not _is_continuous(x):
-            return x
-        signs = 2 * torch.randint(2, x.shape, generator=generator, device="cpu") - 1
-        return x.detach() + x.detach() * signs.to(x) * torch.finfo(x.dtype).eps
-
-    return nudge(list(leaves))

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.eager.running import run_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
 from torch_onnx_legacy.options.settings import checked_training
 from torch_onnx_legacy.pipeline.program import ONNXProgram
-from torch_onnx_legacy.pipeline.running import to_edge
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten
 from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.support.verification_report import Check, VerificationReport
+from torch_onnx_legacy.tensors.comparison import Tolerance, as_tensor, compare, form_problem, nudged
+from torch_onnx_legacy.tensors.edges import to_edge
 from torch_onnx_legacy.verification import trials
-from torch_onnx_legacy.verification.comparison import Tolerance, as_tensor, compare, form_problem
-from torch_onnx_legacy.verification.eager import run_eager
 from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 
@@ -156,7 +156,7 @@ class Verifier:
         return checks
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
-        return run_eager(self._model, leaves, arguments.structure, self.subject.calling.training, seed)
+        return run_eager(self._model, leaves, arguments.structure, self.subject.calling.training, seed=seed)
 
     def _run(self, name: str, arguments: Arguments, feeds: Any, expected: list[Any], optimize: bool) -> list[Check]:
         try:
@@ -173,7 +173,7 @@ class Verifier:
         @functools.cache
         def again(is_nudged: bool) -> list[Any]:
             try:
-                others = self._eager(arguments, trials.nudged(arguments.leaves) if is_nudged else arguments.leaves, 1)
+                others = self._eager(arguments, nudged(arguments.leaves) if is_nudged else arguments.leaves, 1)
             except Exception:
                 others = []
             return others if len(others) == len(expected) else expected

@@ -17,7 +17,8 @@ def test_the_output_of_the_model_and_of_other_threads_is_kept(capsys, caplog):
 
     def model(x):
         report("model", "torchlike")
-        logging.getLogger("torch.somewhere").warning("torch logs")
+        if torch.compiler.is_exporting():
+            logging.getLogger("torch.somewhere").warning("torch logs")
         (thread := threading.Thread(target=report, args=("thread", "torch.somewhere"))).start()
         thread.join()
         return x + 1

@@ -142,7 +142,7 @@ def test_only_the_tracing_thread_is_in_an_export():
         return x + 1 if is_in_onnx_export() else x
 
     assert export(model, torch.zeros(1))(torch.zeros(1)).item() == 1
-    assert seen == [(False, 3)] and not is_in_onnx_export()
+    assert set(seen) == {(False, 3)} and not is_in_onnx_export()
 
 
 def test_exports_from_several_threads_are_all_right():

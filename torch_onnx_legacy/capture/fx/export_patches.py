@@ -14,7 +14,7 @@ import torch.fx.experimental._config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
-from torch_onnx_legacy.capture.common_patches import patch_modes
+from torch_onnx_legacy.capture.common_patches import patch_modes, refuse_autograd
 from torch_onnx_legacy.capture.fx.cache_cleanup import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.fx.cond_strides import merged_results
 from torch_onnx_legacy.capture.fx.silencing import silence
@@ -24,6 +24,7 @@ from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attri
 def patch_for_export(undo: ExitStack) -> None:
     thread = threading.get_ident()
     patch_modes(undo, lambda: threading.get_ident() == thread)
+    refuse_autograd(undo, lambda: threading.get_ident() == thread)
     # Without this, sizes count as 2 or more: an example of size 1 is fixed, and `n == 1` is silently false.
     undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
     # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.

@@ -55,6 +55,9 @@ def read_program(
             operands.append(next(given) if spec.kind.name == "USER_INPUT" else None)
             continue
         tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
+        if isinstance(getattr(tensor, "real_obj", tensor), torch.Generator):  # Lowering refuses it, with its line.
+            operands.append(tensor)
+            continue
         if not torch.is_tensor(tensor):
             raise CaptureError(
                 f"The model holds {spec.target!r}, a TorchScript object, as an eagerly quantized module does. "

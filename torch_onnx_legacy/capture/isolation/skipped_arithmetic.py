@@ -69,10 +69,9 @@ class Blanks:
         is_blank = self.is_in_use and (args in self or (bool(kwargs) and [*kwargs.values()] in self))
         if (rule := _RULES.get(func)) and (is_blank or not self.is_final) and (found := _applied(rule, args)):
             sizes, multiplications = found
-            self._multiplications += multiplications
-            if is_blank or self._multiplications > _WORTH_SKIPPING:
+            if is_blank or self._is_worth_skipping(multiplications):
                 self.is_in_use = True
-                self._mark(result := aten.zeros.default(sizes, dtype=args[0].dtype, device=args[0].device))
+                self._mark(result := self._blank(sizes, args))
                 return result
         if not is_blank:
             return compute(func, args, kwargs)
@@ -100,6 +99,13 @@ class Blanks:
             if self._storages:
                 gc.collect(generation)
         return bool(self._storages)
+
+    def _is_worth_skipping(self, multiplications: int) -> bool:
+        self._multiplications += multiplications
+        return self._multiplications > _WORTH_SKIPPING
+
+    def _blank(self, sizes: list[int], args: Any) -> torch.Tensor:
+        return aten.zeros.default(sizes, dtype=args[0].dtype, device=args[0].device)
 
     def _read(self) -> None:
         if not self.is_final:

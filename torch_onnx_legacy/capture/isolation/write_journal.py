@@ -3,15 +3,19 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
+from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.source.graph import Stored
 
+ELEMENTWISE_CALLBACKS = ("apply_", "map_", "map2_")
+"""Methods that overwrite each element with what a Python function makes of it."""
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 _address = torch._C._storage_address  # type: ignore[attr-defined]
@@ -71,7 +75,9 @@ class WriteJournal(TorchDispatchMode):
         if len(args) == 8 and args[5] is True and func._schema.name in _BATCH_NORMS:
             self._save(args[3])
             self._save(args[4])
-        compute = _compute
+        if (generator := (kwargs or {}).get("generator")) is not None:
+            self._undo.append(functools.partial(generator.set_state, generator.get_state()))
+        compute: Callable[..., Any] = self._compute
         if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
             if func is _CONVOLUTION:  # Spelled out, so that the recorded operator comes by here and can be skipped.
                 with self, tracer_allowed():
@@ -83,6 +89,9 @@ class WriteJournal(TorchDispatchMode):
                 self._settled.add(_address(tensor))
         return result
 
+    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return _compute(func, args, kwargs)
+
     def _save(self, tensor: Any, may_reshape: bool = False) -> None:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
             return
@@ -93,6 +102,22 @@ class WriteJournal(TorchDispatchMode):
             self._settled.add(address)
             storage = torch._C.TensorBase.untyped_storage(tensor)  # The patched method counts as a read by the model.
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
+
+    def watch_untraced_writes(self, undo: ExitStack) -> None:
+        """Save a tensor before it is handed to code that can write to it without an operator."""
+
+        def saving(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original, updated=())
+            def method(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if self in _get_current_dispatch_mode_stack():  # In this thread.
+                    with torch._C._SetExcludeDispatchKeyGuard(_TRACER, True), _disable_current_modes():
+                        self._save(x)
+                return original(x, *args, **kwargs)
+
+            return method
+
+        for name in ("numpy", "__dlpack__", *ELEMENTWISE_CALLBACKS):
+            set_attribute(undo, torch.Tensor, name, saving(getattr(torch.Tensor, name)))
 
     def preserve(self, adopt: Callable[[], list[Stored]]) -> list[tuple[torch.Tensor, Stored]]:
         """Each tensor that `adopt` returns, with what the file is to hold for it: a copy, if `adopt` wrote to any.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_onnx_legacy.capture.common_patches import patch_modes
+from torch_onnx_legacy.capture.common_patches import patch_modes, refuse_autograd
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, shadow_builtins
 from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
 from torch_onnx_legacy.capture.recording.recorder import active, in_tracing_thread
@@ -23,6 +23,7 @@ _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
 def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
     patch_modes(undo, in_tracing_thread)
+    refuse_autograd(undo, active)
     patch_layers(undo)
     patch_detectors(undo)
     replace_body(undo, torch._check_with, _check)

@@ -90,6 +90,7 @@ def trace(
         )
         patch_torch(undo)
         patch_functions(undo, options.keeps_functions)
+        journal.watch_untraced_writes(undo)
         patch_tensors(undo)
         record_reads(undo)
         if blanks is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder, number_tensor
 from torch_onnx_legacy.source import numbers
@@ -30,6 +31,7 @@ def record_reads(undo: ExitStack) -> None:
     methods: dict[str, Method] = {
         **{name: functools.partial(_convert, convert) for name, convert in conversions.items()},
         **dict.fromkeys(("tolist", "numpy", "__dlpack__", "data_ptr", "untyped_storage"), _read),
+        **dict.fromkeys(ELEMENTWISE_CALLBACKS, _read),
         **dict.fromkeys(("__format__", "__repr__"), _show),
         **comparisons,
         "__contains__": _compare,

@@ -1,13 +1,13 @@
-"""Whether a result from the runtime is PyTorch's, within what rounding explains."""
+"""Whether a result from the runtime, or from the source graph, is PyTorch's, within what rounding explains."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_onnx_legacy.pipeline.running import to_edge
 from torch_onnx_legacy.tensors.dtypes import dtype_name
+from torch_onnx_legacy.tensors.edges import to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 
 RELATIVE = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -115,3 +115,25 @@ def _noise(expected: torch.Tensor, other: Any) -> float:
     if other is None or (other := to_edge(torch.as_tensor(other))).shape != expected.shape:
         return 0
     return float((other.double() - expected.double()).nan_to_num(0, 0, 0).abs().max())
+
+
+def is_continuous(x: torch.Tensor) -> bool:
+    """False for floats that hold indices or a mask: whole numbers, infinities, or a fill such as -1e9."""
+    if not x.is_floating_point() or not (x != x.round()).any():
+        return False
+    return bool((x.abs() < 1e4 * x.abs().median().clamp(min=1)).all())
+
+
+def nudged(leaves: Sequence[Any]) -> list[Any]:
+    """The same arguments but for rounding: each float is one or two units in the last place away."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(x: Any) -> Any:
+        if isinstance(x, list):
+            return [nudge(item) for item in x]
+        if not isinstance(x, torch.Tensor) or not is_continuous(x):
+            return x
+        signs = 2 * torch.randint(2, x.shape, generator=generator, device="cpu") - 1
+        return x.detach() + x.detach() * signs.to(x) * torch.finfo(x.dtype).eps
+
+    return nudge(list(leaves))

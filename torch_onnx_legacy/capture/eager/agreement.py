@@ -1,0 +1,229 @@
+"""Checks that the source graph gives eager PyTorch's results on the example.
+
+This catches what capture misses without knowing how it happened: a write through NumPy, `type(n) is int` on a traced
+size, a branch on `torch.jit.is_tracing()`. A model that fails untraced, as one that is written for the tracer may,
+leaves nothing to compare with.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
+from torch_onnx_legacy.capture.eager.running import run_eager, without_effects
+from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
+from torch_onnx_legacy.capture.eager.seeding import seeded_draw
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
+from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarning
+from torch_onnx_legacy.options.settings import Options
+from torch_onnx_legacy.signature.arguments import Arguments
+from torch_onnx_legacy.signature.structure import flatten
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, all_nodes, reads, variables
+from torch_onnx_legacy.source.location import user_location, users_stack_level
+from torch_onnx_legacy.source.numbers import SIZE_READS
+from torch_onnx_legacy.tensors.comparison import RELATIVE, Tolerance, as_tensor, compare, nudged
+from torch_onnx_legacy.tensors.edges import to_edge
+
+_RANDOM_RUNS = 16  # Of a model that calls Python's or NumPy's generator: a coin may fall the same way twice.
+_UNSEEN = (
+    "Capture does not see work through NumPy, DLPack or other threads, Python's random numbers or a counter outside "
+    "the model, and `type(size)` and `torch.jit.is_tracing()` give it other answers. Compute this with torch's "
+    "operators, and put a deliberate difference under `torch.onnx.is_in_onnx_export()`."
+)
+_SEEDED = (
+    "A file draws new numbers in each run. Draw these once and keep them in a buffer, pass them in as an input, or "
+    "leave the seeding out of forward."
+)
+
+
+class _Mismatch(NamedTuple):
+    output: Any
+    """The graph's, if the two have equally many."""
+    problem: str
+
+
+def check_against_eager(
+    model: Any, example: Arguments, captured: Captured, options: Options, stand_ins: Sequence[torch.Tensor]
+) -> None:
+    """Raises `FrozenValueError`, or warns if the options allow it. With `stand_ins`, nothing is compared."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The model has given its own during capture.
+        found = _fault(model, example, captured, options, stand_ins)
+    if found is None:
+        return
+    headline, stack, way_out = found
+    location = user_location(stack)
+    message = f"{headline}\n  {location or '(no Python line is known)'}\n{way_out}"
+    findings = (Finding("frozen-value", "warning" if options.allow_frozen_values else "error", headline, location),)
+    if not options.allow_frozen_values:
+        error = FrozenValueError(f"{message} With allow_frozen_values=True the graph is exported as it is.")
+        error._findings = findings
+        raise error
+    warnings.warn(FrozenValueWarning(message, findings=findings), stacklevel=users_stack_level())
+
+
+def _fault(
+    model: Any, example: Arguments, captured: Captured, options: Options, stand_ins: Sequence[torch.Tensor]
+) -> tuple[str, str, str] | None:
+    """What is wrong, the stack at which, and a way out."""
+    trials = {"the example": _Runs(model, example, captured, options)}
+    if stack := seeded_draw(captured.graph, trials["the example"].eager, stand_ins):
+        return "The model sets the seed of its random numbers, which a file cannot do.", stack, _SEEDED
+    if stand_ins or any(stored.tensor.is_meta for stored in captured.graph.stored.values()):
+        return None
+    if (leaves := _less_plain(example.leaves, captured.graph)) is not None:
+        near = dataclasses.replace(example, leaves=leaves)
+        trials["values near the example's"] = _Runs(model, near, captured, options)
+    for name, runs in trials.items():
+        if mismatch := runs.mismatch():
+            headline = f"The captured graph does not give PyTorch's result on {name}: {mismatch.problem}."
+            return headline, runs.stack_behind(mismatch), _UNSEEN
+    return None
+
+
+def _less_plain(leaves: Sequence[Any], graph: Graph) -> list[Any] | None:
+    """An example of zeros or ones hides most faults, so it gets noise, unless values steer the model. Else None."""
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(x: Any) -> Any:
+        is_float = type(x) is torch.Tensor and x.dtype in RELATIVE and x.layout == torch.strided
+        if not is_float or not x.numel() or x.amin() != x.amax():
+            return x
+        return x.detach() * 0.75 + torch.rand(x.shape, generator=generator, device="cpu").to(x) / 8
+
+    others = [varied(leaf) for leaf in leaves]
+    return None if all(map(operator.is_, others, leaves)) or _is_steered_by_values(graph) else others
+
+
+def _is_steered_by_values(graph: Graph) -> bool:
+    """Whether an input's elements reach a read by Python code, a branch or a loop."""
+    reached = {var for var in graph.inputs if var.number is None}
+    for node in graph.nodes:
+        if node.operator.name not in SIZE_READS and not reached.isdisjoint(reads(node)):
+            if node.blocks or (node.operator in FROZEN_KINDS and not node.outputs):
+                return True
+            reached.update(node.outputs)
+    return False
+
+
+class _Runs:
+    def __init__(self, model: Any, example: Arguments, captured: Captured, options: Options) -> None:
+        self._model, self._example, self._captured, self._options = model, example, captured, options
+        self._graph = captured.graph
+
+    def eager(self, leaves: Sequence[Any] | None = None, **settings: Any) -> list[Any] | None:
+        """None if the model raises."""
+        example = self._example
+        with contextlib.suppress(Exception):
+            leaves = example.leaves if leaves is None else leaves
+            return run_eager(self._model, leaves, example.structure, self._options.training, is_export=True, **settings)
+        return None
+
+    def _replayed(self, blanks: Blanks | None = None, observe: Observer | None = None) -> list[Any]:
+        leaves = [self._example.leaves[position] for position in self._captured.positions]
+        with torch._C._DisableAutocast(), without_effects(blanks=blanks):  # The graph has autocast's casts.
+            inputs = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves]
+            # Copies, since a kernel may reshape its own result in place, which is about to be undone.
+            return tree_map_only(torch.Tensor, torch.Tensor.clone, replay(self._graph, inputs, observe))
+
+    def mismatch(self) -> _Mismatch | None:
+        # Results are on the meta device if capture has shown that the model's Python code needs none of the values.
+        if any(getattr(result, "is_meta", False) for result in self._captured.results):
+            scrambled = Scrambled(self._graph)
+            with contextlib.suppress(ValuesNeeded):
+                if not self._compare(scrambled) and not scrambled.was_read and not scrambled.have_escaped():
+                    return None
+        return self._compare(None)
+
+    def _compare(self, blanks: Blanks | None) -> _Mismatch | None:
+        results = self._replayed(blanks)
+        if all(result is UNKNOWN for result in results):
+            return None
+        for _ in range(_RANDOM_RUNS):
+            state = _generators()
+            if (expected := self.eager(blanks=blanks)) is None:
+                if blanks is not None and blanks.is_in_use:
+                    raise ValuesNeeded
+                return None
+            again = functools.cache(lambda: self.eager(nudged(self._example.leaves), blanks=blanks))
+            if blanks is not None and blanks.is_in_use:
+                again = functools.cache(lambda: None)  # Noise is either the same or unrelated.
+            if (mismatch := next(self._mismatches(results, expected, again), None)) or state == _generators():
+                break
+        return mismatch
+
+    def _mismatches(
+        self, results: list[Any], expected: list[Any], again: Callable[[], list[Any] | None]
+    ) -> Iterator[_Mismatch]:
+        """`again` gives PyTorch's results for inputs that differ from the example's by rounding."""
+        pairs = [
+            (output, leaf)
+            for output, result in zip(self._graph.outputs, results)
+            for leaf in (flatten(result)[0] if isinstance(result, list) else [result])
+        ]
+        if len(pairs) != len(expected):
+            if not any(result is UNKNOWN for result in results):  # That may be a list of any length.
+                yield _Mismatch(None, f"it has {len(pairs)} outputs and PyTorch {len(expected)}")
+            return
+        hints = (var.hint for node in all_nodes(self._graph.nodes) for var in node.outputs)
+        dtypes = {hint.dtype for hint in hints if hint is not None} & RELATIVE.keys()
+        tolerance = Tolerance(precision=max(dtypes, key=RELATIVE.__getitem__, default=torch.float64))
+        for index, ((output, got), want) in enumerate(zip(pairs, expected)):
+            if got is UNKNOWN or not (problem := _problem(want, got, tolerance)):
+                continue
+            # Where rounding alone changes PyTorch's result, as at a tie in a sort, it may change the graph's too.
+            others = again()
+            other = others[index] if others is not None and len(others) == len(expected) else want
+            if not _problem(want, other, tolerance):
+                yield _Mismatch(output, f"in output {index}, {problem}")
+
+    def stack_behind(self, mismatch: _Mismatch) -> str:
+        """That of the first operator whose result never came up in the eager run, or else that of the output's."""
+        seen: set[Any] = set()
+        strays: list[Node] = []
+
+        def observe(node: Node, results: list[Any]) -> None:
+            # Without a hint it is a step of our own, such as the copy that stands for a write through a view.
+            if not _checksums([x for x, var in zip(results, node.outputs) if var.hint is not None]) <= seen:
+                strays.append(node)
+
+        def note(func: Any, args: Any, compute: Callable[[], Any]) -> Any:
+            seen.update(_checksums([*args, result := compute()]))
+            return result
+
+        self.eager(around=note)
+        self._replayed(observe=observe)
+        strays += [var.producer for var in variables([mismatch.output]) if var.producer is not None]
+        return next((node.stack for node in [*strays, *self._graph.nodes[::-1]] if user_location(node.stack)), "")
+
+
+def _problem(want: Any, got: Any, tolerance: Tolerance) -> str | None:
+    """A Python number has no dtype to compare."""
+    if not isinstance(got, torch.Tensor) or not isinstance(want, torch.Tensor):
+        want, got = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (want, got))
+    got = got.detach().cpu()
+    return compare(want, to_edge(as_tensor(got, got)), tolerance, lambda: None).problem
+
+
+def _checksums(values: Sequence[Any]) -> set[Any]:
+    tensors = (x for value in values for x in (value if isinstance(value, (list, tuple)) else [value]))
+    return {
+        checksum(to_edge(x))
+        for x in tensors
+        if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
+    }
+
+
+def _generators() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]
