@@ -13,6 +13,7 @@ from .primitives import absolute, cos, equal, exp, log, sin, sqrt, where
 _WAVES_FROM = 5
 _DECAY_FROM = 2
 _AIRY_WAVES_FROM = -10
+_AIRY_SEAM = -2.09  # PyTorch changes its formula here, with a jump of some millionths.
 _AIRY_ZERO_FROM = 103.892  # PyTorch's bound.
 
 
@@ -106,9 +107,8 @@ def spherical_j0(g: GraphContext, x: Value) -> Value:
     return where(equal(x, 0), 1, where(g.op("IsInf", x), 0, sin(x) / x))
 
 
-@fitted(_AIRY_WAVES_FROM, 1)
-def _airy_near(x: torch.Tensor) -> torch.Tensor:
-    return torch.special.airy_ai(x)
+_airy_near = fitted(_AIRY_SEAM, 1)(torch.special.airy_ai)
+_airy_first_waves = fitted(_AIRY_WAVES_FROM, _AIRY_SEAM)(torch.special.airy_ai)
 
 
 @fitted(1 / 100, 1)
@@ -118,7 +118,6 @@ def _airy_decay(inverse: torch.Tensor) -> torch.Tensor:
 
 @symbolic("aten::special_airy_ai", promote=floating(0, wide=True))
 def airy_ai(g: GraphContext, x: Value) -> Value:
-    """Within 5e-6 of PyTorch, in float64 too."""
     root = sqrt(absolute(x))
     phase = absolute(x) * root * 2 / 3
     terms = [1 / math.sqrt(math.pi)]
@@ -127,5 +126,6 @@ def airy_ai(g: GraphContext, x: Value) -> Value:
     even, odd = (polynomial(-1 / (phase * phase), terms[first::2]) for first in (0, 1))
     waves = even * cos(phase - math.pi / 4) + odd / phase * sin(phase - math.pi / 4)
     far = where(x < 0, waves, _airy_decay(1 / x) * exp(-phase)) / sqrt(root)
-    value = where((x > _AIRY_WAVES_FROM) & (x < 1), _airy_near(x), far)
+    near = where(x < _AIRY_SEAM, _airy_first_waves(x), _airy_near(x))
+    value = where((x > _AIRY_WAVES_FROM) & (x < 1), near, far)
     return where((x > _AIRY_ZERO_FROM) & (x < math.inf), 0, where(g.op("IsInf", x), math.nan, value))

@@ -32,8 +32,9 @@ def put(g: GraphContext, x: Value, where: Value, new: Value) -> Value:
 def strided(
     g: GraphContext, owner: Value, layout: list[int] | None, sizes: list[Size], strides: list[Size], offset: Size
 ) -> Value:
-    if layout is None:
-        refuse("as_strided reads memory that belongs to no tensor of the model. Call it on a .contiguous() copy.")
+    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    if layout is None or (0 not in sizes and dims.is_static((last, owner.numel)) and dims.at_least(last, owner.numel)):
+        refuse("as_strided reads memory that belongs to no tensor of the model. Call it on a .clone().")
     reads = g.tensor(offset)
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
         dims.assume_at_least(size, 0)
@@ -61,6 +62,9 @@ def retype(g: GraphContext, x: Value, new: Value, view_name: str) -> Value:
 @symbolic("alias::unknown_write")
 def unknown_write(g: GraphContext, name: str, args: list[Any]) -> Value:
     refuse("It writes to its arguments and has no form that returns new tensors instead. Call one that does.")
+
+
+symbolic("alias::resized")(lambda g, new, old: new)
 
 
 @symbolic("alias::ambiguous")

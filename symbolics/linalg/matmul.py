@@ -73,8 +73,22 @@ def vecdot(g: GraphContext, a: Value, b: Value, *, dim: int = -1) -> Value:
 
 @symbolic("aten::linalg_multi_dot", "aten::chain_matmul")
 def multi_dot(g: GraphContext, factors: list[Value]) -> Value:
-    """Multiplies from left to right, which may not be the cheapest order."""
-    return functools.reduce(functools.partial(matmul, g), factors)
+    # In PyTorch's order, the cheapest, so that partial products overflow alike. Dynamic sizes count as the example's.
+    rows, columns = dims.product(factors[0].shape[:-1]), dims.product(factors[-1].shape[1:])
+    sizes = [dims.example(size) or 1 for size in (rows, *(x.shape[0] for x in factors[1:]), columns)]
+
+    @functools.cache
+    def best(first: int, end: int) -> tuple[int, int]:
+        """The least cost of `factors[first:end]`, and where to cut them for it."""
+        cuts = range(first + 1, end)[:: -1 if len(factors) == 3 else 1]  # The first of equal costs wins.
+        costs = ((best(first, k)[0] + best(k, end)[0] + sizes[first] * sizes[k] * sizes[end], k) for k in cuts)
+        return min(costs, key=lambda pair: pair[0], default=(0, end))
+
+    def product(first: int, end: int) -> Value:
+        cut = best(first, end)[1]
+        return factors[first] if cut == end else matmul(g, product(first, cut), product(cut, end))
+
+    return product(0, len(factors))
 
 
 @symbolic("aten::kron", promote=common(0, 1))

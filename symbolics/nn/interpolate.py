@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
@@ -81,14 +82,13 @@ def _resize(g: GraphContext, x: Value, axes: list[_Axis], **attributes: Any) -> 
 
 
 def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None, *factors: Any) -> Value:
-    """Matches PyTorch on a contiguous input. At a fractional scale factor, PyTorch can pick other pixels of a
-    channels-last input.
-    """
     axes = _axes(g, x, sizes, factors)
     if all(axis.whole_factor == 1 for axis in axes):
         return x
-    if len(axes) == 2 and not offset:
-        axes = [_with_small_image_rule(g, axis, axes[0].after + axes[1].after) for axis in axes]
+    if g.example and g.example.dtype in INTEGER_DTYPES:
+        axes = [_with_copy_rule(g, axis, axes) for axis in axes]
+    elif not offset:
+        axes = [_with_whole_factor_rule(g, axis, axes) for axis in axes]
     is_native = g.has("Resize" if g.opset >= 10 else "Upsample") and x.dtype != torch.float64
     if is_native and all(_resize_picks_alike(g, axis, offset) for axis in axes):
         return _resize(
@@ -100,14 +100,31 @@ def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None,
     return x
 
 
-def _with_small_image_rule(g: GraphContext, axis: _Axis, extent: Size) -> _Axis:
-    """For small images PyTorch has a kernel that ignores the scale factor if the size stays the same or doubles."""
-    if axis.factor is None or axis.follows_sizes or not 1 < axis.factor < 3:
+def _with_whole_factor_rule(g: GraphContext, axis: _Axis, axes: list[_Axis]) -> _Axis:
+    """PyTorch's kernel for channels-last and small images ignores the scale factor if a size stays or doubles."""
+    if len(axes) == 1 or axis.factor is None or axis.follows_sizes or not 1 < axis.factor < 3:
         return axis
     whole = int(axis.factor)
-    is_small = g.tensor(g.call("number::le", extent, _SMALL_IMAGE))
-    applies = is_small & g.tensor(g.call("number::eq", axis.after, axis.before * whole))
+    applies = g.tensor(g.call("number::eq", axis.after, axis.before * whole))
+    if not _has_many_channels_last(g):
+        if len(axes) == 3:
+            return axis
+        applies &= g.tensor(g.call("number::le", axes[0].after + axes[1].after, _SMALL_IMAGE))
     return dataclasses.replace(axis, own_step=g.op("Where", applies, g.constant(1 / whole), 1 / axis.factor))
+
+
+def _with_copy_rule(g: GraphContext, axis: _Axis, axes: list[_Axis]) -> _Axis:
+    """PyTorch's kernel for quantized tensors ignores the scale factors if all sizes stay."""
+    if axis.factor is None or axis.follows_sizes or not 1 < axis.factor < 2:
+        return axis
+    stays = functools.reduce(Value.__and__, (g.tensor(g.call("number::eq", a.after, a.before)) for a in axes))
+    return dataclasses.replace(axis, own_step=g.op("Where", stays, g.constant(1.0), 1 / axis.factor))
+
+
+def _has_many_channels_last(g: GraphContext) -> bool:
+    if g.example is None or len(g.example.sizes) < 4 or g.example.sizes[1] <= 3:
+        return False
+    return torch.empty_strided(g.example.sizes, g.example.strides, device="meta").movedim(1, -1).is_contiguous()
 
 
 def _nearest_positions(g: GraphContext, axis: _Axis, offset: float) -> Value:

@@ -173,3 +173,10 @@ def test_names_are_checked():
         export(torch.neg, torch.rand(3), avoid_ops=["Sofplus"])
     with pytest.raises(torch_onnx_legacy.InvalidArgumentError, match="avoid_ops must be a list"):
         export(torch.neg, torch.rand(3), avoid_ops=[3])
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(torch.float32, 1e-40), (torch.float64, 1e-320)])
+def test_an_avoided_div_takes_a_subnormal_divisor(dtype, tiny):
+    a, b = torch.tensor([[tiny, 0, 3 * tiny, 1, 1e30, 6], [tiny, tiny, -tiny, 0, 1e-3, 3]], dtype=dtype)
+    proto = assert_matches_eager(lambda a, b: (a / b, a[:3] / b.new_full((), tiny)), (a, b), avoid_ops=["Div"])
+    assert "Div" not in op_types(proto)

@@ -27,6 +27,7 @@ HARD_CASES = {
         lambda x: (x.floor(), x.sqrt(), x.erf(), F.gelu(x[2:8]), x.maximum(x.flip(0)), x.clamp(min=0)),
         EDGES,
     ),
+    "tiny numbers": (torch.log, torch.tensor([1e-44, 3e-40, 1e-38, 2e-38, 0, 1, 3e38, -1] * 2)),
     "casts": (lambda x: (x * 9).long().float() + (x > 0).float() + x.relu().bool().float(), *ROWS),
     "layer norm": (lambda x: F.layer_norm(x * 1e-3 + BIAS * 1e-3 + x * 1e-3, [6], GAIN, BIAS, 1e-3), ROWS[0]),
     "batch statistics": (lambda x: F.batch_norm(x, None, None, GAIN[:3], BIAS[:3], True), torch.randn(2, 3)),

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+import torch_onnx_legacy
 from tests.harness import assert_matches_eager, assert_refused, export
 from tests.tables import cases, check, normal
 from torch_onnx_legacy import FrozenValueWarning
@@ -158,3 +159,41 @@ def test_a_write_to_the_copy_of_a_piece_leaves_the_whole_alone(capture, copy):
         return x
 
     assert_matches_eager(model, normal(3, 4), normal(5, 6), capture=capture)
+
+
+def test_a_write_that_crosses_a_resize_is_refused():
+    def model(x, writes_view):
+        y = x + 1
+        view = y[:2]
+        y.resize_(3)
+        (view if writes_view else y).add_(10)
+        return view, y
+
+    for writes_view in (False, True):
+        assert_refused(lambda x, flag=writes_view: model(x, flag), torch.randn(6), match=r"add_\(10\).*another name")
+
+
+def test_a_resize_keeps_earlier_views_and_does_not_reach_behind_its_tensor():
+    def model(x):
+        view = (y := x + 1)[:2]
+        return y.resize_(2, 2), view
+
+    assert_matches_eager(model, torch.randn(6))
+    with pytest.raises(torch_onnx_legacy.CaptureError, match="behind the tensor"):
+        export(lambda x: (x + 1)[:2].resize_(4), torch.randn(6))
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+def test_as_strided_of_a_weight_that_is_a_slice(capture):
+    class Window(torch.nn.Module):
+        def __init__(self, offset):
+            super().__init__()
+            self.register_buffer("part", torch.arange(9.0)[2:6])
+            self.offset = offset
+
+        def forward(self, x):
+            return x + self.part.as_strided([2], [1], self.offset)
+
+    assert_matches_eager(Window(3), torch.randn(2), capture=capture)
+    for offset in (1, 5):
+        assert_refused(Window(offset), torch.randn(2), match="belongs to no tensor", capture=capture)

@@ -9,6 +9,7 @@ import torch
 import torch.onnx
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.libraries.transformer_encoder import patch_encoder
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.source.location import format_stack, user_location
 
@@ -24,6 +25,7 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
         return is_causal is True if is_capturing() else original(mask, is_causal, size)
 
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
+    patch_encoder(undo, is_capturing)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)

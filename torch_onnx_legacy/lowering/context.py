@@ -18,6 +18,7 @@ from torch_onnx_legacy.lowering.compound import Quantized
 from torch_onnx_legacy.lowering.registry import Entry
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.rewrites import applying
+from torch_onnx_legacy.source.graph import TensorHint
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST
 from torch_onnx_legacy.tensors.dtypes import dtype_name, limits
 from torch_onnx_legacy.tensors.quantization import Grid
@@ -36,6 +37,8 @@ class GraphContext(Builder):
         """Closed when lowering ends."""
         self.output_count = 1
         """How many results the operator that is being lowered had on the example, for those that return a list."""
+        self.example: TensorHint | None = None
+        """That operator's first argument on the example, for those whose result depends on its strides."""
         self.assumptions: list[tuple[Size, str]] = []
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:

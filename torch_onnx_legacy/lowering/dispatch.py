@@ -38,7 +38,7 @@ def lower_call(
         if entry is None:
             return fallback(node, _with_tensors(g, operator, args, ()))
         promoted = entry.promotion.positions if entry.promotion else (0,) if operator.name == "aten::to" else ()
-        g.output_count = len(node.outputs)
+        g.output_count, g.example = len(node.outputs), getattr(node.args[0], "hint", None) if node.args else None
         start = len(g.nodes)
         result = g.invoke(entry, *_arrange(entry, operator, _with_tensors(g, operator, args, promoted)))
         if type(result) is Value and Origin.CONSTANT < result.origin <= Origin.PARAMETER and entry.is_built_in:

@@ -12,6 +12,9 @@ from torch_onnx_legacy.source.graph import IF, Graph, Node, Operator, Var, all_n
 from torch_onnx_legacy.source.numbers import NUMEL, SIZE
 
 _AMBIGUOUS = Operator("alias::ambiguous")
+RESIZED = Operator("alias::resized")
+"""(new, old): a tensor after `resize_`, which has the elements of `new`, and still shares memory with `old`."""
+SHARING = sequences.SHARING | {RESIZED}
 
 
 class Owners:
@@ -80,7 +83,7 @@ class _Marker:
                 self._stale.pop(output, None)
             if node.blocks:
                 self._branch(node) if node.operator is IF else self._loop(node)
-            elif node.operator in sequences.SHARING:
+            elif node.operator in SHARING:
                 self._gather(node, given)
             else:
                 self._note_overlaps(node, given)

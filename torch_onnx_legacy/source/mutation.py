@@ -8,8 +8,8 @@ root a write is carried up only when something above is read, so that a long cha
 import dataclasses
 from typing import Any
 
-from torch_onnx_legacy.source import sequences, views
-from torch_onnx_legacy.source.ambiguity import Owners, mark_ambiguous_reads
+from torch_onnx_legacy.source import views
+from torch_onnx_legacy.source.ambiguity import SHARING, Owners, mark_ambiguous_reads
 from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
 from torch_onnx_legacy.source.numbers import SIZE, SIZE_READS
 from torch_onnx_legacy.source.pieces import with_single_pieces
@@ -55,13 +55,13 @@ def resolve_mutation(graph: Graph) -> None:
     for node in all_nodes(graph.nodes):
         if node.operator.name in views.RELABELS and node.operator.functional:
             node.operator = node.operator.functional
-    resolve_strides(graph)
+    resolve_strides(graph, graph.stored)
     nodes = list(all_nodes(graph.nodes))
     operators = {node.operator for node in nodes}
     if not any(p.is_written for operator in operators for p in operator.parameters):
         return
     owners = None
-    if not operators.isdisjoint((IF, LOOP, *sequences.SHARING)):
+    if not operators.isdisjoint((IF, LOOP, *SHARING)):
         mark_ambiguous_reads(graph, owners := Owners(graph))
     written = _written_variables(nodes)
     graph.written |= written & graph.stored.keys()

@@ -4,10 +4,11 @@
 `layout`, as they did on the example. The layout is None if that memory holds more than the owner's own elements.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch_onnx_legacy.source import views
-from torch_onnx_legacy.source.graph import Block, Graph, Node, Operator, Parameter, TensorHint, Var
+from torch_onnx_legacy.source.graph import Block, Graph, Node, Operator, Parameter, Stored, TensorHint, Var
 
 _STRIDED = Operator(
     "alias::strided",
@@ -20,15 +21,15 @@ _NAMES = ("aten::as_strided", "aten::as_strided_copy", "aten::as_strided_scatter
 _Link = tuple[Node, int, Var]  # A view's node, which of its outputs the view is, and its base.
 
 
-def resolve_strides(graph: Graph | Block) -> None:
+def resolve_strides(graph: Graph | Block, stored: Mapping[Var, Stored]) -> None:
     for block in (block for node in graph.nodes for block in node.blocks):
-        resolve_strides(block)
+        resolve_strides(block, stored)
     if not any(node.operator.name in _NAMES for node in graph.nodes):
         return
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if node.operator.name in _NAMES and isinstance(node.args[0], Var):
-            _Restatement(graph.nodes, node).run()
+            _Restatement(graph.nodes, node).run(stored)
         else:
             graph.nodes.append(node)
 
@@ -38,10 +39,13 @@ class _Restatement:
         self._nodes, self._node = nodes, node
         self._owner, self._links = _trace_back(node.args[0])
 
-    def run(self) -> None:
+    def run(self, stored: Mapping[Var, Stored]) -> None:
         node, owner = self._node, self._owner
         layout = _layout(owner.hint) if all(views.keeps_dtype(*link) for link in self._links) else None
         sizes, strides, offset = node.args[-3:]
+        if offset is not None and owner in stored and (start := stored[owner].tensor.storage_offset()):
+            # A weight can be a slice of a larger tensor, from whose start the offset counts.
+            layout, offset = (layout, offset - start) if isinstance(offset, int) and offset >= start else (None, 0)
         if offset is None and layout is not None and any(views.may_offset(link[0]) for link in self._links):
             places = self._replay(self._emit(Operator("alias::places"), owner, layout))
             offset = self._emit(Operator("alias::first"), places)

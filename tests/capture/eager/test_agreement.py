@@ -211,3 +211,18 @@ def test_autograd_in_forward_is_refused(capture, derive):
     with pytest.raises(CaptureError, match=r"(?s)calls autograd.*lambda y, x"):
         export(model, torch.rand(4), capture=capture)
     assert layer.weight.grad is None
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+@pytest.mark.parametrize("model", [lambda x: x.as_strided([2], [1], 0), lambda x: x if x.is_contiguous() else -x])
+def test_code_that_sees_the_memory_round_an_example_is_refused(model, capture):
+    whole = torch.randn(3, 4)
+    with pytest.raises(FrozenValueError, match="slice of a larger tensor"):
+        export(model, whole[:, 1:], capture=capture)
+    assert_matches_eager(model, whole, capture=capture)
+
+
+def test_a_write_to_an_example_that_is_a_slice_is_undone():
+    whole = torch.arange(12.0)
+    assert_matches_eager(lambda x: x.mul_(2) + 1, whole[3::2])
+    assert torch.equal(whole, torch.arange(12.0))

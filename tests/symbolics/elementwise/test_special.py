@@ -44,7 +44,7 @@ def test_ordinary_bessel_functions(name, dtype, opset):
 
 @each_dtype
 def test_airy_function(dtype, opset):
-    tolerance = 5e-6  # Also in float64, where PyTorch's own pieces are up to 1.2e-6 off the true function.
+    tolerance = 1e-12 if dtype == torch.float64 else 5e-6
     assert_matches_eager(torch.special.airy_ai, *points(dtype), opset=opset, rtol=tolerance, atol=tolerance)
 
 

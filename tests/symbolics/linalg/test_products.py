@@ -106,3 +106,12 @@ def test_a_transposed_matrix_times_a_vector_survives_the_optimizer(opset):
         return x.mT @ v, (x[0].T * 2) @ v, torch.addmv(x[0, 0], x[1].T, v)
 
     assert_matches_eager(model, (torch.randn(2, 2, 3), torch.randn(2)), opset=opset)
+
+
+def test_multi_dot_overflows_only_where_pytorch_does():
+    def model(huge, ones, tiny):
+        return torch.linalg.multi_dot([huge, huge, tiny]), torch.linalg.multi_dot([tiny[:, 0], huge, ones, huge])
+
+    example = torch.full((4, 4), 1e30), torch.ones(4, 4), torch.full((4, 1), 1e-30)
+    assert all(result.isfinite().all() for result in model(*example))
+    assert_matches_eager(model, example)

@@ -79,3 +79,10 @@ def test_a_nan_spoils_its_whole_softmax(dtype, opset):
     rows = [[math.inf, 0, 1], [math.nan, 0, 1], [0, 1, math.nan], [-math.inf] * 3, [-math.inf, -800, -801]]
     x = torch.tensor(rows, dtype=dtype)
     assert_matches_eager(lambda x: (x.softmax(1), x.log_softmax(1)), x, x[:0], x[:, :0], opset=opset)
+
+
+def test_the_logarithm_of_a_small_sigmoid():
+    def model(x):
+        return x.sigmoid().log(), (x.sigmoid() + 1e-8).log(), x.sigmoid()[1:].clamp(min=1e-6).log()
+
+    assert_matches_eager(model, torch.linspace(-40, 20, 61))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn
+from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn, run
 from torch_onnx_legacy import FrozenValueWarning
 
 TARGETS = [{"size": 1}, {"size": 7}, {"size": 23}, *({"scale_factor": s} for s in (2, 0.5, 1.1, 0.7, 2.1))]
@@ -69,3 +69,13 @@ def test_doubling_is_one_node():
 def test_blending_bytes_is_refused():
     x = torch.zeros(1, 1, 4, 4, dtype=torch.uint8)
     assert_refused(lambda x: F.interpolate(x, 3, mode="bilinear"), x, match="fixed point")
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+@pytest.mark.parametrize("shape", [(1, 70, 70, 4), (1, 70, 70, 3), (1, 3, 4, 5, 4)])
+def test_nearest_picks_the_pixels_of_pytorch_s_channels_last_kernel(shape, capture):
+    def model(x):
+        return F.interpolate(x.movedim(-1, 1), scale_factor=2.01)
+
+    proto = export(model, x := torch.randn(shape), capture=capture)
+    assert torch.equal(run(proto, x)[0], model(x))

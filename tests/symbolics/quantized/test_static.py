@@ -191,3 +191,14 @@ def test_errors_name_the_module_and_the_way_out():
     assert_refused(lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint32), x, match="uint8 or int8")
     with pytest.raises(InvalidArgumentError, match="'qdq' or 'qoperator'"):
         export(model, x, quantization="int8")
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("factor", [1.1, 1.22, 2.1])
+@pytest.mark.parametrize("shape", [(1, 5, 6, 4), (1, 3, 4, 5, 4)])
+def test_nearest_resizing_by_almost_a_whole_factor(shape, factor, mode):
+    def model(x):
+        x = torch.quantize_per_tensor(x, 0.05, 64, torch.quint8)
+        return [nn.functional.interpolate(y, None, factor, mode).dequantize() for y in (x, x.movedim(-1, 1))]
+
+    assert_matches_eager(model, torch.randn(shape))

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
-from torch_onnx_legacy.capture.eager.running import run_eager, without_effects
+from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without_effects
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
 from torch_onnx_legacy.capture.eager.seeding import seeded_draw
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
@@ -38,7 +38,12 @@ _RANDOM_RUNS = 16  # Of a model that calls Python's or NumPy's generator: a coin
 _UNSEEN = (
     "Capture does not see work through NumPy, DLPack or other threads, Python's random numbers or a counter outside "
     "the model, and `type(size)` and `torch.jit.is_tracing()` give it other answers. Compute this with torch's "
-    "operators, and put a deliberate difference under `torch.onnx.is_in_onnx_export()`."
+    "operators, and put a deliberate difference under `torch.onnx.is_in_onnx_export()`. If an example is a slice of "
+    "a larger tensor, pass a clone()."
+)
+_FUSED = (
+    " nn.TransformerEncoderLayer's fast path reads a float mask as bools, and gives NaN where all keys are hidden. "
+    "To export what it computes in training, call torch.backends.mha.set_fastpath_enabled(False)."
 )
 _SEEDED = (
     "A file draws new numbers in each run. Draw these once and keep them in a buffer, pass them in as an input, or "
@@ -87,7 +92,8 @@ def _fault(
     for name, runs in trials.items():
         if mismatch := runs.mismatch():
             headline = f"The captured graph does not give PyTorch's result on {name}: {mismatch.problem}."
-            return headline, runs.stack_behind(mismatch), _UNSEEN
+            is_fused = any(torch.nn.modules.transformer.__file__ in node.stack for node in captured.graph.nodes)
+            return headline, runs.stack_behind(mismatch), _UNSEEN + _FUSED * is_fused
     return None
 
 
@@ -103,6 +109,11 @@ def _less_plain(leaves: Sequence[Any], graph: Graph) -> list[Any] | None:
 
     others = [varied(leaf) for leaf in leaves]
     return None if all(map(operator.is_, others, leaves)) or _is_steered_by_values(graph) else others
+
+
+def _nudged(leaves: Sequence[Any]) -> list[Any]:
+    """A slice stays, or what its layout changes would pass for rounding."""
+    return [leaf if is_slice(leaf) else moved for leaf, moved in zip(leaves, nudged(leaves))]
 
 
 def _is_steered_by_values(graph: Graph) -> bool:
@@ -155,7 +166,7 @@ class _Runs:
                 if blanks is not None and blanks.is_in_use:
                     raise ValuesNeeded
                 return None
-            again = functools.cache(lambda: self.eager(nudged(self._example.leaves), blanks=blanks))
+            again = functools.cache(lambda: self.eager(_nudged(self._example.leaves), blanks=blanks))
             if blanks is not None and blanks.is_in_use:
                 again = functools.cache(lambda: None)  # Noise is either the same or unrelated.
             if (mismatch := next(self._mismatches(results, expected, again), None)) or state == _generators():

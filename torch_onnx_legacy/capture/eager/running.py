@@ -55,11 +55,9 @@ def run_eager(
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
             undo.enter_context(torch.jit.optimized_execution(False))  # Optimizing a script takes longer than this run.
-        # The fused path of nn.Transformer zeroes padded positions, which the layers themselves do not.
-        replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda on: threading.get_ident() != thread and on())
         # `torch.cond` compiles its branches, and Dynamo gives up on them for good once it has met the journal.
         replace_body(undo, torch.compile, uncompiled)
-        args, kwargs = structure.fill(x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves)
+        args, kwargs = structure.fill(_own(x) if isinstance(x, torch.Tensor) else x for x in leaves)
         with without_effects(**settings) as journal:
             journal.watch_untraced_writes(undo)
             patch_data(undo, lambda _: False, functools.partial(assign_data, journal))
@@ -67,6 +65,17 @@ def run_eager(
             results = flatten(model(*args, **kwargs))[0]
             # Copies, since a result may be a buffer that is about to be put back.
             return [x.detach().cpu().clone() if isinstance(x, torch.Tensor) else x for x in results]
+
+
+def is_slice(x: Any) -> bool:
+    """Whether `as_strided` or `is_contiguous` could tell `x` from a copy of it."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+        return False
+    return bool(x.storage_offset()) or x.stride() != x.detach().clone().stride()
+
+
+def _own(x: torch.Tensor) -> torch.Tensor:
+    return x.detach() if is_slice(x) else x.detach().clone()  # The journal undoes writes to a slice.
 
 
 class _EagerJournal(WriteJournal):

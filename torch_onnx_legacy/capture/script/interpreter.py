@@ -10,6 +10,7 @@ from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script import control_flow, lists, operations
 from torch_onnx_legacy.capture.script.boundary import Boundary
 from torch_onnx_legacy.capture.script.merging import Maybe
+from torch_onnx_legacy.capture.script.nested import Nesting
 from torch_onnx_legacy.capture.script.recording import Recording
 from torch_onnx_legacy.capture.script.statements import Body, Statement, inlined_call, named_fields
 from torch_onnx_legacy.capture.script.values import (
@@ -48,6 +49,7 @@ class Interpreter:
         self.rec = Recording(recorder)
         self.rec.stack = self._caller = caller
         self.boundary = Boundary(self.rec)
+        self._nesting = Nesting(self.boundary)
         self._memo = recorder.script_memo
         self._forks_left = _MOST_FORKS
 
@@ -116,8 +118,10 @@ class Interpreter:
         if statement.kind == "prim::Loop":
             body = functools.partial(self._run, statement.bodies[0], frame)
             return control_flow.Loop(self.rec, values[0], body).run(values[1], values[2:])
+        if statement.kind in self._nesting.handlers:
+            return [self._nesting.handlers[statement.kind](*values)]
         if (handler := _HANDLERS.get(statement.kind)) is None:
-            return operations.run(self.rec, statement, values)
+            return operations.run(self.rec, statement, self._nesting.with_mask(statement, values))
         result = handler(self, statement, *values)
         return result if statement.kind.endswith("Unpack") else [result]
 
@@ -145,7 +149,7 @@ class Interpreter:
     def _call_function(self, statement: Statement, _: None, *args: Any) -> Any:
         name = statement.node.inputsAt(0).type().annotation_str
         if name.endswith(".get_fastpath_enabled"):
-            return False  # As in a trace: attention's fast paths are fused operators on nested tensors.
+            return self._nesting.takes_fast_path(statement)
         if ".torch.nn.modules.transformer." in name and name.endswith("._detect_is_causal_mask"):
             return False if args[1] is None else args[1]  # Applying a causal mask gives what finding it to be one does.
         body = self.body(statement, lambda: inlined_call(statement.node))
@@ -288,7 +292,6 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "prim::EnumValue": lambda self, _, member: member.value,
     "prim::isinstance": Interpreter._is_instance,
     "prim::fork": Interpreter._fork,
-    "aten::_nested_tensor_from_mask_left_aligned": lambda *_: False,  # Where older code decides on that fast path.
     "aten::wait": lambda self, _, result: result,
     "aten::__is__": Interpreter._is,
     "aten::__isnot__": lambda self, *args: self.rec.compute("not", self._is(*args)),

@@ -11,6 +11,9 @@ from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active, journal
+from torch_onnx_legacy.source.ambiguity import RESIZED
+from torch_onnx_legacy.source.graph import Var, hint_of
+from torch_onnx_legacy.source.location import format_stack
 
 
 def patch_tensors(undo: ExitStack) -> None:
@@ -53,15 +56,19 @@ def _new(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor
 
 
 def _resize(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The first elements stay. What other views of them see of later writes is not followed."""
+    """The first elements stay. A later write that earlier views of them would see is refused."""
     sizes = list(args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args)
     grown = torch.constant_pad_nd(x.reshape(x.numel()), [0, math.prod(sizes) - x.numel()]).reshape(sizes)
-    arg = recorder.arg(grown)
+    both = [recorder.arg(grown), recorder.arg(x)]
     with recorder.paused():
         if not x.is_contiguous():
             raise RuntimeError("resize_ of a tensor that is not contiguous cannot be traced: use reshape")
+        room = torch._C.TensorBase.untyped_storage(x).nbytes() // x.itemsize - x.storage_offset()
+        if 0 < x.numel() < min(room, grown.numel()):
+            raise RuntimeError("resize_ would bring in elements that lie behind the tensor: resize a clone()")
         original(x, grown.shape, **kwargs).copy_(grown)
-    return recorder.represent(x, arg)
+        node = recorder.reader.append(RESIZED, both, [Var(hint_of(x))], recorder.reader.scope, format_stack(frame))
+    return recorder.represent(x, node.outputs[0])
 
 
 def _from_list(recorder: Recorder, frame: FrameType, original: Method, *args: Any, **kwargs: Any) -> Any:

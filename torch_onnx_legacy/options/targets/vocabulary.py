@@ -19,6 +19,7 @@ FAULTS = {
     "cast-pairs": "A Cast and the Cast back are both dropped, though the first rounds.",
     "floor-through-int32": "Floor is wrong for NaN and beyond the range of int32.",
     "sqrt-of-infinity": "Sqrt gives NaN for infinity.",
+    "log-of-subnormal": "Log gives -87.3 for a number below 1.2e-38.",
     "erf-of-nan": "Erf gives 1 for NaN.",
     "extreme-of-nan": "Max and Min drop a NaN in their second operand.",
     "top-k-of-nan": "TopK leaves a row that has a NaN out of order.",

@@ -24,6 +24,7 @@ _ODD_RATIONALS = {
         (1.0, 0.4671435, 0.025877029, 0.0003285654, 7.776658e-07),
     ),
 }
+_KEEP_SMALL_NUMBERS = "Add Mul Div Clip Max Min Concat Gather Reshape Slice Squeeze Transpose Unsqueeze".split()
 
 
 @rule("Erf Tanh", rounds=True, error=5e-7)
@@ -59,6 +60,28 @@ rule("Mish", rounds=True)(lambda g, x: x * g.op("Tanh", g.op("Softplus", x)))
 rule("HardSigmoid", rounds=True)(lambda g, x, alpha=0.2, beta=0.5: g.clip(x * alpha + beta, 0, 1))
 rule("Relu")(lambda g, x: g.clip(x, 0))
 rule("Relu")(lambda g, x: g.op("Where", x < 0, 0, x))
+
+
+@rule("Log", When.ALWAYS)
+def _log_of_sigmoid(g: Builder, x: Value) -> Value | None:
+    """ONNX Runtime's Sigmoid is off by up to 2e-7, however small the result. A logarithm would show that."""
+    if not all(map(g.has, ("Exp", "Neg", "Reciprocal"))) or (precise := _with_precise_sigmoid(g, x, 4)) is x:
+        return None
+    return g.op("Log", precise)
+
+
+def _with_precise_sigmoid(g: Builder, x: Any, depth: int) -> Any:
+    """`x`, with the formula in place of each Sigmoid that it comes from through at most `depth` simple nodes."""
+    if x is None or (node := x.producer) is None or x.dtype != torch.float32:
+        return x
+    if node.op_type == "Sigmoid":
+        return g.op("Reciprocal", g.op("Exp", -node.inputs[0]) + 1)
+    if not depth or node.op_type not in _KEEP_SMALL_NUMBERS:
+        return x
+    inputs = [_with_precise_sigmoid(g, operand, depth - 1) for operand in node.inputs]
+    if all(new is old for new, old in zip(inputs, node.inputs)):
+        return x
+    return g.assume_shape(g.node(node.op_type, inputs, node.attributes, 1)[0], x.shape)
 
 
 @rule("Softplus", rounds=True)

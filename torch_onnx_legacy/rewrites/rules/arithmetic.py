@@ -35,12 +35,24 @@ def _subtract(g: Builder, a: Value, b: Value) -> Value:
 def _divide(g: Builder, a: Value, b: Value) -> Value | None:
     if not a.is_floating:
         return None
-    if b.const is not None and not torch.equal(b.const.reciprocal().isinf(), b.const == 0):
-        return None
+    if _may_be_subnormal(b):  # Its reciprocal would overflow, so both are first multiplied by a power of two.
+        info = torch.finfo(b.dtype)
+        lift = g.op("Where", g.op("Abs", b) < info.tiny, g.constant(1 / info.eps, b.dtype), 1)
+        a, b = a * lift, b * lift
     product = a * g.op("Reciprocal", b)
     if b.const is None or not bool((b.const.frexp().mantissa.abs() == 0.5).all()):
         g.near_quotients.add(product)
     return product
+
+
+def _may_be_subnormal(x: Value) -> bool:
+    if x.const is not None:
+        return not torch.equal(x.const.reciprocal().isinf(), x.const == 0)
+    if (node := x.producer) is None:
+        return True
+    if node.op_type == "Add":  # As in `x + 1e-8`: 0, or no smaller than the constant's last bit.
+        return not any(term.const is not None and bool((term.const.abs() > 1e-30).all()) for term in node.inputs)
+    return node.op_type != "Sqrt" and (node.op_type != "Cast" or node.inputs[0].is_floating)
 
 
 @rule("Div", When.ALWAYS)
@@ -49,6 +61,14 @@ def _one_over_integer(g: Builder, a: Value, b: Value) -> Value | None:
     if a.is_floating or a.const is None or a.numel != 1 or a.const.item() != 1:
         return None
     return g.op("Where", g.op("Equal", g.op("Abs", b), a), b, 0)
+
+
+@rule("Log", fault="log-of-subnormal")
+def _log_of_subnormal(g: Builder, x: Value) -> Value | None:
+    if x.dtype != torch.float32 or not _may_be_subnormal(x):
+        return None
+    is_tiny = g.cast(x < torch.finfo(x.dtype).tiny, x.dtype)
+    return g.plain("Log", x * (is_tiny * (2**23 - 1) + 1)) - is_tiny * (23 * math.log(2))
 
 
 @rule("Mod", When.BEFORE_WIDENING)
