@@ -145,6 +145,17 @@ def assert_refused(model, args, *others, match, opset=11, **options):
     return caught.value
 
 
+def guards_of(proto):
+    return [node.name.removeprefix("guard:") for node in proto.graph.node if node.name.startswith("guard:")]
+
+
+def assert_stops(proto, args, match=""):
+    """A guard must be what stops the file, with the runtime's optimizer off and on."""
+    for level in LEVELS:
+        with pytest.raises(Exception, match=f"guard:{match}"):
+            run(proto, args, level)
+
+
 def op_types(proto):
     """The graph's operators in order, without its constants."""
     return [node.op_type for node in proto.graph.node if node.op_type != "Constant"]

@@ -71,7 +71,6 @@ def test_a_decoder_without_a_mask_exports_silently():
     assert_matches_eager(lambda x: model.eval()(x).logits, *(torch.randint(100, s) for s in ((2, 5), (1, 1), (3, 8))))
 
 
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.FrozenValueWarning")  # It branches on the mask's length.
 def test_caches_and_output_classes_go_in_and_come_out():
     model = gpt2().eval()
 

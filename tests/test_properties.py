@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, note, reject, settings
 from hypothesis import strategies as st
 
 from tests.harness import assert_matches_eager
-from torch_onnx_legacy import FrozenValueWarning
+from torch_onnx_legacy import FrozenValueError
 from torch_onnx_legacy.builder import dims
 
 DTYPES = (torch.float32, torch.int64, torch.float64, torch.int32, torch.bool, torch.uint8)
@@ -137,9 +137,9 @@ def test_a_chain_matches_eager_at_other_sizes(chain, sizes, dtypes, opset):
     note(f"The steps that ran: {chain}")
     try:
         assert_matches_eager(lambda *inputs: run_chain(chain, inputs), *examples, opset=opset)
-    except FrozenValueWarning as warning:
-        # Whether a reshape copies can depend on a size, and the user has then been told. Any other warning is a fault.
-        if any("writes in place" not in line for line in str(warning).splitlines() if "This line" in line):
+    except FrozenValueError as error:
+        # Whether a reshape copies can depend on a size, and is then refused. Any other refusal is a fault.
+        if any("writes in place" not in line for line in str(error).splitlines() if "This line" in line):
             raise
         reject()
 

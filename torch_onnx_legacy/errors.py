@@ -16,6 +16,18 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}  {linecache.getline(self.file, self.line).strip()}".rstrip()
 
 
+class Guard(NamedTuple):
+    """A condition on sizes that the file checks at run time, because the model's code took one side of it."""
+
+    condition: str
+    """Such as "length <= 512". The node that fails is named `guard:` and this."""
+    location: Location | None
+    """Your line. None for the guard that axes of one name are equal."""
+
+    def __str__(self) -> str:
+        return self.condition + (f", from {self.location}" if self.location else "")
+
+
 class Finding(NamedTuple):
     """One thing that an error or a warning says, with its place, for a report that tools read."""
 

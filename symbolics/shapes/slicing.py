@@ -49,10 +49,10 @@ def split(g: GraphContext, x: Value, each: Size, dim: int = 0) -> list[Value]:
 @symbolic("aten::chunk", "aten::unsafe_chunk")
 @parse_args("v", "i", "i")
 def chunk(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
-    """Where a short dynamic axis makes PyTorch return fewer chunks, the file's last ones are empty."""
-    if g.output_count < chunks:
-        g.decide(x.shape[dim], dims.example(x.shape[dim]) or 0, _COUNT)
-    each = dims.ceil_divide(x.shape[dim], chunks)
+    size = x.shape[dim]
+    if (each := dims.ceil_divide(size, chunks)) * chunks != size:  # A short axis gives fewer, and an empty one all.
+        count = dims.ceil_divide(size, dims.maximum(each, 1)) + chunks * (1 - dims.minimum(size, 1))
+        g.decide(count, g.output_count, _COUNT, outcome=True, name=f"the number of chunks of {size}")
     # Slices, and not a Split, are what tools that cut a YOLO head by name expect.
     return _cut(g, x, dim, [each * index for index in range(1, g.output_count)])
 

@@ -36,7 +36,7 @@ def broken():
     raise KeyError("no\\nluck")
 
 def frozen(x):
-    return x / len(x)
+    return x / len(range(len(x)))
 
 def unique(x):
     return x.unique()

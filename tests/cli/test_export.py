@@ -91,7 +91,7 @@ def test_a_truncated_checkpoint(cli, save):
 @pytest.mark.filterwarnings("default::torch_onnx_legacy.ExportWarning")
 def test_a_mismatch_and_a_refusal_exit_with_1(cli):
     Path("m.onnx").write_text("old")
-    mismatch = cli(f"export nets.py:frozen {X} --verify")
+    mismatch = cli(f"export nets.py:frozen {X} --verify --allow-frozen-values")
     assert mismatch.status == 1 and "mismatch on batch=3" in mismatch.err
     refusal = cli(f"export nets.py:unique {X} --opset 9 --report r.sarif")
     assert refusal.status == 1 and "return x.unique()" in refusal.err

@@ -83,18 +83,18 @@ def test_bad_options(make):
 
 def test_diagnostics(tmp_path, capsys):
     def export(**diagnostics):
-        options = ExportOptions(dynamic_shapes=({1: "n"},), diagnostic_options=DiagnosticOptions(**diagnostics))
-        dynamo_export(lambda x: x * 2 if x.shape[1] == 1 else x.relu(), X, export_options=options)
+        options = ExportOptions(dynamic_shapes=({0: "n", 1: "n"},), diagnostic_options=DiagnosticOptions(**diagnostics))
+        dynamo_export(lambda x: x.relu(), X, export_options=options)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", legacy.ExportWarning)
         export(verbosity_level=logging.ERROR)
-        with pytest.raises(legacy.ExportError, match="branches on axis 1"):
+        with pytest.raises(legacy.ExportError, match="different sizes"):
             export(warnings_as_errors=True, sarif_path=tmp_path / "report.sarif")
         assert not [w for w in caught if issubclass(w.category, legacy.ExportWarning)] and not capsys.readouterr().out
     (report,) = json.loads((tmp_path / "report.sarif").read_text())["runs"]
-    assert [result["ruleId"] for result in report["results"]] == ["frozen-size"]
-    with pytest.warns(legacy.FrozenValueWarning):
+    assert [result["ruleId"] for result in report["results"]] == ["export-warning"]
+    with pytest.warns(legacy.ExportWarning):
         export(verbosity_level=logging.DEBUG)
     assert "Relu(" in capsys.readouterr().out
 

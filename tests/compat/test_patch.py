@@ -15,7 +15,7 @@ from torch.onnx import export as imported_earlier
 import torch_onnx_legacy
 from tests import harness
 from tests.foreign.support import assert_runs_like, imports, sizes
-from torch_onnx_legacy import ExportWarning, FrozenValueWarning, InvalidArgumentError, patch_torch
+from torch_onnx_legacy import ExportWarning, FrozenValueError, FrozenValueWarning, InvalidArgumentError, patch_torch
 from torch_onnx_legacy.cli.main import main
 from torch_onnx_legacy.foreign import builtin_exporter
 
@@ -132,9 +132,11 @@ def test_an_output_keeps_a_name_that_an_input_has_too(patched):
     ]
 
 
-def test_a_read_of_data_only_warns(patched):
-    with pytest.warns(FrozenValueWarning):
+def test_a_read_of_data_is_refused_unless_allowed(patched):
+    with pytest.raises(FrozenValueError):
         through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
+    with pytest.warns(FrozenValueWarning):
+        through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X, allow_frozen_values=True)
 
 
 def test_dynamo_true_captures_with_torch_export_at_the_opset_asked_for(patched):

@@ -12,7 +12,7 @@ from torch import nn
 
 import torch_onnx_legacy
 from tests.harness import assert_matches_eager, randn
-from torch_onnx_legacy import ExportWarning, InvalidArgumentError, export
+from torch_onnx_legacy import InvalidArgumentError, export
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -171,18 +171,6 @@ def test_names_given_to_output_axes_are_written():
     axes = {"x": {0: "rows"}, "y": {-2: "n"}}
     graph = export(lambda x: x + 1, torch.randn(2, 3), output_names=["y"], dynamic_axes=axes).model_proto.graph
     assert shapes(graph.output) == [["n", 3]]
-
-
-def test_one_label_on_two_axes_is_no_proof_that_they_are_equal():
-    def model(a, b):
-        return (a @ b.T).reshape(a.shape[0] * b.shape[0]) * b.shape[0]
-
-    axes = {"a": {0: "length"}, "b": {0: "length"}}
-    a, b = randn((2, 3), (5, 3))
-    torch.testing.assert_close(export(model, randn((4, 3), (4, 3)), dynamic_axes=axes)(a, b), model(a, b))
-    with pytest.warns(ExportWarning, match="'length' has different sizes.*2 on axis 0 of 'a', 5 on axis 0 of 'b'"):
-        graph = export(model, (a, b), dynamic_axes=axes).model_proto.graph
-    assert shapes(graph.input) == [["length", 3], ["length", 3]]
 
 
 def test_an_input_keeps_its_name_when_a_weight_has_it_too():

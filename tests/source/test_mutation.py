@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torch_onnx_legacy
-from tests.harness import assert_matches_eager, assert_refused, export
+from tests.harness import assert_matches_eager, assert_refused, assert_stops, export
 from tests.tables import cases, check, normal
-from torch_onnx_legacy import FrozenValueWarning
+from torch_onnx_legacy import FrozenValueError
 
 SHAPES = [(4, 6), (7, 4)]
 VIEWS = {
@@ -69,13 +69,16 @@ def test_a_write_keeps_the_dtype_of_its_target():
     ("view", "example"),
     [(torch.t, (4, 6)), (torch.t, (1, 6)), (torch.t, (1, 1)), (torch.t, (0, 6)), (lambda x: x[:, :6], (4, 6))],
 )
-def test_a_write_that_a_size_could_reroute_warns(view, example):
+def test_a_write_that_a_size_could_reroute_is_guarded_or_refused(view, example):
     def model(x):
         base = x + 1
         view(base).reshape(-1).zero_()  # A view at some sizes, and a copy at others.
         return base
 
-    with pytest.warns(FrozenValueWarning, match="writes in place"):
+    if (view, example) == (torch.t, (4, 6)):
+        assert_stops(assert_matches_eager(model, normal(*example), normal(3, 8)), normal(1, 6))
+        return
+    with pytest.raises(FrozenValueError, match="writes in place"):
         export(model, normal(*example), normal(3, 8))
 
 
@@ -100,13 +103,13 @@ def test_writes_to_each_of_many_pieces(cut):
     assert_matches_eager(model, normal(21, 2), normal(21, 3), rtol=1e-3)
 
 
-def test_writes_to_the_rows_of_a_dynamic_axis_warn():
+def test_writes_to_the_rows_of_a_dynamic_axis_are_refused():
     def model(x):
         rows = list(base := x + 1)
         base *= 2
         return [row.zero_() for row in rows] and base
 
-    with pytest.warns(FrozenValueWarning):
+    with pytest.raises(FrozenValueError):
         export(model, normal(12, 2), normal(13, 2))
 
 
@@ -150,7 +153,6 @@ def test_views_of_a_buffer_that_was_copied_into(capture):
 
 
 @pytest.mark.parametrize("capture", ["trace", "export"])
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.FrozenValueWarning")  # Of a single row it would be a view.
 @pytest.mark.parametrize("copy", [torch.flatten, lambda piece: piece.contiguous()[0], lambda piece: piece.reshape(-1)])
 def test_a_write_to_the_copy_of_a_piece_leaves_the_whole_alone(capture, copy):
     def model(x):
@@ -158,7 +160,8 @@ def test_a_write_to_the_copy_of_a_piece_leaves_the_whole_alone(capture, copy):
         copy(x.chunk(2, -1)[0])[1] = 9
         return x
 
-    assert_matches_eager(model, normal(3, 4), normal(5, 6), capture=capture)
+    proto = assert_matches_eager(model, normal(3, 4), normal(5, 6), capture=capture)
+    assert_stops(proto, normal(1, 4))  # Of a single row it would be a view.
 
 
 def test_a_write_that_crosses_a_resize_is_refused():

@@ -52,5 +52,5 @@ def test_a_frozen_branch_is_blamed_on_no_operator():
         return x.sin() if x.shape[0] == 2 else x
 
     with pytest.warns(FrozenValueWarning), pytest.raises(VerificationError, match="None of the 1 operators") as caught:
-        export(model, torch.randn(2), dynamic_axes={"x": [0]}, op_level_debug=True)
+        export(model, torch.randn(2), dynamic_axes={"x": [0]}, op_level_debug=True, allow_frozen_values=True)
     assert caught.value.report.first_mismatch is None

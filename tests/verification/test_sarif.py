@@ -68,13 +68,13 @@ def test_each_unsupported_operator_has_its_line(results):
 
 def test_warnings_are_listed_whatever_the_filters_say(results):
     def model(x):
-        return x / len(x)
+        return x / len(range(len(x)))
 
-    frozen = [("frozen-size", "warning", "return x / len(x)")]
-    assert results(model, FrozenValueWarning, dynamic_axes={"x": [0]}) == frozen
+    frozen = [("frozen-size", "warning", "return x / len(range(len(x)))")]
+    assert results(model, FrozenValueWarning, dynamic_axes={"x": [0]}, allow_frozen_values=True) == frozen
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert results(model, dynamic_axes={"x": [0]}) == frozen
+        assert results(model, dynamic_axes={"x": [0]}, allow_frozen_values=True) == frozen
         assert results(lambda x: x + 1, dynamic_axes={"x": {0: "n", 1: "n"}})[0][:2] == ("export-warning", "warning")
         assert results(torch.rand_like, verify=True)[-1][:2] == ("not-verified", "warning")
 

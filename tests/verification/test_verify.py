@@ -50,16 +50,16 @@ def test_a_mismatch_leaves_an_existing_file(tmp_path):
 @pytest.mark.parametrize(
     ("model", "size"),
     [
-        (lambda x: x / int(x.shape[0]), 5),
+        (lambda x: x / len(range(x.shape[0])), 5),
         (lambda x: x + 1 if x.shape[0] > 1 else x, 1),
         (lambda x: x + 1 if x.shape[0] > 32 else x, 67),
         (lambda x: x + 1 if x.shape[0] % 2 else x, 5),
-        (lambda x: x.reshape(len(x), 3), 2),
+        (lambda x: x.reshape(len(range(len(x))), 3), 2),
     ],
 )
 def test_a_frozen_size_or_branch_is_caught(model, size):
     with pytest.warns(FrozenValueWarning), pytest.raises(VerificationError, match=r"test_verify\.py") as caught:
-        export(model, torch.randn(4, 3), verify=True, **BATCH)
+        export(model, torch.randn(4, 3), verify=True, allow_frozen_values=True, **BATCH)
     assert f"batch={size}" in tried(caught.value.report, "failed")
     assert "the example" in tried(caught.value.report)
 
@@ -100,7 +100,13 @@ def test_a_mask_that_spans_a_cache_and_new_tokens_follows_both():
     report = export(decoder, args, dynamic_axes=axes, verify=True).verification
     assert {"mask=9, past=6", "mask=9, new=4"} <= tried(report) and "new=4" in tried(report, "not verified")
     with pytest.raises(VerificationError):
-        export(lambda past, new, mask: past.reshape(len(past), 1), args, dynamic_axes=axes, verify=True)
+        export(
+            lambda past, new, mask: past.reshape(len(range(len(past))), 1),
+            args,
+            dynamic_axes=axes,
+            verify=True,
+            allow_frozen_values=True,
+        )
 
 
 def test_larger_inputs_have_no_ties():

@@ -12,7 +12,6 @@ import re
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -78,10 +77,9 @@ def check(build: Callable[[], Case], options: dict[str, Any]) -> tuple[str, str]
 
     Fallback.__call__ = noting  # type: ignore[method-assign]
     names = [f"x{index}" for index in range(len(example))]
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with tempfile.TemporaryDirectory() as folder:
         path, start = str(Path(folder, "model.onnx")), time.perf_counter()
-        torch_onnx_legacy.export(
+        program = torch_onnx_legacy.export(
             model, example, path, input_names=names, dynamic_axes=dict(zip(names, axes)), **options
         )
         seconds = time.perf_counter() - start
@@ -94,11 +92,9 @@ def check(build: Callable[[], Case], options: dict[str, Any]) -> tuple[str, str]
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
         return "WRONG", f"{result.dtype}{list(result.shape)} for {expected.dtype}{list(expected.shape)}"
     error = distance(result, expected)
-    frozen = " ".join(str(w.message) for w in caught if w.category is torch_onnx_legacy.FrozenValueWarning)
-    lines = re.findall(r"\w+\.py:\d+", frozen)
     notes = [f"error {error:.0e}, response {response:.0e}, export {seconds:.1f} s"]
     notes += [f"decomposed: {' '.join(sorted(decomposed))}"] if decomposed else []
-    notes += [f"frozen at: {' '.join(lines)}"] if lines else []
+    notes += [f"guard: {guard.condition}" for guard in program.guards]
     return "BLIND" if not response >= MIN_RESPONSE else "ok" if error <= TOLERANCE else "WRONG", "; ".join(notes)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
-from torch_onnx_legacy.errors import ExportWarning
+from torch_onnx_legacy.errors import ExportWarning, Finding
 from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.source.location import users_stack_level
+from torch_onnx_legacy.verification import sarif
 
 
 class Review:
@@ -27,6 +28,10 @@ class Review:
 
     def __call__(self, conversion: Conversion) -> None:
         _warn(conversion.warnings())
+        sarif.record(
+            Finding("guard", "note", f"The file stops unless {x.condition}.", x.location)
+            for x in conversion.program.guards
+        )
         if self._verbose:
             print(conversion.program)
         if self._settings is not None:

@@ -16,6 +16,13 @@ from torch_onnx_legacy.builder.refusal import refuse
 _INF = math.inf
 _LONGEST_LABEL = 80
 
+_COMPOSITES: dict[str, Any] = {
+    "min": min,
+    "max": max,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
+
 TRAIL: ContextVar[list[tuple[Any, str, Any]] | None] = ContextVar("trail", default=None)
 """Within a subgraph, the attributes to set back at its end: what it assumes holds only if it runs."""
 
@@ -235,6 +242,24 @@ def example(size: Size) -> int | None:
             factor *= symbol.example
         total += factor
     return total
+
+
+def leaves_of(size: Size) -> list[Symbol]:
+    """The symbols that it is computed from, and that are computed from no others."""
+    pending, seen = symbols_of(size), set()
+    while pending:
+        if (symbol := pending.pop()) not in seen:
+            seen.add(symbol)
+            pending += [inner for operand in symbol.operands for inner in symbols_of(operand)]
+    return sorted(symbol for symbol in seen if symbol.kind == "leaf")
+
+
+def evaluate(size: Size, known: dict[Symbol, int]) -> int:
+    """Its value for these values of its leaves. A division by 0 gives 0."""
+    for symbol in symbols_of(size):
+        if symbol not in known:
+            known[symbol] = _COMPOSITES[symbol.kind](*(evaluate(operand, known) for operand in symbol.operands))
+    return sum(factor * math.prod(known[symbol] for symbol in symbols) for symbols, factor in _terms(size))
 
 
 def label(size: Size) -> str | None:

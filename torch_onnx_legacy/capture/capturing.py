@@ -7,6 +7,8 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.agreement import check_against_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.models import program_of
+from torch_onnx_legacy.capture.other_inputs import objection
+from torch_onnx_legacy.capture.other_sides import drop_harmless_branches
 from torch_onnx_legacy.capture.trace import capturing as tracer
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options.settings import Options
@@ -28,6 +30,9 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
             captured = tracer.capture(model, example.leaves, example.structure, options, foresee, stand_ins.tensors)
         else:
             captured = _by_torch_export(model, example, interface, options)
+        if captured.again is not None:
+            drop_harmless_branches(captured, example.leaves, foresee)
+            captured.objection = None if options.allow_frozen_values else objection(captured, example.leaves, interface)
         stand_ins.withdraw_from(captured.graph)
         check_against_eager(model, example, captured, options, stand_ins.tensors)
     if not captured.results:
@@ -37,7 +42,7 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
     captured.results.clear()
     if len(captured.graph.nodes) > _LARGE_GRAPH:
         release_freed_memory()
-    return dataclasses.replace(captured, state_names=stand_ins.state_names)
+    return dataclasses.replace(captured, again=None, foresight=None, state_names=stand_ins.state_names)
 
 
 def _by_torch_export(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:

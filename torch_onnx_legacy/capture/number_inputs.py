@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.errors import CaptureError, ScriptLimitError
 from torch_onnx_legacy.source.dead_code import needed_for
-from torch_onnx_legacy.source.graph import Var, all_nodes, reads, variables
+from torch_onnx_legacy.source.graph import Frozen, Var, all_nodes, reads, variables
 
 # ONNX fixes these in a node's attributes, so a number that reaches one shapes the graph itself.
 _STRUCTURAL = frozenset(
@@ -59,6 +59,8 @@ def _computed_with(result: Captured) -> set[int]:
     for node in reversed(list(all_nodes(graph.nodes))):
         if node.operator.name.startswith("number::") and not structural.isdisjoint(node.outputs):
             structural.update(variables(node.args))
+        elif node.operator is Frozen.NUMBER.operator:  # As in range(n).
+            structural.update(variables(node.args[:1]))
         elif node in live:
             bound = zip(node.operator.parameters, node.args)
             structural.update(variables(arg for parameter, arg in bound if parameter.name in _STRUCTURAL))

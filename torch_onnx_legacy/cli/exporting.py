@@ -29,6 +29,8 @@ def export(flags: Namespace) -> int:
         print(plain(line))
     if program.verification is not None and program.verification.passed:  # Otherwise a warning has said it.
         print(*map(plain, str(program.verification).split("\n")), sep="\n")
+    for guard in program.guards:
+        print(plain(f"Guard: a run stops unless {guard}"))
     print(plain(f"Wrote {flags.output} at opset {options['opset_version']}."))
     return 0
 

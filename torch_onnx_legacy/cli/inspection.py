@@ -35,6 +35,9 @@ def inspect(flags: Namespace) -> int:
         print_table(((value["name"], _type_text(value)) for value in summary[side]), "  ")
     print(f"operators: {sum(summary['operators'].values())} nodes")
     print_table(summary["operators"].items(), "  ")
+    if summary["guards"]:
+        print("guards: a run stops unless")
+        print_table(((condition,) for condition in summary["guards"]), "  ")
     weights = sorted(summary["weights"], key=lambda weight: -weight["bytes"])
     print(f"weights: {len(weights)} tensors, {byte_size(summary['weight_bytes'])}")
     largest = weights[:_MOST_WEIGHTS]
@@ -51,6 +54,7 @@ def summarize(model: onnx.ModelProto) -> dict[str, Any]:
         "::".join(filter(None, (_domain(node.domain), _text(node.op_type)))) for g in graphs for node in g.node
     )
     weights = [_weight(tensor) for graph in graphs for tensor in graph.initializer]
+    names = [_text(node.name) for body in (*graphs, *model.functions) for node in body.node]
     stored = {tensor.name for tensor in model.graph.initializer}
     return {
         "opset": opsets.pop("", None),
@@ -60,6 +64,7 @@ def summarize(model: onnx.ModelProto) -> dict[str, Any]:
         "inputs": [_value(value) for value in model.graph.input if value.name not in stored],
         "outputs": [_value(value) for value in model.graph.output],
         "operators": dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
+        "guards": [name.removeprefix("guard:") for name in names if name.startswith("guard:")],
         "weight_bytes": sum(weight["bytes"] for weight in weights),
         "weights": weights,
     }

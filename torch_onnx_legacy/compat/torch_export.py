@@ -52,7 +52,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
         options.setdefault("capture", "export")
         args = tuple(args) if isinstance(args, list) else args
     elif not isinstance(model, torch.export.ExportedProgram):
-        options = {"allow_frozen_values": True, "keep_unused_inputs": False, **options}
+        options = {"keep_unused_inputs": False, **options}
         args, options["kwargs"] = _with_defaults(model, args, options.get("kwargs"))
     with contextlib.ExitStack() as undo:
         if not in_tracing_thread():  # There, the export only raises.

@@ -39,7 +39,8 @@ class GraphContext(Builder):
         """How many results the operator that is being lowered had on the example, for those that return a list."""
         self.example: TensorHint | None = None
         """That operator's first argument on the example, for those whose result depends on its strides."""
-        self.assumptions: list[tuple[Size, str]] = []
+        self.assumptions: list[tuple[Size, int, bool, str, str]] = []
+        """What `decide` has taken for granted for the current operator."""
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Build another PyTorch operator, through its symbolic for this opset. `name` may end in an overload."""
@@ -48,18 +49,19 @@ class GraphContext(Builder):
             refuse(f"It is built from {name}, which has no ONNX form at this opset.")
         return self.invoke(entry, args, kwargs)
 
-    def decide(self, size: Size, value: int, what: str, outcome: bool | None = None) -> bool:
+    def decide(self, size: Size, value: int, what: str, outcome: bool | None = None, name: str = "") -> bool:
         """Whether `size == value`, where the graph's very form depends on it, as the rank after a `squeeze` does.
 
-        If a dynamic axis could change the answer, it is the example's (or `outcome`), and the user gets a warning
-        that reads "This line <what>, and so depends on <the axis>".
+        If a dynamic axis could change the answer, it is the example's (or `outcome`), and the file gets a guard, which
+        calls the size `name`. Where a guard will not do, the error reads "This line <what>, and so depends on <axis>".
         """
         if size == value or dims.at_least(size, value + 1) or dims.at_least(value - 1, size):
             return size == value
         if outcome is None and (seen := dims.example(size)) is None:
             dims.refuse_dynamic(size)
-        self.assumptions.append((size, what))
-        return seen == value if outcome is None else outcome
+        outcome = seen == value if outcome is None else outcome
+        self.assumptions.append((size, value, outcome, what, name))
+        return outcome
 
     def entry_for(self, name: str, overload: str, args: Sequence[Any]) -> Entry | None:
         """The symbolic for these arguments, which may be complex or quantized tensors."""

@@ -48,6 +48,7 @@ class Inference:
         self._g = GraphContext(dataclasses.replace(options, opset=MAX_OPSET, target=None, avoid_ops=frozenset()))
         self._g.sizes = _WithoutNodes(self._g)
         self._graph = graph
+        self.has_dynamic_inputs = any(axes) or any(var.hint is None for var in graph.inputs)
         self._known: dict[Var, Any] = {}
         for var, position in zip(graph.inputs, positions):
             sizes = [None if axis in axes[position] else n for axis, n in enumerate(var.hint.sizes)] if var.hint else []

@@ -1,14 +1,22 @@
 """What lowering has to tell the user, gathered over the whole graph and put into words once."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch_onnx_legacy.errors import Finding, FrozenValueError, Location, UnsupportedOperatorError
+from torch_onnx_legacy.errors import (
+    ExportWarning,
+    Finding,
+    FrozenValueError,
+    FrozenValueWarning,
+    Location,
+    UnsupportedOperatorError,
+)
 from torch_onnx_legacy.source.graph import Node
 from torch_onnx_legacy.source.location import user_location
 
 _MOST_LINES = 10
+_ONLY_THE_EXAMPLE = "If that code does the same for all your inputs, pass allow_frozen_values=True."
 
 
 @dataclasses.dataclass
@@ -28,6 +36,9 @@ class Findings:
         self.unsupported: dict[tuple[str, str], Unsupported] = {}
         self.frozen_sizes: dict[str, str] = {}
         self.frozen_data: dict[str, str] = {}
+        self.guarded: dict[str, str] = {}
+        self.narrow_axes: dict[str, str] = {}
+        """Lines that work at one size of a dynamic axis only, in PyTorch as in the file."""
         self._places: dict[str, tuple[Location | None, str]] = {}  # For each line's text, its location and module.
 
     def snapshot(self) -> tuple[dict[Any, Any], ...]:
@@ -45,7 +56,10 @@ class Findings:
         self._places.setdefault(text, (location, node.scope.path if node else ""))
         return text
 
-    def itemized(self, frozen_data_level: str = "warning") -> tuple[Finding, ...]:
+    def location(self, line: str) -> Location | None:
+        return self._places[line][0]
+
+    def itemized(self, frozen_level: str = "warning") -> tuple[Finding, ...]:
         """Every finding by itself, with its place."""
         items = []
         for found in self.unsupported.values():
@@ -54,8 +68,10 @@ class Findings:
             location, module = self._places[self.line(found.node)][0], found.node.scope.path if found.node else ""
             items.append(Finding("unsupported-operator", "error", message, location, module))
         for rule, level, lines in (
-            ("frozen-value", frozen_data_level, self.frozen_data),
-            ("frozen-size", "warning", self.frozen_sizes),
+            ("frozen-value", frozen_level, self.frozen_data),
+            ("frozen-size", frozen_level, self.frozen_sizes),
+            ("narrow-axis", "warning", self.narrow_axes),
+            ("guard", "note", self.guarded),
         ):
             items += [Finding(rule, level, f"This line {what}.", *self._places[line]) for line, what in lines.items()]
         return tuple(items)
@@ -80,26 +96,35 @@ class Findings:
         register = f'@torch_onnx_legacy.symbolic("{found.name}", since={self._opset})'
         return f"Supported at no opset: use other operators here, or register a symbolic with {register}."
 
-    def frozen_data_error(self) -> FrozenValueError:
-        error = FrozenValueError(
-            f"{self._frozen_data_text()}\nKeep the value in tensors (torch.where for a branch, .item() for a number). "
-            "If it is the same for all your inputs, pass allow_frozen_values=True."
-        )
+    def frozen_error(self) -> FrozenValueError:
+        error = FrozenValueError(f"{self.frozen_text()}\n{_ONLY_THE_EXAMPLE}")
         error._findings = self.itemized("error")
         return error
 
-    def _frozen_data_text(self) -> str:
-        return _listing(
-            "Python code reads the example's values, so the file would be wrong for others.", self.frozen_data
-        )
-
-    def warning(self) -> str | None:
-        parts = [self._frozen_data_text()] if self.frozen_data else []
+    def frozen_text(self) -> str:
+        parts = []
+        if self.frozen_data:
+            headline = "Python code reads the example's values, so the file would be wrong for others."
+            parts.append(_listing(headline, self.frozen_data))
+            parts.append("Keep the value in tensors: torch.where for a branch, .item() for a number.")
         if self.frozen_sizes:
-            headline = "The example's sizes are frozen into the file, which may be wrong at other sizes."
+            headline = "Python code fixes a dynamic axis at the example's size, so the file would be wrong at others."
             parts.append(_listing(headline, self.frozen_sizes))
-            parts.append("Keep sizes as `x.shape[i]`, without int(), len() or a branch, or make that axis static.")
-        return "\n".join(parts) or None
+            parts.append(
+                "Make that axis static, or compute on whole tensors (torch.arange for range), or script the loop with "
+                "torch.jit.script. If the example's size is 1, try one of 2."
+            )
+        return "\n".join(parts)
+
+    def warnings(self) -> Iterator[ExportWarning]:
+        found = self.itemized()
+        if text := self.frozen_text():
+            yield FrozenValueWarning(text, findings=tuple(x for x in found if x.rule.startswith("frozen")))
+        if self.narrow_axes:
+            headline = "The model, and so the file, runs at only one size of a dynamic axis. Is a table cached?"
+            yield ExportWarning(
+                _listing(headline, self.narrow_axes), findings=tuple(x for x in found if x.rule == "narrow-axis")
+            )
 
 
 def describe_axes(axes: Iterable[str]) -> str:

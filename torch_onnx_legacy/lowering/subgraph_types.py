@@ -76,14 +76,7 @@ def outer_sizes(shape: Partial, newest: Symbol) -> Partial:
 
 
 def is_outer(size: Size, newest: Symbol) -> bool:
-    pending, seen = dims.symbols_of(size), set()
-    while pending:
-        if (symbol := pending.pop()).kind == "leaf" and newest < symbol:
-            return False
-        if symbol not in seen:
-            seen.add(symbol)
-            pending += [inner for operand in symbol.operands for inner in dims.symbols_of(operand)]
-    return True
+    return not any(newest < leaf for leaf in dims.leaves_of(size))
 
 
 def join(a: Form | None, b: Form | None, what: str) -> Form | None:

@@ -8,24 +8,25 @@ from typing import Any
 
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.values import MISSING, SCALAR_TYPES, Origin, Value, origin_of
-from torch_onnx_legacy.errors import Finding
-from torch_onnx_legacy.lowering import control_flow, edges, frozen, recovery
+from torch_onnx_legacy.errors import Guard
+from torch_onnx_legacy.lowering import control_flow, edges, recovery
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.decomposing import Fallback
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.findings import Findings, Unsupported
+from torch_onnx_legacy.lowering.frozen import FrozenReads
+from torch_onnx_legacy.lowering.guards import Guards
 from torch_onnx_legacy.lowering.hint_check import HintCheck
 from torch_onnx_legacy.lowering.name_counters import NameCounters
 from torch_onnx_legacy.lowering.routing import lower_node
 from torch_onnx_legacy.options.settings import Options, supported_opsets
-from torch_onnx_legacy.source.dead_code import needed_for
+from torch_onnx_legacy.source.dead_code import is_counting, needed_for
 from torch_onnx_legacy.source.decomposition import Decompose
 from torch_onnx_legacy.source.graph import (
     FROZEN_KINDS,
     IF,
     Block,
-    Frozen,
     Graph,
     Node,
     Scope,
@@ -44,8 +45,8 @@ class Lowered:
     specs: Sequence[InputSpec]
     inputs: list[Edge]
     outputs: list[Edge]
-    warning: str | None
-    findings: tuple[Finding, ...]
+    findings: Findings
+    guards: list[Guard]
     probes: dict[Var, Edge]
     """Further outputs, for those of the variables asked for that can be one."""
     g: GraphContext
@@ -76,6 +77,8 @@ class _Lowering:
         self.findings = Findings(options.opset, caller)
         self._counters = NameCounters()
         self._values: dict[Var, Any] = {}
+        self._guards = Guards(self.g)
+        self._frozen = FrozenReads(self.g, self.findings, self._guards, self._values)
         self._check = HintCheck(self.g)
         self._stand_ins: set[Var] = set()  # Computed from the result of an operator that was refused.
         self._essential = needed_for(graph, graph.outputs)
@@ -86,6 +89,7 @@ class _Lowering:
         g, graph, findings = self.g, self.graph, self.findings
         try:
             inputs = self._inputs(specs)
+            self._frozen.note_labels(specs, inputs)
             with progress_bar("Converting", len(graph.nodes), " operators") as advance:
                 for node in graph.nodes:
                     self._lower(node)
@@ -93,7 +97,7 @@ class _Lowering:
                         self._forget_large_constants(node)
                     advance(1)
             g.scope, g.doc_string = Scope(), None
-            outputs = self._outputs(inputs)
+            outputs = self._guards.keep_alive(self._outputs(inputs))
         except Refusal as refusal:
             if not findings.unsupported:
                 name = "the model's inputs and outputs"
@@ -101,10 +105,10 @@ class _Lowering:
                 findings.unsupported[name, ""] = Unsupported(name, None, refusal.reason, since)
         if findings.unsupported:
             raise findings.unsupported_error()
-        if findings.frozen_data and not g.options.allow_frozen_values:
-            raise findings.frozen_data_error()
+        if (findings.frozen_data or findings.frozen_sizes) and not g.options.allow_frozen_values:
+            raise findings.frozen_error()
         self._name_stored()
-        return Lowered(specs, inputs, outputs, findings.warning(), findings.itemized(), self._probes(probes), g)
+        return Lowered(specs, inputs, outputs, findings, [*self._guards.added.values()], self._probes(probes), g)
 
     def _forget_large_constants(self, node: Node) -> None:
         """After their last use. A loop that fills a table makes a new one for each write."""
@@ -184,10 +188,10 @@ class _Lowering:
         self.g.assumptions.clear()
         is_doubtful = bool(self._stand_ins) and not self._stand_ins.isdisjoint(variables(node.args))
         try:
-            args = substitute(node.args, self._value)
+            args = self._arguments(node)
             if (kind := FROZEN_KINDS.get(node.operator)) is not None:
-                is_essential = kind is Frozen.STRUCTURE or is_essential
-                frozen.note_read(self.findings, node, kind, args[0], self._depth > 0)
+                is_essential = True
+                self._frozen.note_read(node, kind, args[0], self._depth > 0)
                 results: Sequence[Any] = args[1:]
             elif node.blocks:
                 try:
@@ -201,11 +205,15 @@ class _Lowering:
                     for op_type in self._counters.taken_before(node, args):
                         self.g.take_name(op_type)
                 results = lower_node(self.g, node, args, self._fall_back)
+                if self.g.assumptions and (is_essential or is_counting(node)):
+                    count = len(self._guards.added)
+                    self._frozen.note_assumptions(node, self._depth > 0)
+                    if len(self._guards.added) > count:  # Again, so that the guard fails before the node does.
+                        results = lower_node(self.g, node, args := self._arguments(node), self._fall_back)
                 if not is_doubtful:
                     self._check(node, results, self._depth > 0)
                 if is_essential:
-                    frozen.note_tables(self.findings, node, results[0] if results else None)
-                    frozen.note_assumptions(self.findings, node, self.g.assumptions)
+                    self._frozen.note_tables(node, results[0] if results else None)
         except Warning:
             raise  # The user has asked for warnings as errors.
         except Exception as error:
@@ -215,6 +223,11 @@ class _Lowering:
         if is_doubtful:
             self._stand_ins.update(node.outputs)
         self._values.update(pair for pair in zip(node.outputs, results) if pair[1] is not MISSING)
+
+    def _arguments(self, node: Node) -> list[Any]:
+        if self._guards.added and not self._depth and not node.operator.name.startswith(("number::", "frozen::")):
+            self._guards.hold_back(reads(node), self._values, node.outputs)
+        return substitute(node.args, self._value)
 
     def _retry(self, node: Node, args: list[Any]) -> None:
         self._check(node, lower_node(self.g, node, args, self._fall_back), self._depth > 0)

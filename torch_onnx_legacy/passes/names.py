@@ -37,6 +37,8 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
         for index, output in enumerate(node.outputs):
             if not output.is_graph_output or node.graph is not graph:
                 output.name = values.unique(f"{node.name}_output_{index}")
+        if "guard" in node.meta:
+            node.name = nodes.unique(f"guard:{node.meta['guard'].condition}")
         for inner in node.subgraphs():
             inner.name = f"{node.name}/{inner.name}"
             for index, value in enumerate(inner.inputs):

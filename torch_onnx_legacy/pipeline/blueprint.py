@@ -10,6 +10,7 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.decomposition import decompose
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import weight_inputs
+from torch_onnx_legacy.errors import Guard
 from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered, lower
 from torch_onnx_legacy.options.settings import Options
@@ -27,6 +28,7 @@ class File:
     weights: Mapping[str, Weight]
     built_in: Collection[str]
     """The names of the model's weights whose values have become constants."""
+    guards: Sequence[Guard]
 
 
 class Blueprint:
@@ -59,7 +61,7 @@ class Blueprint:
         for value in () if lowered.g.options.export_params else model.graph.inputs:
             if isinstance(weight := weights.get(value.name or ""), ModelWeight):
                 value.doc_string = weight_inputs.describe(self.names_of(weight.state_name))
-        return File(model, weights, lowered.g.store.built_in)
+        return File(model, weights, lowered.g.store.built_in, lowered.guards)
 
     def probed(self, variables: Sequence[Var]) -> tuple[File, dict[Var, Edge]]:
         """A file whose outputs are those of `variables` that can be one, and which those are."""

@@ -21,13 +21,10 @@ class Conversion:
     def warnings(self) -> Iterator[ExportWarning]:
         interface = self.blueprint.interface
         yield from map(ExportWarning, interface.complaints)
-        if message := interface.label_warning():
-            yield ExportWarning(message)
         for position, error in self.captured.fixed_numbers.items():
             name = interface.input_names[position]
             yield FrozenValueWarning(f"The argument {name!r} is fixed at the example's value. As an input: {error}")
-        if self.lowered.warning:
-            yield FrozenValueWarning(self.lowered.warning, findings=self.lowered.findings)
+        yield from self.lowered.findings.warnings()
 
     def _calling(self, file: File) -> Calling:
         example, lowered, captured, interface = self.example, self.lowered, self.captured, self.blueprint.interface

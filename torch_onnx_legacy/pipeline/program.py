@@ -13,8 +13,9 @@ import torch
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
+from torch_onnx_legacy.errors import Guard
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
-from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings
+from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings, naming_guards
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
 
@@ -85,6 +86,11 @@ class ONNXProgram:
         """
         return _Arrays(self._weights, self)
 
+    @property
+    def guards(self) -> tuple[Guard, ...]:
+        """The conditions on sizes that the file checks at run time. It stops where one does not hold."""
+        return tuple(self._file.guards)
+
     def apply_weights(self, *sources: "Source") -> None:
         """Take the weights from checkpoints, which are read one tensor at a time when the file is written.
 
@@ -152,7 +158,8 @@ class ONNXProgram:
             self._runner = runner = Runner(self._model, self._weights, self._calling, settings)
         elif not self._blueprint.options.export_params:  # Each call reads the weights, and not just the first.
             self._require_unchanged()
-        return runner.run(args, kwargs)
+        with naming_guards(self.guards):
+            return runner.run(args, kwargs)
 
     def __str__(self) -> str:
         return text.to_text(self._model)

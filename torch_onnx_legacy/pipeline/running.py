@@ -1,9 +1,10 @@
 """Runs an exported model in ONNX Runtime on the original model's arguments."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import files, writer
-from torch_onnx_legacy.errors import InvalidArgumentError, RunError, UnsatisfiedDependencyError
+from torch_onnx_legacy.errors import Guard, InvalidArgumentError, RunError, UnsatisfiedDependencyError
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
 from torch_onnx_legacy.signature.structure import Structure
@@ -135,6 +136,19 @@ class Session:
                 array.view(np.uint16), TO_ONNX[tensor.dtype]
             )
         return self._runtime.OrtValue.ortvalue_from_numpy(array)
+
+
+@contextlib.contextmanager
+def naming_guards(guards: Sequence[Guard]) -> Iterator[None]:
+    """Restates the runtime's error with the user's line, if a guard has stopped the run."""
+    try:
+        yield
+    except RunError as error:
+        if (guard := next((guard for guard in guards if f"'guard:{guard.condition}'" in str(error)), None)) is None:
+            raise
+        advice = "Export again from an example of these sizes, or script the branch with torch.jit.script."
+        advice = advice if guard.location else "Give these axes different names."
+        raise RunError(f"The file holds only where {guard}\n{advice}") from error
 
 
 def weight_feeds(graph: ir.Graph, weights: Mapping[str, Weight]) -> dict[str, torch.Tensor]:

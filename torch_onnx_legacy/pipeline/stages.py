@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_onnx_legacy.capture.capturing import capture
-from torch_onnx_legacy.errors import UnsupportedOperatorError
+from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
@@ -31,6 +31,8 @@ def run_stages(
     captured = capture(model, example, interface, options, functools.partial(_foresee, options, interface))
     blueprint = Blueprint(captured, interface, options, caller=format_stack(sys._getframe(1)))
     lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
+    if captured.objection is not None:
+        raise captured.objection
     file = blueprint.assemble(lowered)  # The passes: folding, dead code, names.
     conversion = Conversion(example, captured, blueprint, lowered, file)
     review(conversion)
@@ -44,11 +46,11 @@ def _lower(blueprint: Blueprint) -> Lowered:
     while True:
         try:
             lowered = blueprint.lower(blueprint.options)
-        except UnsupportedOperatorError as error:
+        except (UnsupportedOperatorError, FrozenValueError) as error:
             if not blueprint.interface.give_up_axes(error._findings):
                 raise
         else:
-            if not blueprint.interface.give_up_axes(lowered.findings):
+            if not blueprint.interface.give_up_axes(lowered.findings.itemized()):
                 return lowered
 
 

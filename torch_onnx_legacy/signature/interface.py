@@ -48,7 +48,7 @@ class Interface:
         self._given_outputs = _checked_names("output_names", output_names)
         self._is_strict = is_strict
         self.complaints: list[str] = []
-        """What would have been errors, if the names were strict."""
+        """What to warn of: names that were changed or ignored."""
         given, self._given_outputs = self._distinct(given, self._given_outputs)
         given = self._at_most("input", given, len(leaves))
         if is_strict and (set(given) == set(defaults[: len(given)]) or set(given) == set(defaults)):
@@ -61,14 +61,13 @@ class Interface:
                 self._axes.setdefault(new, self._axes[old])
         known = [*self.input_names, *self._given_outputs]
         self._require_known([name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)], known)
+        self._sizes_by_label: dict[str, dict[int, str]] = {}
         self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
-        self._input_shapes = [_shape(leaf) for leaf in leaves]
         self._declared: dict[Place, Axis] = {}
         self.numbers: dict[int, bool] | None = None
         """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
-        self._output_shapes: list[Sequence[int]] = []
 
     def declared(self) -> dict[Place, Axis]:
         """The inputs' dynamic axes."""
@@ -111,24 +110,19 @@ class Interface:
         self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
         self._require_known(list(self._axes), [*self.input_names, *self.output_names])
         self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]
-        self._output_shapes = list(shapes)
 
-    def label_warning(self) -> str | None:
-        """Says which names stand for different sizes in the example itself."""
-        uses: dict[str, dict[str, int]] = {}
-        names, shapes = [*self.input_names, *self.output_names], [*self._input_shapes, *self._output_shapes]
-        for name, axes, shape in zip(names, [*self.input_axes, *self.output_axes], shapes):
-            for axis, label in axes.items():
-                uses.setdefault(label, {})[f"axis {axis} of {name!r}"] = shape[axis]
-        clashes = [
-            f"The dynamic axis {label!r} has different sizes in the example: "
-            + ", ".join(f"{size} on {place}" for place, size in sizes.items())
-            + "."
-            for label, sizes in uses.items()
-            if len(set(sizes.values())) > 1
-        ]
-        advice = "ONNX Runtime takes axes with one name to be equal, and may fail on them. Give each its own name."
-        return "\n".join([*clashes, advice]) if clashes else None
+    def _name_apart(self, name: str, axes: Axes, shape: Sequence[int]) -> None:
+        """A runtime takes axes of one name to be equal, so one that differs in the example gets a name of its own."""
+        for axis, label in axes.items():
+            sizes = self._sizes_by_label.setdefault(label, {shape[axis]: label})
+            if shape[axis] not in sizes:
+                taken = {given for own in self._axes.values() for given in own.values()}
+                sizes[shape[axis]] = Namer([*taken, *sizes.values()]).unique(label)
+                self.complaints.append(
+                    f"The dynamic axis {label!r} has different sizes in the example: {next(iter(sizes))}, and "
+                    f"{shape[axis]} on axis {axis} of {name!r}, which is called {sizes[shape[axis]]!r} in the file."
+                )
+            axes[axis] = sizes[shape[axis]]
 
     def _axes_of(self, name: str, shape: Sequence[int]) -> Axes:
         axes: Axes = {}
@@ -139,6 +133,7 @@ class Interface:
                 )
             if axes.setdefault(axis % len(shape), label) != label:
                 raise InvalidArgumentError(f"dynamic_axes names axis {axis % len(shape)} of {name!r} twice.")
+        self._name_apart(name, axes, shape)
         return axes
 
     def _complain(self, message: str, remedy: str) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Graph, Node, Var, all_nodes, reads, variables
 from torch_onnx_legacy.source.numbers import SIZE_READS
 
+_COUNTING = frozenset(f"aten::{name}" for name in "split unsafe_split chunk unsafe_chunk unbind squeeze".split())
+
 
 def needed_for(graph: Graph, results: Iterable[Any]) -> set[Node]:
     """The nodes that `results` are computed from, those in blocks included."""
@@ -14,9 +16,18 @@ def needed_for(graph: Graph, results: Iterable[Any]) -> set[Node]:
     return needed
 
 
+def is_counting(node: Node) -> bool:
+    """Whether a size decides how many results it has, or how many axes. Python may use that and nothing else."""
+    return node.operator.name in _COUNTING
+
+
 def remove_dead_code(graph: Graph) -> None:
     """Keep what the outputs need, and what Python code read."""
-    needed = {node for node in all_nodes(graph.nodes) if node.operator in FROZEN_KINDS and not node.outputs}
+    needed = {
+        node
+        for node in all_nodes(graph.nodes)
+        if (node.operator in FROZEN_KINDS and not node.outputs) or is_counting(node)
+    }
     live = set(variables(graph.outputs))
     _mark(graph.nodes, live, needed)
     graph.nodes = _pruned(graph.nodes, live, needed)

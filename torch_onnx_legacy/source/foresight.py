@@ -7,6 +7,8 @@ from torch_onnx_legacy.source.graph import Graph, Node, TensorHint, Var
 
 
 class Foresight(Protocol):
+    has_dynamic_inputs: bool
+
     def fixed(self, number: Var) -> bool | int | float | None:
         """The number's value, if it is certain to be the same for all inputs."""
 

@@ -157,7 +157,7 @@ class Frozen(enum.Enum):
     """What Python code did with a node's first argument. The value completes "This line ..."."""
 
     BRANCH = "branches on"
-    """In a script, sentences that say what the file leaves out follow the value."""
+    """The outcome follows the value, and then the branch's `Site`, or sentences that say what a script leaves out."""
     NUMBER = "makes a Python value of"
     LAYOUT = "writes in place, and whether the write reaches the original tensor depends on"
     STRUCTURE = "needs at export"

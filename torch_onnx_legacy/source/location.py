@@ -50,9 +50,14 @@ def is_users(file: str) -> bool:
     return not file.startswith((_TORCH, _OURS, "<eval_with_key>")) and file not in _PLUMBING
 
 
+def error_location(error: BaseException) -> Location | None:
+    """The user's line in the error's traceback."""
+    return user_location(written_stack(reversed(list(traceback.walk_tb(error.__traceback__)))))
+
+
 def failing_line(error: BaseException) -> str:
-    """The user's line in the error's traceback, as a line to append to a message. Empty if there is none."""
-    location = user_location(written_stack(reversed(list(traceback.walk_tb(error.__traceback__)))))
+    """That line, to append to a message. Empty if there is none."""
+    location = error_location(error)
     return f"\n  {location}" if location else ""
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch_onnx_legacy.source import views
 from torch_onnx_legacy.source.ambiguity import SHARING, Owners, mark_ambiguous_reads
 from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
-from torch_onnx_legacy.source.numbers import SIZE, SIZE_READS
+from torch_onnx_legacy.source.numbers import NUMBER_OPERATORS, SIZE, SIZE_READS
 from torch_onnx_legacy.source.pieces import with_single_pieces
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
@@ -158,7 +158,7 @@ class _Resolver:
                 view.depth, view.overlaps = base.depth + 1, base.overlaps or views.may_overlap(node)
                 self._tensors[output] = view
             elif sharing is Sharing.NO_AT_THIS_SIZE:
-                copy = self._tensors[output] = _Tensor(output, _Memory(), source=source, sharing=sharing)
+                copy = self._tensors[output] = _Tensor(output, _Memory(), view=node, source=source, sharing=sharing)
                 copy.memory.twins.append((base.memory, copy))
                 base.memory.twins.append((copy.memory, copy))
 
@@ -199,8 +199,25 @@ class _Resolver:
         """`value`, marked as right only while the sizes keep `link` the view or the copy that it was."""
         assert link.source is not None
         shared = link.sharing is Sharing.YES_AT_THIS_SIZE
-        sizes = [self._emit(SIZE, self._any_value(var), axis) for var, axis in views.deciding_axes(link.source, shared)]
-        self._nodes.append(Node(Frozen.LAYOUT.operator, [sizes, value], [result := Var()], write.scope, write.stack))
+        conditions = None if shared or link.view is None else views.layout_conditions(link.view, link.source)
+        if conditions is None:
+            read = [self._size(var, axis) for var, axis in views.deciding_axes(link.source, shared)]
+        else:
+            read = [
+                self._compared(self._size(x, axis), base and self._size(base, axis)) for x, axis, base in conditions
+            ]
+        self._nodes.append(Node(Frozen.LAYOUT.operator, [read, value], [result := Var()], write.scope, write.stack))
+        return result
+
+    def _size(self, var: Var, axis: int) -> Var:
+        size = self._emit(SIZE, self._any_value(var), axis)
+        size.number = var.hint.sizes[axis] if var.hint else None
+        return size
+
+    def _compared(self, size: Var, other: Var | None) -> Var:
+        """`size == other`, or `size > 1`."""
+        result = self._emit(NUMBER_OPERATORS["gt" if other is None else "eq"], size, other or 1)
+        result.number = (size.number or 0) > 1 if other is None else size.number == other.number
         return result
 
     def _mutate(self, node: Node, targets: list[Var]) -> None:

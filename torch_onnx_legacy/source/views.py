@@ -193,6 +193,30 @@ def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
     return found
 
 
+def layout_conditions(copy: Node, var: Var) -> list[tuple[Var, int, Var | None]] | None:
+    """What must stay as it is for `copy`, a `contiguous` or a `flatten` of `var`, to go on copying.
+
+    Each is a tensor and an axis: whether that is longer than 1, or with a second tensor, whether the two sizes are
+    equal, as when a slice keeps a whole axis. None if more than that decides, as a slice's step does.
+    """
+    result = copy.outputs[0].hint
+    if copy.operator.name not in ("aten::contiguous", "aten::flatten") and (result is None or len(result.sizes) != 1):
+        return None
+    found: list[tuple[Var, int, Var | None]] = []
+    while var.hint is not None:
+        found += [(var, axis, None) for axis in range(len(var.hint.sizes))]
+        if (view := var.producer) is None or (base := possible_base(view, view.outputs.index(var))) is None:
+            return found
+        if view.operator.name in SPLITS | _names("slice narrow") and view.argument("step", 1) == 1:
+            found.append((var, view.argument("dim"), base))
+        elif view.operator.name not in _IDENTITIES | _RESHAPES | _OWN_INVERSES | _names(
+            "permute movedim select unbind expand"
+        ):
+            break
+        var = base
+    return None
+
+
 def _short_axes(var: Var) -> list[tuple[Var, int]]:
     return [(var, axis) for axis, size in enumerate(var.hint.sizes if var.hint else ()) if size <= 1]
 

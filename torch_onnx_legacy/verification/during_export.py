@@ -37,12 +37,13 @@ def verify_conversion(
         search, advice = _search(conversion, verifier, settings)
     program.verification = report = dataclasses.replace(report, first_mismatch=search.mismatch)
     culprits = () if search.mismatch is None else (_finding(search.mismatch, bool(report.mismatches)),)
-    frozen = conversion.lowered.findings
+    findings = conversion.lowered.findings
+    frozen = [found for found in findings.itemized() if found.rule != "guard"]
     caller = user_location(conversion.blueprint.caller)
     sarif.record(Finding("not-verified", "note", f"Not verified on {c}", caller) for c in report.not_verified)
     if report.mismatches:
         if frozen and not culprits:
-            advice = f"{conversion.lowered.warning}\n{advice}" if op_level_debug else conversion.lowered.warning or ""
+            advice = f"{findings.frozen_text()}\n{advice}" if op_level_debug else findings.frozen_text()
         location = next((suspect.location for suspect in (*culprits, *frozen)), caller)
         error = VerificationError(f"{report}\n{advice}", report)
         mismatches = (Finding("mismatch", "error", f"Mismatch on {check}", location) for check in report.mismatches)

@@ -21,6 +21,8 @@ _RULES = {
     "unsupported-operator": "An operator has no exact form at the opset, or on the target.",
     "frozen-value": "Python code read an input's values.",
     "frozen-size": "Python code fixed a size along a dynamic axis.",
+    "narrow-axis": "The model runs at only one size of a dynamic axis.",
+    "guard": "The file checks a condition on sizes at run time.",
     "mismatch": "An output of the file is not eager PyTorch's.",
     "operator-mismatch": "The first operator whose result is not eager PyTorch's.",
     "not-verified": "Something could not be compared with eager PyTorch.",

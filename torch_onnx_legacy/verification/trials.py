@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.tensors.comparison import is_continuous
-from torch_onnx_legacy.tensors.edges import from_edge, to_edge
-from torch_onnx_legacy.tensors.quantization import Grid
+from torch_onnx_legacy.tensors.resizing import resized
 
 Axes = Mapping[int, str]
 # Odd, even, smaller and larger. Doubling keeps multiples of a stride, and sums of sizes, as they were.
@@ -99,22 +97,4 @@ def _other_numbers(number: Any) -> list[Any]:
 def _resized_leaves(leaves: Sequence[Any], axes: Sequence[Axes], sizes: Mapping[str, int]) -> list[Any]:
     generator = torch.Generator().manual_seed(0)
     wanted = [{axis: sizes[label] for axis, label in labels.items() if label in sizes} for labels in axes]
-    return [_resized(leaf, new, generator) if new else leaf for leaf, new in zip(leaves, wanted)]
-
-
-def _resized(example: torch.Tensor, sizes: Mapping[int, int], generator: torch.Generator) -> torch.Tensor:
-    """Stretches the example, so that indices stay in range, sorted ones sorted, and masks masks."""
-    original = x = to_edge(example.detach()).cpu()
-    if x.numel() == 0:
-        shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
-        x = (torch.rand(shape, generator=generator, device="cpu") * x.is_floating_point()).to(x.dtype)
-    else:
-        for axis, size in sizes.items():
-            x = x[(slice(None),) * axis + (torch.arange(size, device="cpu") * x.shape[axis] // size,)]
-        if is_continuous(original):
-            # Repeated rows would tie in a sort, and hide a mix-up of rows. This stays within the example's range.
-            others = original.flatten()[torch.randint(original.numel(), x.shape, generator=generator, device="cpu")]
-            first, second = torch.rand((2, *x.shape), generator=generator, device="cpu").to(x.dtype)
-            x = torch.lerp(x, torch.lerp(others, original.mean(), first / 2), second / 4)
-    grid = Grid.of(example) if example.is_quantized else None
-    return from_edge(x.contiguous(), example.is_complex(), grid).to(example.device)
+    return [resized(leaf, new, generator) if new else leaf for leaf, new in zip(leaves, wanted)]

@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -198,6 +199,8 @@ class Verifier:
         return Check(name, output, "failed", problem, error)
 
     def _judge_failure(self, name: str, error: RunError) -> Check:
+        if name != "the example" and (guard := re.search(r"'guard:(.*?)'", str(error))):
+            return Check(name, None, "not verified", f"the file stops there, at its guard {guard[1]}")
         if vendors := [op for op in self.subject.vendor_operators() if any(x in str(error) for x in op.split("::"))]:
             return Check(name, None, "not verified", f"the runtime lacks the vendor operator {', '.join(vendors)}")
         # A runtime that the user has named must run the file. This process's is only the means of checking it.

@@ -10,7 +10,11 @@ from tests import harness
 from tests.foreign import support
 from tests.foreign.support import assert_runs_like, function_of, sizes
 from tests.foreign.test_autograd_functions import INPUTS, PlugIn, UsesPlain
-from torch_onnx_legacy import CaptureError, FrozenValueWarning, UnsupportedOperatorError
+from torch_onnx_legacy import (
+    CaptureError,
+    FrozenValueError,
+    UnsupportedOperatorError,
+)
 
 export = functools.partial(support.export, capture="export")
 
@@ -50,12 +54,12 @@ def test_what_follows_a_dummy_uses_the_real_sizes():
     assert_runs_like(proto, lambda x: after(torch.cat([x, x])), *INPUTS)
 
 
-@pytest.mark.parametrize("use", [lambda y: y * len(y), lambda y: y if y.shape[0] > 1 else -y])
+@pytest.mark.parametrize("use", [lambda y: y * len([0] * y.shape[0]), lambda y: y if y.shape[0] > 1 else -y])
 def test_python_may_use_a_size_only_if_the_symbolic_fixes_it(use):
     same = function_of(torch.sin, lambda g, x: g.op("Sin", x))
     harness.assert_matches_eager(lambda x: use(same(x)), INPUTS[0], capture="export")
     unknown = function_of(torch.sin, lambda g, x: g.op("vendor::Sin", x))
-    with pytest.warns(FrozenValueWarning, match="known only at run time"):
+    with pytest.raises(FrozenValueError, match="known only at run time"):
         export(lambda x: use(unknown(x)), INPUTS[0])
 
 

@@ -5,7 +5,11 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from torch_onnx_legacy import CaptureError, FrozenValueError, FrozenValueWarning, InvalidArgumentError, export
+from torch_onnx_legacy import (
+    CaptureError,
+    InvalidArgumentError,
+    export,
+)
 
 X = torch.randn(6, 4)
 
@@ -65,8 +69,8 @@ def test_bad_dynamic_shapes(given, message):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda x: x / int(x.shape[0]),
-        lambda x: x / int(x.shape[0] // 4),
+        lambda x: x / len([0] * x.shape[0]),
+        lambda x: x / len(range(x.shape[0] // 4)),
         lambda x: sum(x[i] for i in range(len(x))),
         lambda x: x.view(24),
         lambda x: x + torch.ones(6, 4),
@@ -85,21 +89,18 @@ def branches(x):
     return x * 2 if x.shape[0] > 4 else x
 
 
-def test_a_branch_that_narrows_an_axis_needs_a_range_that_says_so():
-    with pytest.raises(FrozenValueError, match=r"(?s)x.shape\[0\] > 4.*axis 0 \('n'\) of 'x' is 2"):
-        export(branches, X, capture="export", dynamic_axes={"x": {0: "n"}})
-    with pytest.warns(FrozenValueWarning, match=r"branches on axis 0 \('n'\)"):
-        export(branches, X, capture="export", dynamic_axes={"x": {0: "n"}}, allow_frozen_values=True)
+def test_a_branch_on_a_size_is_guarded_whatever_range_is_declared():
     program = export(branches, X, capture="export", dynamic_shapes=({0: Dim("n", min=5)},))
     torch.testing.assert_close(program(X[:5]), X[:5] * 2)
+    assert [guard.condition for guard in program.guards] == ["n > 4"]
 
 
-def test_a_shortcut_for_size_one_warns_or_is_refused():
+def test_a_shortcut_for_size_one_is_guarded_or_refused():
     def model(x):
         return x * 2 if x.shape[0] == 1 else x
 
-    with pytest.warns(FrozenValueWarning, match=r"x.shape\[0\] == 1"):
-        export(model, X, capture="export", dynamic_axes={"x": [0]})
+    [guard] = export(model, X, capture="export", dynamic_axes={"x": {0: "n"}}).guards
+    assert guard.condition == "n != 1"
     with pytest.raises(CaptureError, match="fixed at 1"):
         export(model, X[:1], capture="export", dynamic_axes={"x": [0]})
 

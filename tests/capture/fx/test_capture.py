@@ -16,7 +16,6 @@ from tests.harness import op_types, randn
 from torch_onnx_legacy import (
     CaptureError,
     FrozenValueError,
-    FrozenValueWarning,
     InvalidArgumentError,
     TrainingMode,
     UnsupportedOperatorError,
@@ -158,8 +157,7 @@ def test_a_decoder_s_step_of_one_token_serves_for_longer_ones():
     def call(batch, past, new):
         return torch.randint(20, (batch, new)), torch.ones(batch, past + new).long(), torch.randn(2, batch, 2, past, 8)
 
-    with pytest.warns(FrozenValueWarning, match="padding_length"):  # It pads a mask that is shorter than the keys.
-        assert_matches_eager(step, call(1, 3, 1), call(2, 5, 3), call(3, 2, 1))
+    assert_matches_eager(step, call(1, 3, 1), call(2, 5, 3), call(3, 2, 1))
 
 
 @pytest.mark.parametrize("training", [TrainingMode.EVAL, TrainingMode.TRAINING])

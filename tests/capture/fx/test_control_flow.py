@@ -11,7 +11,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_onnx_legacy as legacy
-from tests.harness import export, op_types, run
+from tests.harness import export, guards_of, op_types, run
 
 INPUTS = torch.rand(3, 4) + 0.5, -torch.rand(6, 4), torch.rand(1, 4) + 0.5
 
@@ -91,8 +91,7 @@ def test_a_branch_on_a_size_is_noticed_inside_a_branch_on_data():
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: x * (2 if x.shape[0] > 4 else 3), lambda x: -x, (x,))
 
-    with pytest.raises(legacy.FrozenValueError, match=r"(?s)x.shape\[0\] > 4.*'x0' is 5"):
-        export(model, *INPUTS, capture="export")
+    assert guards_of(export(model, *INPUTS, capture="export")) == ["x0_0 <= 4"]
 
 
 def test_a_program_with_a_branch_keeps_its_weights_names():

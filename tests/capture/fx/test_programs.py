@@ -102,9 +102,9 @@ def test_the_command_line_takes_a_file_and_a_capture(archive, tmp_path, capsys):
     output = tmp_path / "a.onnx"
     assert main(["export", str(archive), "-o", str(output), "--verify"]) == 0
     assert [x.name for x in onnx.load(output).graph.input] == ["x", "shift"]
-    (source := tmp_path / "counts.py").write_text("def model(x):\n    return x * len(x)\n")
+    (source := tmp_path / "counts.py").write_text("def model(x):\n    return x * sum(range(len(x)))\n")
     flags = ["export", f"{source}:model", "-o", str(output), "--input", "x:float32[n=2]", "--capture", "export"]
-    assert main(flags) == 2
+    assert main(flags) == 1
     assert "('n') of 'x' is fixed at 2" in capsys.readouterr().err
 
 

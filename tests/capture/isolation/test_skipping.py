@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.harness import assert_matches_eager
-from torch_onnx_legacy import CaptureError, FrozenValueWarning, export
+from torch_onnx_legacy import CaptureError, export
 
 
 class Heavy(nn.Module):
@@ -41,9 +41,8 @@ def test_what_is_computed_from_a_large_product(then):
 
 
 def test_a_size_that_follows_the_values():
-    with pytest.warns(FrozenValueWarning):
-        model = Heavy(lambda x, product: x * len((x @ product)[0, :3].nonzero()))
-        assert_matches_eager(model, torch.rand(2, 512), allow_frozen_values=True)
+    model = Heavy(lambda x, product: x * len((x @ product)[0, :3].nonzero()))
+    assert_matches_eager(model, torch.rand(2, 512), torch.zeros(2, 512))
 
 
 def test_the_model_s_own_checks_and_pytorch_s_still_fail():

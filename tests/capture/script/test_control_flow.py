@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import torch_onnx_legacy
 from tests.capture.script.support import all_op_types, assert_script_matches, script
-from tests.harness import assert_matches_eager, assert_refused, export, run
+from tests.harness import assert_matches_eager, assert_refused, assert_stops, export, run
 
 torch.manual_seed(0)
 # Positive and negative, long and short, so that each condition below goes both ways.
@@ -230,17 +230,14 @@ def test_a_loop_may_grow_a_tensor():
     assert [size.dim_value for size in sizes] == [0, 4]
 
 
-def test_a_first_trip_that_changes_the_rank_is_taken_for_granted_with_a_warning():
+def test_a_first_trip_that_changes_the_rank_is_guarded():
     def function(x):
         rows = torch.empty(0)
         for row in x:
             rows = torch.cat([rows, row[None] * 2])
         return rows
 
-    with pytest.warns(
-        torch_onnx_legacy.FrozenValueWarning, match=r"(?s)for row in x.*runs at least once.*rank 1.*rank 2.*axis 0"
-    ):
-        assert_script_matches(function, *INPUTS)
+    assert_stops(assert_matches_eager(script(function), *INPUTS), INPUTS[0][:0])
 
 
 def test_numbers_and_flags_become_inputs():
@@ -370,14 +367,13 @@ def test_a_greedy_decoder_stops_where_pytorch_does(opset):
     assert all_op_types(assert_matches_eager(model, *by_length.values(), opset=opset)).count("Loop") == 1
 
 
-def test_a_branch_of_another_rank_for_no_rows_is_left_out_with_a_warning():
+def test_a_branch_of_another_rank_for_no_rows_is_guarded():
     def function(x):
         if x.size(0) == 0:
             return torch.zeros(0)
         return x * 2
 
-    with pytest.warns(torch_onnx_legacy.FrozenValueWarning, match=r"(?s)if x.size\(0\) == 0.*without its branch"):
-        assert_script_matches(function, *INPUTS)
+    assert_stops(assert_matches_eager(script(function), *INPUTS), INPUTS[0][:0])
 
 
 def test_a_return_from_a_loop_runs_at_opset_9():

@@ -1,12 +1,9 @@
 """Tiny members of torchvision's detector families. `tools/sweeps/detectors.py` runs the real ones."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
 
-import torch_onnx_legacy
 from tests.capture.script.support import script
 from tests.harness import assert_matches_eager
 
@@ -60,8 +57,5 @@ def retinanet():
 def test_a_detector_holds_for_another_size_and_for_no_detections(make, is_scripted):
     model = make().eval()
     images = [[torch.rand(3, 41, 57)], [torch.rand(3, 83, 47)], [torch.zeros(3, 30, 30)]]
-    # Scripted, the box coder gives another rank for no proposals, which the export warns of.
-    warns = is_scripted and make is mask_rcnn
-    with pytest.warns(torch_onnx_legacy.FrozenValueWarning, match="box_sum") if warns else contextlib.nullcontext():
-        assert_matches_eager(script(model) if is_scripted else model, *((x,) for x in images), atol=1e-4)
+    assert_matches_eager(script(model) if is_scripted else model, *((x,) for x in images), atol=1e-4)
     assert [len(model(x)[0]["scores"]) > 0 for x in images] == [True, True, False]

@@ -7,6 +7,7 @@ from torch import Tensor
 import torch_onnx_legacy
 from tests.capture.script.support import all_op_types, assert_script_matches, script
 from tests.harness import assert_matches_eager, assert_refused
+from torch_onnx_legacy import FrozenValueError
 
 torch.manual_seed(0)
 INPUTS = [torch.rand(3, 4) + 0.1, -torch.rand(6, 4) - 0.1, torch.randn(2, 4), torch.randn(7, 4)]
@@ -138,7 +139,7 @@ def test_python_code_may_pass_a_list_on_but_not_count_it():
 
     assert_matches_eager(lambda x: (make(x)[0], total(make(x * 2)[0], x[0])), *INPUTS)
     for uses in (lambda x: torch.cat(make(x)[0]), lambda x: x * len(make(x)[0])):
-        with pytest.raises((torch_onnx_legacy.FrozenValueError, torch_onnx_legacy.FrozenValueWarning)):
+        with pytest.raises(FrozenValueError):
             assert_matches_eager(uses, INPUTS[0])
 
 

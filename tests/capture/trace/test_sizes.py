@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness import assert_matches_eager, export, op_types
-from torch_onnx_legacy import CaptureError, FrozenValueError, FrozenValueWarning
+from tests.harness import assert_matches_eager, assert_stops, export, op_types
+from torch_onnx_legacy import CaptureError, ExportWarning, FrozenValueError, FrozenValueWarning
 
 aten = torch.ops.aten
 SIZES = [torch.randn(2, length) for length in (7, 90, 3)]
@@ -101,12 +101,6 @@ def test_static_shapes_leave_no_shape_arithmetic():
     assert op_types(assert_matches_eager(model, torch.randn(3, 4))) == ["Reshape", "Mul", "Add"]
 
 
-def branches(x):
-    if x.shape[1] > 5:
-        return x * 2
-    return x
-
-
 def branches_around_a_check(x):
     if x.shape[1] > 5:
         if x.dim() == 3:
@@ -115,29 +109,30 @@ def branches_around_a_check(x):
     return x
 
 
+def test_a_branch_round_a_check_is_guarded():
+    assert_stops(assert_matches_eager(branches_around_a_check, *SIZES[:2]), SIZES[2])
+
+
 @pytest.mark.parametrize(
     ("model", "line"),
     [
-        (lambda x: x / int(x.size(1)), "x / int(x.size(1))"),
-        (lambda x: x / math.sqrt(x.shape[1]), "math.sqrt"),
-        (lambda x: x * len(x.T), "len(x.T)"),
+        (lambda x: torch.cat([x[:, i : min(i + 99, n)] for n in x.shape[1:] for i in range(0, n, 99)], 1), "range"),
+        (lambda x: x[:, : x.shape[1]] * len([0] * x.shape[1]), "[0] *"),
+        (lambda x: x * 2 if x.shape[1] == 7 else x, "== 7"),
         (lambda x: sum(x[:, i] for i in range(x.shape[1])), "range"),
         (lambda x: sum(column for column in x.T), "for column in"),
         (lambda x: x * torch.Tensor([x.shape[1], 1])[0], "torch.Tensor"),
         (lambda x: x * (x.shape[1] in {7, 8}), "in {7, 8}"),
         (lambda x: x * {7: 2, 9: 3}[x.shape[1]] * x.shape[1].bit_length(), "{7: 2, 9: 3}"),
-        (lambda x: x.squeeze(), "squeeze"),
-        (branches_around_a_check, "if x.shape[1] > 5:"),
         (lambda x: F.max_pool1d(x, x.shape[1] - 6), "max_pool1d"),
-        (branches, "if x.shape[1] > 5:"),
     ],
 )
-def test_a_frozen_dynamic_size_warns_once_with_the_line(model, line):
-    with pytest.warns(FrozenValueWarning) as caught:
+def test_an_axis_that_python_pins_is_refused_with_the_line(model, line):
+    message = rf"(?s)test_sizes.py:\d+ [^\n]*{re.escape(line)}.*axis 1 \('x0_1'\) of 'x0'.*Make that axis static"
+    with pytest.raises(FrozenValueError, match=message):
         export(model, *SIZES)
-    (warning,) = caught
-    assert re.search(rf"test_sizes.py:\d+ .*{re.escape(line)}", str(warning.message))
-    assert "axis 1 ('x0_1') of 'x0'" in str(warning.message)
+    with pytest.warns(FrozenValueWarning, match=message):
+        export(model, *SIZES, allow_frozen_values=True)
     assert_matches_eager(model, SIZES[0])  # With static axes it is right, and silent.
 
 
@@ -163,7 +158,7 @@ def test_a_table_cached_on_an_earlier_call_warns():
     model = Positions()
     assert_matches_eager(model, *SIZES[:1], dynamic_axes={"x0": [1]})
     model(SIZES[0])
-    with pytest.warns(FrozenValueWarning, match=r"(?s)return x \+ self.table.*fixed size 7"):
+    with pytest.warns(ExportWarning, match=r"(?s)return x \+ self.table.*fixed size 7"):
         export(model, *SIZES)
 
 
@@ -171,7 +166,7 @@ def test_a_table_cached_on_an_earlier_call_warns():
     "model",
     [
         lambda x: x if x.sum() > 0 else -x,
-        lambda x: x * float(x.max()),
+        lambda x: x * math.log(x.max()),
         lambda x: x * x[0].tolist()[0],
         lambda x: torch.from_numpy(x.numpy() * 2),
         lambda x: x if torch.equal(x, x.abs()) else -x,
@@ -203,5 +198,5 @@ def test_reading_weights_and_printing_are_silent(capsys):
 
 def test_a_size_as_a_negative_exponent_gives_a_float():
     assert_matches_eager(lambda x: x * 2 ** (2 - x.size(0)), torch.ones(4), torch.ones(7), torch.ones(1))
-    with pytest.warns(FrozenValueWarning, match="must not be negative"):
-        export(lambda x: x * 2 ** (x.size(0) - 3), torch.ones(4), torch.ones(7))
+    proto = assert_matches_eager(lambda x: x * 2 ** (x.size(0) - 3), torch.ones(4), torch.ones(7))
+    assert_stops(proto, torch.ones(2))

@@ -22,7 +22,6 @@ FACTORIES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # The other sizes show that none is.
 @pytest.mark.parametrize("opset", [9, 11, 17])
 @pytest.mark.parametrize("name", FACTORIES)
 @pytest.mark.as_script("does not compile")

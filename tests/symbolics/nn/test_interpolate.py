@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn, run
-from torch_onnx_legacy import FrozenValueWarning
+from torch_onnx_legacy import FrozenValueError
 
 TARGETS = [{"size": 1}, {"size": 7}, {"size": 23}, *({"scale_factor": s} for s in (2, 0.5, 1.1, 0.7, 2.1))]
 MODES = {
@@ -56,7 +56,7 @@ def test_a_factor_from_sizes_is_dynamic_only_if_it_is_recomputed():
     examples = randn((1, 2, 4), (1, 2, 6))
     assert_matches_eager(resize(True), *examples)
     assert_matches_eager(resize(False), examples[0])
-    with pytest.warns(FrozenValueWarning, match="axis 2"):
+    with pytest.raises(FrozenValueError, match="axis 2"):
         export(resize(False), *examples)
 
 

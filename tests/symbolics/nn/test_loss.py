@@ -13,7 +13,6 @@ pytestmark = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch compares the shapes.
 @pytest.mark.as_script("does not compile")
 def test_elementwise_losses(reduction, opset):
     def model(x, y, p):

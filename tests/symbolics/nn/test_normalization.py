@@ -55,7 +55,6 @@ def test_half_precision_variance_does_not_overflow(name):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 18])
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # PyTorch asks if x is empty.
 @pytest.mark.as_script("loses 1 case")
 def test_functional_norms(opset):
     def model(x):
@@ -65,7 +64,6 @@ def test_functional_norms(opset):
 
 
 @pytest.mark.parametrize("opset", [9, 17])
-@pytest.mark.filterwarnings("ignore::torch_onnx_legacy.errors.FrozenValueWarning")  # The batch size stays dynamic.
 def test_native_forms_return_their_statistics(opset):
     def model(x, w, b):
         return (

@@ -3,9 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import assert_matches_eager
+from tests.harness import assert_matches_eager, assert_stops
 from tests.tables import cases, check, huge, normal, truths
-from torch_onnx_legacy import FrozenValueWarning
 
 MOVES = {
     "flip": lambda x: (x.flip(0, -1), x.fliplr(), *(x.rot90(turns, (2, 0)) for turns in range(-1, 3))),
@@ -85,13 +84,9 @@ def test_opset_10_does_not_imply_that_a_slice_keeps_its_size():
     assert "x0_0" not in [size.dim_param for x in proto.graph.value_info for size in x.type.tensor_type.shape.dim]
 
 
-def test_a_short_axis_makes_empty_chunks():
-    check(lambda x: torch.cat([part * part.shape[0] for part in x.chunk(4)]), normal, [(8,), (5,), (1,)], 11)
-
-
-def test_a_count_of_pieces_that_follows_a_size_warns():
-    with pytest.warns(FrozenValueWarning, match="as many tensors"):
-        check(lambda x: x.split(x.shape[0] // 2), normal, [(4,), (6,)], 11)
+def test_a_count_of_pieces_that_follows_a_size_is_guarded():
+    assert_stops(assert_matches_eager(lambda x: x.chunk(4), normal(8), normal(7), normal(0)), normal(5))
+    assert_stops(assert_matches_eager(lambda x: x.split(x.shape[0] // 2), normal(4), normal(6)), normal(5))
 
 
 @pytest.mark.parametrize("opset", [11, 14])

@@ -6,7 +6,6 @@ import torch
 from tests.harness import assert_matches_eager, assert_refused, randn
 
 ops = pytest.importorskip("torchvision").ops
-pytestmark = pytest.mark.filterwarnings("error::torch_onnx_legacy.FrozenValueWarning")
 
 
 def whole_boxes(count, side=6):

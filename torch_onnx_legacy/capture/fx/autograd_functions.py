@@ -112,7 +112,7 @@ class _Call:
         for index, axis, kind, stack in self._frozen:
             size = Var(number=reader.examples.value(examples[index].shape[axis]))
             reader.append(numbers.SIZE, [outputs[index], axis], [size])
-            reader.graph.nodes.append(Node(kind.operator, [size], [], reader.scope, stack))
+            reader.graph.nodes.append(Node(kind.operator, [[size]], [], reader.scope, stack))
         return outputs
 
     def _freeze(self, index: int, axis: int, kind: Frozen, stack: str) -> None:

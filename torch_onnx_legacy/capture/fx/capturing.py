@@ -1,22 +1,24 @@
 """Captures a model with `torch.export`, and checks that the axes which the user declared dynamic have stayed so."""
 
 import contextlib
+import functools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy.capture import number_inputs
+from torch_onnx_legacy.capture.builtin_numbers import Callers
 from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.fx.conditions import add_conditions
 from torch_onnx_legacy.capture.fx.exporting import run_export
-from torch_onnx_legacy.capture.fx.guards import Branch, Guards
+from torch_onnx_legacy.capture.fx.guards import Guards
 from torch_onnx_legacy.errors import CaptureError, Finding, FrozenValueError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Interface, Place
-from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.dead_code import remove_dead_code
-from torch_onnx_legacy.source.graph import Frozen, Node, Scope, Var
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.source.mutation import resolve_mutation
 
@@ -31,7 +33,7 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
 
     def run(further: frozenset[int]) -> Captured:
         while True:
-            result, guards = _run_at_a_fit_size(model, example, interface, required | further, options)
+            result, guards, callers = _with_builtins(model, example, interface, required | further, options)
             stuck = set(guards.fixed)
             for branch in guards.branches:
                 stuck.update(place for place in branch.places if branch.narrows or place[0] in further)
@@ -43,15 +45,35 @@ def capture_model(model: Any, example: Arguments, interface: Interface, options:
             if optional <= guards.fixed.keys() | confined:
                 break
         _require_dynamic(guards, interface)
-        for branch in (branch for branch in guards.branches if optional.isdisjoint(branch.places)):
-            if branch.narrows and branch.is_suspect and not options.allow_frozen_values:
-                raise _narrowed(branch, interface)
-            _note_branch(result, branch)
-        resolve_mutation(result.graph)
-        remove_dead_code(result.graph)
-        return result
+        result.again = functools.partial(again, required | further, guards.examples, callers)
+        return _finished(result, guards)
+
+    def again(inputs: frozenset[int], seen: dict[Place, int], callers: Callers, leaves: Sequence[Any]) -> Captured:
+        """An axis of size 1 that the first run enlarged is enlarged again."""
+        guards = Guards(interface.declared())
+        larger: dict[Place, int] = {
+            (i, axis): size for (i, axis), size in seen.items() if axis is not None and leaves[i].shape[axis] < size
+        }
+        with callers.in_use():
+            return _finished(run_export(model, leaves, example.structure, inputs, options, guards, larger), guards)
 
     return number_inputs.choose(run, sorted(wanted.keys() - required), _agree)
+
+
+def _with_builtins(*args: Any) -> tuple[Captured, Guards, Callers]:
+    """`_run_at_a_fit_size`, and again for as long as `int(n)` and its like have fixed something."""
+    callers: Callers | None = Callers()
+    outcome: Any = None
+    while callers is not None:
+        try:
+            with callers.in_use():
+                outcome = *_run_at_a_fit_size(*args), callers
+        except CaptureError as error:
+            outcome = outcome if isinstance(outcome, tuple) else error
+        callers = callers.more()
+    if isinstance(outcome, CaptureError):
+        raise outcome
+    return outcome
 
 
 def _run_at_a_fit_size(
@@ -119,7 +141,7 @@ def _require_dynamic(guards: Guards, interface: Interface) -> None:
     ]
     if findings:
         lines = [f"  {f.message}" + (f", by\n    {f.location}" if f.location else "") for f in findings]
-        error = CaptureError(
+        error = FrozenValueError(
             "\n".join(["torch.export has specialized what should be dynamic.", *lines, ""])
             + "Keep sizes as `x.shape[i]`, without int(), len(), range() or a branch, or make that axis static."
         )
@@ -127,31 +149,8 @@ def _require_dynamic(guards: Guards, interface: Interface) -> None:
         raise error
 
 
-def _narrowed(branch: Branch, interface: Interface) -> FrozenValueError:
-    sizes = " and ".join(
-        f"{interface.describe(place)} is {size}" for place, size in zip(branch.places, branch.counter_example)
-    )
-    what, location = f"This line branches on a size, and decides otherwise when {sizes}.", user_location(branch.stack)
-    error = FrozenValueError(
-        f"The file would hold only for some sizes of a dynamic axis.\n  {location or '(no Python line is known)'}\n"
-        f"    {what}\nUse torch.cond, or give the range that you need as dynamic_shapes with Dim(name, min=, max=), "
-        "or make that axis static. With allow_frozen_values=True this is only a warning."
-    )
-    error._findings = (Finding("frozen-size", "error", what, location),)
-    return error
-
-
-def _note_branch(result: Captured, branch: Branch) -> None:
-    """Add a `frozen::` node for the branch, so that lowering warns of it as it does after a trace."""
-    graph, scope = result.graph, Scope()
-
-    def size(place: Place) -> Var:
-        position, axis = place
-        var = graph.inputs[result.positions.index(position)]
-        if var.hint is None or axis is None:
-            return var
-        graph.nodes.append(Node(numbers.SIZE, [var, axis], [read := Var(number=var.hint.sizes[axis])], scope, ""))
-        return read
-
-    sizes = [size(place) for place in branch.places]
-    graph.nodes.append(Node(Frozen.BRANCH.operator, [sizes], [], scope, branch.stack))
+def _finished(result: Captured, guards: Guards) -> Captured:
+    add_conditions(result, guards.conditions)
+    resolve_mutation(result.graph)
+    remove_dead_code(result.graph)
+    return result

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_onnx_legacy.capture.bytecode import call_model
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.autograd_functions import keep_functions
 from torch_onnx_legacy.capture.fx.example_sizes import Examples
@@ -21,6 +22,7 @@ from torch_onnx_legacy.capture.fx.shape_rules import loosen_shape_rules
 from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
+from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread, number_tensor
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
@@ -53,7 +55,7 @@ class _FlatModel(nn.Module):
             given.update({i: given[i].item() for i in positions if isinstance(leaves[i], (float, bool))})
             guards.enter(given)
             args, kwargs = structure.fill(given.get(position, leaf) for position, leaf in enumerate(leaves))
-            results, result_structure = flatten(model(*args, **kwargs))
+            results, result_structure = flatten(call_model(model, args, kwargs))
             result_structures.append(result_structure)
             return tuple(results)
 
@@ -96,6 +98,7 @@ def run_export(
         flat = _FlatModel(model, leaves, structure, positions, guards)
         patch_for_export(undo)
         patch_python(undo)
+        quietly(undo)
         for function in {type(module).forward for module in flat.roots.modules()} | {model}:
             shadow_isinstance(undo, function)
         keep_functions(undo, guards, options)

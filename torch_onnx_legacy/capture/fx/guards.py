@@ -22,7 +22,9 @@ from torch._guards import TracingContext
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture import bytecode, turning
+from torch_onnx_legacy.capture.builtin_numbers import CALLERS
+from torch_onnx_legacy.capture.fx.conditions import Condition
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.signature.interface import Axis, Place
 from torch_onnx_legacy.source.graph import Frozen
@@ -41,9 +43,6 @@ class Branch:
     """Whether the line is known to decide the same at these sizes."""
     counter_example: tuple[int, ...] = ()
     """Sizes that the user allows, and at which the line decides otherwise. Empty if none is known."""
-    is_suspect: bool = False
-    """Whether it is in the user's own code and on one axis. A library's branch often only picks a shortcut, and axes
-    that a branch compares are often tied in a way that the user has not said."""
 
     @property
     def narrows(self) -> bool:
@@ -56,6 +55,8 @@ class Guards:
         self.declared = declared
         self.examples: dict[Place, int] = {}
         self.branches: list[Branch] = []
+        self.conditions: list[Condition] = []
+        """Every branch on an input's size, each time that it is taken. `branches` has those known to go both ways."""
         self.fixed: dict[Place, str] = {}
         """The sizes that have become constants, each with the stack at which it did."""
         self.pinned: set[Place] = set()
@@ -119,19 +120,21 @@ class Guards:
         decide, replace, interpret = torch.SymBool.__bool__, ShapeEnv._set_replacement, SymNodeVariable.evaluate_expr
 
         def note_branch(condition: torch.SymBool) -> bool:
-            expression, frame = condition.node.expr, sys._getframe(1)
+            expression, frame = vars(condition).get("as_written", condition.node.expr), sys._getframe(1)
             if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
                 frame = frame.f_back  # `if size:`
             is_of_data = condition.node.hint is None and _is_the_models(frame)
-            if is_of_data and (passing := branches.passing_outcome(frame)) is not None:
+            if is_of_data and (passing := bytecode.passing_outcome(frame)) is not None:
                 return passing
             outcome = decide(condition)
             if frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("torch._dynamo"):
                 # It checks its guards on our sizes. They count if one is from a branch, and not all from shape rules.
                 if self._compiled_branch:
                     self._note_branch(expression, outcome, self._compiled_branch)
-            elif expression.free_symbols and _is_the_models(frame) and not branches.is_harmless(frame, outcome):
-                self._note_branch(expression, outcome, format_stack(frame))
+            elif expression.free_symbols and _is_the_models(frame):
+                outcome, site = turning.decide(frame, condition, outcome)
+                if site is not None:
+                    self._note_branch(expression, outcome, format_stack(frame), site)
             return outcome
 
         def note_compiled_branch(variable: Any, *args: Any) -> Any:
@@ -145,6 +148,7 @@ class Guards:
         def noting_reads(read: Callable[..., Any]) -> Callable[..., Any]:
             def note_read(node: SymNode, *args: Any) -> Any:
                 if (symbols := node.expr.free_symbols) and not _in_an_operator(sys._getframe(1)):
+                    CALLERS.get().note(next(bytecode.model_frames(sys._getframe(1)), sys._getframe(1)))
                     self._fix(self._behind(symbols), stack := _stack())
                     self._note_use(symbols, Frozen.NUMBER, stack)
                 return read(node, *args)
@@ -158,6 +162,8 @@ class Guards:
                 self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], _stack())
 
         set_attribute(undo, torch.SymBool, "__bool__", note_branch)
+        for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+            set_attribute(undo, torch.SymInt, f"__{name}__", _keeping_its_form(name))
         set_attribute(undo, SymNodeVariable, "evaluate_expr", note_compiled_branch)
         set_attribute(undo, ShapeEnv, "_set_replacement", note_replacement)
         for name in ("guard_int", "guard_float"):
@@ -176,7 +182,11 @@ class Guards:
         found = ([self._places[s]] if s in self._places else self._derived.get(s, []) for s in sorted(symbols, key=str))
         return list(dict.fromkeys(itertools.chain(*found)))
 
-    def _note_branch(self, condition: Any, outcome: bool, stack: str) -> None:
+    def _note_branch(self, condition: Any, outcome: bool, stack: str, site: Any = None) -> None:
+        behind = {symbol: self._behind([symbol]) for symbol in sorted(condition.free_symbols, key=str)}
+        if any(behind.values()):
+            is_of_inputs = behind.keys() <= self._places.keys()
+            self.conditions.append(Condition(condition if is_of_inputs else None, outcome, behind, stack, site))
         innermost = stack.partition("\n")[0]
         if (key := (condition, outcome, innermost)) in self._seen:
             return
@@ -197,9 +207,8 @@ class Guards:
         if len(places) == 1 and len(others) == len(trials) - 1 > 1 and isinstance(condition, (sympy.Eq, sympy.Ne)):
             self._fix(places, stack)
         elif others:
-            is_suspect = len(places) == 1 and "-packages" not in innermost
             counter_example = next((sizes for sizes in others if min(sizes) > 1), others[0])
-            self.branches.append(Branch(tuple(places), stack, holds, counter_example, is_suspect))
+            self.branches.append(Branch(tuple(places), stack, holds, counter_example))
 
     def _trials(self, places: list[Place], condition: Any) -> Iterator[tuple[int, ...]]:
         """Sizes for `places` that the user allows, near the example's and near the condition's numbers."""
@@ -217,6 +226,19 @@ class Guards:
         alone = ({**example, key: size} for key in choices for size in choices[key] if len(example) == len(choices))
         for chosen in itertools.chain(alone, (dict(zip(choices, x)) for x in itertools.product(*choices.values()))):
             yield tuple(int(axis.derive(chosen[key]) if axis.derive else chosen[key]) for axis, key in zip(axes, keys))
+
+
+def _keeping_its_form(name: str) -> Callable[..., Any]:
+    """Torch takes every size to be positive, so that `n > 0` is simply true. The model's condition is kept beside."""
+    original = getattr(torch.SymInt, f"__{name}__")
+
+    def compare(a: Any, b: Any) -> Any:
+        result = original(a, b)
+        if isinstance(result, torch.SymBool) and type(b) is int and b in (0, 1) and not result.node.expr.free_symbols:
+            vars(result)["as_written"] = sympy.Rel(a.node.expr, b, name, evaluate=False)
+        return result
+
+    return compare
 
 
 def _stack() -> str:

@@ -10,7 +10,8 @@ import torch
 from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import FakeTensor
 
-from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture import bytecode
+from torch_onnx_legacy.capture.builtin_numbers import keep_numbers
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.patching import set_attribute, shadow_builtins
 
@@ -27,7 +28,7 @@ def patch_python(undo: ExitStack) -> None:
 
     def truth(x: torch.Tensor) -> bool:
         """A check of the values is left out, as it is from a trace."""
-        outcome = branches.passing_outcome(sys._getframe(1)) if isinstance(x, FakeTensor) else None
+        outcome = bytecode.passing_outcome(sys._getframe(1)) if isinstance(x, FakeTensor) else None
         return as_bool(x) if outcome is None else outcome
 
     def deep_copy(x: torch.Tensor, memo: Any) -> torch.Tensor:
@@ -40,6 +41,7 @@ def patch_python(undo: ExitStack) -> None:
     set_attribute(undo, torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__pos__", lambda a: a)
+    keep_numbers(undo, _symbolic_result)
     for kind in _PLAIN:
         set_attribute(undo, kind, "__format__", _formatted)
 
@@ -51,6 +53,16 @@ def shadow_isinstance(undo: ExitStack, function: Callable[..., Any]) -> None:
 def _is_instance(value: Any, kind: Any, /) -> bool:
     """A symbolic size is an int, too."""
     return isinstance(value, kind) or (isinstance(value, (*_PLAIN,)) and isinstance(_PLAIN[type(value)], kind))
+
+
+def _symbolic_result(name: str, frame: Any, x: Any, *others: Any) -> Any:
+    """The result of a built-in as a symbolic number. Export itself follows the functions of `math` that are left."""
+    if torch.compiler.is_dynamo_compiling() or not isinstance(x, (FakeTensor, *_PLAIN)):
+        return None
+    if name == "len":
+        return x.shape[0] if isinstance(x, FakeTensor) and x.dim() else None
+    convert: Any = {"int": torch.sym_int, "float": torch.sym_float, "sqrt": torch._sym_sqrt}.get(name)  # type: ignore[attr-defined]
+    return convert and convert(x.item() if isinstance(x, FakeTensor) else x)
 
 
 def _formatted(number: Any, form: str) -> str:

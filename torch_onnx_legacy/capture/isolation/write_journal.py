@@ -53,6 +53,8 @@ class WriteJournal(TorchDispatchMode):
         self.interrupted = False
         self.on_read: Callable[[torch.Tensor, FrameType], None] | None = None
         """Told when C++ code, outside any traced operator, reads a tensor's one element."""
+        self.on_operator: Callable[[], None] | None = None
+        """Told before any other operator runs."""
         self._settled: set[int] = set()  # Storages that are new, or already saved.
         self._undo: list[Callable[[], Any]] = []
 
@@ -65,6 +67,8 @@ class WriteJournal(TorchDispatchMode):
             raise Interrupted
         if func is _READ_ELEMENT and self.on_read and torch._C._get_tracing_state() is not None:
             self.on_read(args[0], sys._getframe(1))
+        elif self.on_operator and func is not _READ_ELEMENT:
+            self.on_operator()
         written, allocates = _effects(func)
         if written and not func._schema.returns and torch._C._get_tracing_state() is not None:
             raise TypeError(f"{func._schema.name} writes in place unseen by the tracer: use its out-of-place form")

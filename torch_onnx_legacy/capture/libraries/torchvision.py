@@ -15,6 +15,11 @@ from torch_onnx_legacy.source.graph import Frozen
 _NOT_TRACING = types.SimpleNamespace(_is_tracing=lambda: False)
 
 
+def is_only_a_shortcut(stack: str) -> bool:
+    """For a scripted branch that a trace forgives too: `BoxCoder.decode` skips a reshape when there are no boxes."""
+    return "torchvision/models/detection/_utils.py" in stack.partition("\n")[0].replace("\\", "/")
+
+
 def patch_detectors(undo: ExitStack) -> None:
     if "torchvision" not in sys.modules:
         return

@@ -3,16 +3,17 @@
 import os
 from contextlib import ExitStack
 
-# Branches on a size that only pick a faster path. The form is that of `_SHORTCUTS` in `capture/branches.py`.
+# Branches on a size that only pick a faster path: see `capture/turning.py`.
 SHORTCUTS = {
     ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {
         "q_length == 1": False,
         "q_length > 1": True,
     },
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
-    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
     ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
 }
+NEEDLESS = {("transformers.masking_utils", "_preprocess_mask_arguments"): "batch_size != position_ids.shape[0]"}
+"""Conditions that skip a step which would do no harm, here an `expand` to the same size. A capture takes the step."""
 
 
 def avoid_hub_kernels(undo: ExitStack) -> None:

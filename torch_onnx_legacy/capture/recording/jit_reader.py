@@ -14,7 +14,7 @@ from torch_onnx_legacy.capture import quantized, synonyms
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.schemas import decode_enums, operator_of_node
 from torch_onnx_legacy.source import graph, numbers
-from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, TensorHint, Var
+from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, TensorHint, Var
 
 _TO_NUMBER = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit", "aten::Float", "aten::Bool")
 # The tracer inserts these out of order, so they are read when something uses them.
@@ -86,9 +86,6 @@ class JitReader:
         if not any(isinstance(arg, Var) for arg in args):
             return result
         return self.append(operator, args, [Var(number=result)], scope, stack).outputs[0]
-
-    def freeze(self, kind: Frozen, arg: Any, scope: Scope, stack: str) -> Node:
-        return self.append(kind.operator, [arg], [], scope, stack)
 
     def _inputs(self, node: Any) -> list[Any]:
         return [self.arg(node.inputsAt(index)) for index in range(node.inputsSize())]

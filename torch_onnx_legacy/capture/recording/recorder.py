@@ -62,6 +62,8 @@ class Recorder:
         """What calls of TorchScript keep for later ones."""
         self._foresee = foresee
         self._parsed: set[Node] = set()
+        self._indices: list[tuple[Node, FrameType, int]] = []
+        self._is_paused = False
         journal.on_read = self._note_parsed
         _local.recorder = self
 
@@ -69,19 +71,23 @@ class Recorder:
     def paused(self) -> Iterator[None]:
         """Let torch run unrecorded, with the source graph up to date."""
         _set_tracer(None)
+        was_paused, self._is_paused = self._is_paused, True
         try:
             self.reader.catch_up()
             yield
         finally:
+            self._is_paused = was_paused
             _set_tracer(self.tracer)
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         """Within `paused`, record again."""
         _set_tracer(self.tracer)
+        self._is_paused = False
         try:
             yield
         finally:
+            self._is_paused = True
             _set_tracer(None)
             self.reader.catch_up()
 
@@ -137,11 +143,28 @@ class Recorder:
         node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame))
         return node.outputs[0]
 
-    def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *, by_parser: bool = False) -> None:
-        if isinstance(arg, (Var, list)):
-            node = self.reader.freeze(kind, arg, self.reader.scope, format_stack(frame))
-            if by_parser:
-                self._parsed.add(node)
+    def item(self, x: torch.Tensor, frame: FrameType) -> torch.Tensor:
+        """A tensor's one element as a traced number."""
+        arg = self.arg(x)
+        with self.paused():
+            tensor = number_tensor(number := x.item())
+        return self.represent(tensor, self.derive(numbers.ITEM, [arg], number, frame))
+
+    def freeze(self, kind: Frozen, arg: Any, frame: FrameType, *details: Any, is_index: bool = False) -> Node | None:
+        """A read by `__index__` is the argument parser's if an operator runs before `frame` has moved on."""
+        if not isinstance(arg, (Var, list)):
+            return None
+        node = self.reader.append(kind.operator, [arg, *details], [], self.reader.scope, format_stack(frame))
+        if is_index:
+            self._indices.append((node, frame, frame.f_lasti))
+            self.journal.on_operator = self._settle_indices
+        return node
+
+    def _settle_indices(self) -> None:
+        if not self._is_paused:
+            self._parsed.update(node for node, frame, offset in self._indices if frame.f_lasti == offset)
+            self._indices.clear()
+            self.journal.on_operator = None
 
     def freeze_sizes(self, tensor: torch.Tensor, axes: Sequence[int], frame: FrameType) -> None:
         if isinstance(arg := self.arg(tensor), Var) and arg.hint is not None:
@@ -150,12 +173,14 @@ class Recorder:
 
     def _note_parsed(self, tensor: torch.Tensor, frame: FrameType) -> None:
         with tracer_allowed():
-            self.freeze(Frozen.NUMBER, self.arg(tensor), frame, by_parser=True)
+            self._parsed.update(filter(None, [self.freeze(Frozen.NUMBER, self.arg(tensor), frame)]))
 
     def has_just_read_a_number(self) -> bool:
         """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
         with self.paused():
-            return argument_parser.ends_in_a_number(self.reader.graph, self._parsed)
+            return argument_parser.ends_in_a_number(
+                self.reader.graph, {*self._parsed, *(node for node, _, _ in self._indices)}
+            )
 
     def finish(self) -> None:
         with self.paused():

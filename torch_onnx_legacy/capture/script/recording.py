@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_onnx_legacy.capture.libraries.torchvision import is_only_a_shortcut
 from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script.values import (
     STALE,
@@ -126,9 +127,10 @@ class Recording:
         return example_of(value)
 
     def assume(self, condition: Var, what: str) -> None:
-        """Take the example's value of a condition for granted. Lowering warns of it, in these words."""
+        """Take the example's value of a condition for granted. Lowering guards it, or refuses in these words."""
         self.fixings += 1
-        self.emit(Frozen.BRANCH.operator, [condition, what], [])
+        if not is_only_a_shortcut(self.stack):
+            self.emit(Frozen.BRANCH.operator, [condition, bool(condition.number), what], [])
 
     def length(self, items: List) -> Any:
         if not isinstance(content := items.read(), Varying):

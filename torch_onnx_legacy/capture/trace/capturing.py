@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.builtin_numbers import Callers
 from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.number_inputs import choose
 from torch_onnx_legacy.capture.trace.tracing import trace
+from torch_onnx_legacy.capture.variation import varying_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.source.dead_code import remove_dead_code
 from torch_onnx_legacy.source.foresight import Foresee
+from torch_onnx_legacy.source.graph import Frozen
 from torch_onnx_legacy.source.mutation import resolve_mutation
 from torch_onnx_legacy.tensors.absence import on_meta
 
@@ -30,11 +34,31 @@ def capture(
     """The model's source graph, without writes. `stand_ins` are the zeros that replace its absent weights."""
     candidates = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
 
-    def run(numbers: frozenset[int]) -> Captured:
+    def once(numbers: frozenset[int], callers: Callers, needs_values: bool, leaves: Sequence[Any]) -> Captured:
         traced = functools.partial(trace, model, leaves, structure, numbers, options, foresee)
-        result = traced(None) if candidates and not stand_ins else _with_least_arithmetic(traced, stand_ins)
+        with callers.in_use():
+            result = traced(None) if needs_values else _with_least_arithmetic(traced, stand_ins)
         resolve_mutation(result.graph)
         remove_dead_code(result.graph)
+        return result
+
+    def run(numbers: frozenset[int]) -> Captured:
+        callers, needs_values = Callers(), bool(candidates) and not stand_ins
+        result, served = once(numbers, callers, needs_values, leaves), callers.served
+
+        def stacks() -> list[str]:
+            return [node.stack for node in varying_reads(result, foresee, Frozen.NUMBER)]
+
+        while (more := callers.more(stacks)) is not None:
+            try:
+                with unheard():
+                    other = once(numbers, callers := more, needs_values, leaves)
+            except CaptureError:
+                break  # The code needs a real int, and lowering will name the line.
+            if stand_ins and _operators(other) != _operators(result):
+                break
+            result, served = other, callers.served
+        result.again = functools.partial(once, numbers, Callers(served), False)
         return result
 
     def agree(first: Captured, second: Captured) -> bool:

@@ -6,14 +6,18 @@ import math
 import operator
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_onnx_legacy.capture.builtin_numbers import CALLERS
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, intercepted, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
+from torch_onnx_legacy.capture.variation import varies
 from torch_onnx_legacy.source.graph import Frozen
 
+_STEPS = {"len": (), "item": (), "int": ("trunc",), "pow": ("float", "pow"), "fabs": ("float", "abs")}
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "lshift", "rshift")
 
 
@@ -54,6 +58,7 @@ def _rounding(name: str, recorder: Recorder, frame: FrameType, original: Method,
     number = recorder.number(x)
     if number is not None and not digits:
         return recorder.compute(name, x, frame=frame)
+    CALLERS.get().note(frame)
     recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame)
     return untraced(recorder, original, x, *digits) if number is None else round(number, *digits)
 
@@ -82,6 +87,21 @@ def _extreme(name: str, recorder: Recorder, frame: FrameType, original: Method, 
     ):
         return original(*args, **kwargs)
     return functools.reduce(lambda a, b: recorder.compute(name, a, b, frame=frame), items)
+
+
+def traced_result(name: str, frame: FrameType, x: Any, *others: Any) -> torch.Tensor | None:
+    """The result of a built-in or of a function of `math` as a traced number, if its argument can vary."""
+    if (recorder := active()) is None or not isinstance(x, torch.Tensor) or (name == "len" and not x.dim()):
+        return None
+    x = cast(torch.Tensor, x.size(0)) if name == "len" else x
+    arg = recorder.arg(x)
+    with recorder.paused(), _disable_current_modes():
+        if x.numel() != 1 or x.is_complex() or not varies(arg, recorder.reader.graph, recorder.foresight):
+            return None
+    x = recorder.item(x, frame) if recorder.number(x) is None else x
+    for step in _STEPS.get(name, (name,)):
+        x = recorder.compute(step, x, *(others if step == "pow" else ()), frame=frame)
+    return x
 
 
 def _is_instance(value: Any, kind: Any, /) -> bool:

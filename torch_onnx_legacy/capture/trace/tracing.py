@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.builtin_numbers import keep_numbers
+from torch_onnx_legacy.capture.bytecode import call_model
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, shadow_builtins
+from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
@@ -18,7 +21,7 @@ from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
-from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods
+from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods, traced_result
 from torch_onnx_legacy.capture.trace.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.trace.script_calls import interpret_scripts
 from torch_onnx_legacy.capture.trace.tensor_patches import patch_tensors
@@ -62,7 +65,7 @@ def trace(
         with journal:
             recorder.adopt(lambda: state.adopt_model(model))
             args, kwargs = structure.fill(inputs)
-            result = model(*args, **kwargs)
+            result = call_model(model, args, kwargs)
         with recorder.paused():
             results, result_structure = flatten(result)
         graph = recorder.reader.graph
@@ -80,7 +83,7 @@ def trace(
         except _Finished:
             pass
         finally:
-            journal.on_read = None
+            journal.on_read = journal.on_operator = None
             journal.undo()
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
@@ -97,6 +100,8 @@ def trace(
             blanks.watch_reads(undo)
         add_number_methods(undo)
         shadow_builtins(undo, model, BUILTINS)
+        keep_numbers(undo, traced_result)
+        quietly(undo)
         patch_operator_calls(undo)
         interpret_scripts(undo)
         try:

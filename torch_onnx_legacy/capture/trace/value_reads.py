@@ -1,6 +1,6 @@
 """Notes where Python code reads a traced value, as in `int(n)`, `if x.any():` or `x.tolist()`.
 
-Each read adds a `frozen::` node, by which lowering warns or refuses if the value depends on the inputs.
+Each read adds a `frozen::` node, by which lowering guards or refuses if the value depends on the inputs.
 """
 
 import functools
@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture import branches
+from torch_onnx_legacy.capture import bytecode
+from torch_onnx_legacy.capture.builtin_numbers import CALLERS
 from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
-from torch_onnx_legacy.capture.recording.recorder import Recorder, number_tensor
-from torch_onnx_legacy.source import numbers
+from torch_onnx_legacy.capture.recording.recorder import Recorder
+from torch_onnx_legacy.capture.trace.number_methods import traced_result
+from torch_onnx_legacy.capture.turning import decide
 from torch_onnx_legacy.source.graph import Frozen
 
 
@@ -42,12 +44,13 @@ def record_reads(undo: ExitStack) -> None:
         "stride": _stride,
     }
     intercept(undo, torch.Tensor, methods)
-    intercept(undo, torch, comparisons)
+    intercept(undo, torch, {**comparisons, "numel": lambda recorder, frame, original, input: input.numel()})
 
 
 def _convert(convert: Method, recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor) -> Any:
-    if not branches.only_shows(frame):
-        recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, by_parser=convert is operator.index)
+    if not bytecode.only_shows(frame):
+        CALLERS.get().note(frame)
+        recorder.freeze(Frozen.NUMBER, recorder.arg(x), frame, is_index=convert is operator.index)
     number = recorder.number(x)
     return untraced(recorder, original, x) if number is None else convert(number)
 
@@ -55,8 +58,13 @@ def _convert(convert: Method, recorder: Recorder, frame: FrameType, original: Me
 def _bool(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor) -> bool:
     number = recorder.number(x)
     outcome = untraced(recorder, original, x) if number is None else bool(number)
-    if not branches.is_harmless(frame, outcome):
-        recorder.freeze(Frozen.BRANCH, recorder.arg(x), frame)
+    return _branch(recorder, frame, recorder.arg(x), outcome)
+
+
+def _branch(recorder: Recorder, frame: FrameType, condition: Any, outcome: bool) -> bool:
+    outcome, site = decide(frame, condition, outcome)
+    if site is not None:
+        recorder.freeze(Frozen.BRANCH, condition, frame, outcome, site)
     return outcome
 
 
@@ -70,13 +78,10 @@ def _item(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tenso
     if x.dtype == torch.bool:
         untraced(recorder, original, x)
         return _bool(recorder, frame, torch._C.TensorBase.__bool__, x)
-    arg = recorder.arg(x)
-    if recorder.number(x) is not None or arg not in recorder.reader.from_inputs or x.is_complex():
-        return _convert(lambda number: number, recorder, frame, original, x)
-    with recorder.paused():
-        number = original(x)
-        tensor = number_tensor(number)
-    return recorder.represent(tensor, recorder.derive(numbers.ITEM, [arg], number, frame))
+    if recorder.number(x) is None and recorder.arg(x) in recorder.reader.from_inputs and not x.is_complex():
+        return recorder.item(x, frame)
+    number = traced_result("item", frame, x) if frame.f_code in CALLERS.get().served else None
+    return _convert(lambda number: number, recorder, frame, original, x) if number is None else number
 
 
 def _read(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -89,10 +94,8 @@ def _compare(recorder: Recorder, frame: FrameType, original: Method, *args: Any,
     """`equal` and its like return a Python bool, with no node in the trace."""
     with recorder.paused():
         outcome = original(*args, **kwargs)
-    if not branches.is_harmless(frame, outcome):
-        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
-        recorder.freeze(Frozen.BRANCH, [recorder.arg(tensor) for tensor in tensors], frame)
-    return outcome
+    tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+    return _branch(recorder, frame, [recorder.arg(tensor) for tensor in tensors], outcome)
 
 
 def _show(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
@@ -102,7 +105,8 @@ def _show(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tenso
 
 def _length(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor) -> int:
     length = untraced(recorder, original, x)
-    if not branches.feeds_only_a_check(frame):
+    if not bytecode.feeds_only_a_check(frame):
+        CALLERS.get().note(frame)
         recorder.freeze_sizes(x, [0], frame)
     return length
 

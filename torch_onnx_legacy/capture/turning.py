@@ -1,0 +1,60 @@
+"""Decides each Python branch on a traced value while the model runs, and can send one down its other side.
+
+That is how `other_sides.py` finds out whether a branch matters. A plain check, such as `if n > 3: raise ...`, needs
+no such run, since its bytecode tells.
+"""
+
+import collections
+import dataclasses
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple
+
+from torch_onnx_legacy.capture import bytecode
+from torch_onnx_legacy.capture.libraries import transformers
+
+# Libraries' shortcuts for special sizes, by module and function: a part of the condition's line, and the outcome that
+# takes the general path. That path is right at the special sizes too, so a capture that takes it needs no guard.
+_SHORTCUTS = {("torch.nn.functional", "local_response_norm"): {"numel() == 0": False}, **transformers.SHORTCUTS}
+
+
+class Site(NamedTuple):
+    """A branch's instruction, and the calls that led to it."""
+
+    places: tuple[tuple[str, int, int], ...]
+
+
+@dataclasses.dataclass
+class Turns:
+    """The branches that one run takes the other way, each for its first so many times."""
+
+    left: collections.Counter[Site]
+    turned: list[object] = dataclasses.field(default_factory=list)
+    was_last: bool = False
+    """Whether the last condition that the model tested was turned."""
+
+
+TURNS: ContextVar[Turns | None] = ContextVar("turns", default=None)
+
+
+def decide(frame: FrameType, condition: object, outcome: bool) -> tuple[bool, Site | None]:
+    """What the model gets for `condition`, whose value is `outcome`, and its site unless it is known not to matter."""
+    if (turns := TURNS.get()) is not None:
+        if any(condition is other for other in turns.turned):  # A flag that is tested again.
+            return not outcome, None
+        turns.was_last = False
+    if bytecode.is_check(frame):
+        return outcome, None
+    function, line = (frame.f_globals.get("__name__", ""), frame.f_code.co_name), bytecode.line_of(frame)
+    if function in transformers.NEEDLESS and transformers.NEEDLESS[function] in line:
+        return True, None
+    if any(text in line and outcome == general for text, general in _SHORTCUTS.get(function, {}).items()):
+        return outcome, None
+    frames = (frame, *bytecode.model_frames(frame))
+    site = Site(tuple((x.f_code.co_filename, x.f_lineno, x.f_lasti) for x in frames))
+    if turns is None or turns.left[site] <= 0:
+        return outcome, site
+    turns.left[site] -= 1
+    turns.turned.append(condition)
+    turns.was_last = True
+    return not outcome, site
