@@ -40,6 +40,7 @@ def _nodes(graph: ir.Graph, indent: str) -> Iterator[str]:
         arguments = ", ".join([*map(_name, node.inputs), *attributes])
         operator = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         comment = f"  # {node.doc_string}" if node.doc_string else ""
+        comment = f"  # {_quoted(node.name or '')}{comment}" if "guard" in node.meta else comment
         yield f"{indent}{', '.join(map(_name, node.outputs))} = {operator}({arguments}){comment}"
         for name, block in inner.items():
             yield f"{indent}  {name}({', '.join(f'{_name(value)}: {_value_type(value)}' for value in block.inputs)}):"

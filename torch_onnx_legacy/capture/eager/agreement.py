@@ -23,6 +23,7 @@ from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
 from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without_effects
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
 from torch_onnx_legacy.capture.eager.seeding import seeded_draw
+from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarning
 from torch_onnx_legacy.options.settings import Options
@@ -61,7 +62,7 @@ def check_against_eager(
     model: Any, example: Arguments, captured: Captured, options: Options, stand_ins: Sequence[torch.Tensor]
 ) -> None:
     """Raises `FrozenValueError`, or warns if the options allow it. With `stand_ins`, nothing is compared."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), unheard():
         warnings.simplefilter("ignore")  # The model has given its own during capture.
         found = _fault(model, example, captured, options, stand_ins)
     if found is None:

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, replace_body
+from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.options.settings import TrainingMode
@@ -51,6 +52,7 @@ def run_eager(
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         undo.callback(state.restore)
+        quietly(undo)
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
