@@ -162,6 +162,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     numbers.ITEM.name: lambda x: _tensors(x).item(),
     "aten::fill_diagonal": lambda x, *args: x.clone().fill_diagonal_(*args),
     "alias::assign": _assign,
+    "alias::resized": lambda new, old: new,
     "alias::positions": _positions,
     "alias::places": _places,
     "alias::first": lambda x: int(x.flatten()[:1].sum()),
