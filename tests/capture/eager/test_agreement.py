@@ -1,12 +1,12 @@
 """A graph that does not give eager PyTorch's result is refused, with its line, and no other graph is."""
 
 import random
-import threading
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack, to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import assert_matches_eager
@@ -30,13 +30,6 @@ def mask_written_through_numpy(x):
     return masked.exp()
 
 
-def written_by_a_thread(x):
-    y = x + 1
-    (thread := threading.Thread(target=y.mul_, args=(2,))).start()
-    thread.join()
-    return y.exp()
-
-
 def transposed_under_another_name(x):
     y = x.view(1, 4) * 2
     torch.broadcast_tensors(y, x)[0].t_()
@@ -49,7 +42,6 @@ def transposed_under_another_name(x):
         (array_changed_later, "trace", r"x = x \* \(1"),
         (array_changed_later, "export", r"x = x \* \(1"),
         (mask_written_through_numpy, "trace", r"masked = x \* mask"),
-        (written_by_a_thread, "trace", r"return y.exp"),
         (transposed_under_another_name, "trace", r"shape \[1, 4\] and PyTorch \[4, 1\].*y = x.view"),
         (transposed_under_another_name, "export", r"shape \[1, 4\] and PyTorch \[4, 1\].*y = x.view"),
         (lambda x: x + (type(x.size(0)) is int), "trace", r"4 of 4 elements"),
@@ -81,6 +73,11 @@ def test_a_coin_from_python_is_refused_however_it_falls(capture):
 def test_a_python_function_for_each_element_is_refused_even_if_it_leaves_the_example_alone(write):
     with pytest.raises(FrozenValueError, match=r"y\.(apply|map)_"):
         export(lambda x: write(x + 1), torch.rand(4))
+
+
+def test_a_dlpack_capsule_is_refused_even_if_it_holds_the_same_for_similar_inputs():
+    with pytest.raises(FrozenValueError, match=r"from_dlpack\(to_dlpack"):
+        export(lambda x: x + from_dlpack(to_dlpack((x > 100).float())), torch.rand(4))
 
 
 def test_a_write_through_numpy_to_a_buffer_is_undone():

@@ -23,6 +23,7 @@ from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
 from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without_effects
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
 from torch_onnx_legacy.capture.eager.seeding import seeded_draw
+from torch_onnx_legacy.capture.eager.workers import Workers
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarning
@@ -46,6 +47,7 @@ _FUSED = (
     " nn.TransformerEncoderLayer's fast path reads a float mask as bools, and gives NaN where all keys are hidden. "
     "To export what it computes in training, call torch.backends.mha.set_fastpath_enabled(False)."
 )
+_THREADED = "Run this in the calling thread, at least where `torch.onnx.is_in_onnx_export()`."
 _SEEDED = (
     "A file draws new numbers in each run. Draw these once and keep them in a buffer, pass them in as an input, or "
     "leave the seeding out of forward."
@@ -91,7 +93,10 @@ def _fault(
         near = dataclasses.replace(example, leaves=leaves)
         trials["values near the example's"] = _Runs(model, near, captured, options)
     for name, runs in trials.items():
-        if mismatch := runs.mismatch():
+        mismatch = runs.mismatch()
+        if stack := runs.workers.stack:
+            return "The model computes a tensor in another thread, which capture does not see.", stack, _THREADED
+        if mismatch:
             headline = f"The captured graph does not give PyTorch's result on {name}: {mismatch.problem}."
             is_fused = any(torch.nn.modules.transformer.__file__ in node.stack for node in captured.graph.nodes)
             return headline, runs.stack_behind(mismatch), _UNSEEN + _FUSED * is_fused
@@ -132,6 +137,7 @@ class _Runs:
     def __init__(self, model: Any, example: Arguments, captured: Captured, options: Options) -> None:
         self._model, self._example, self._captured, self._options = model, example, captured, options
         self._graph = captured.graph
+        self.workers = Workers(self._graph)
 
     def eager(self, leaves: Sequence[Any] | None = None, **settings: Any) -> list[Any] | None:
         """None if the model raises."""
@@ -163,7 +169,7 @@ class _Runs:
             return None
         for _ in range(_RANDOM_RUNS):
             state = _generators()
-            if (expected := self.eager(blanks=blanks)) is None:
+            if (expected := self.eager(blanks=blanks, patch=self.workers.patch, around=self.workers.around)) is None:
                 if blanks is not None and blanks.is_in_use:
                     raise ValuesNeeded
                 return None

@@ -30,11 +30,13 @@ def run_eager(
     structure: Structure,
     training: TrainingMode,
     is_export: bool = False,
+    patch: Callable[[contextlib.ExitStack], None] = lambda undo: None,
     **settings: Any,
 ) -> list[Any]:
     """The model's flattened results, on the host. `settings` are those of `without_effects`.
 
-    With `is_export`, the model sees that it is being exported, although nothing is recorded.
+    With `is_export`, the model sees that it is being exported, although nothing is recorded. `patch` may change
+    more for the time of the call.
     """
     state, thread = ModelState(training), threading.get_ident()
 
@@ -54,6 +56,7 @@ def run_eager(
         undo.callback(state.restore)
         quietly(undo)
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
+        patch(undo)
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
             undo.enter_context(torch.jit.optimized_execution(False))  # Optimizing a script takes longer than this run.

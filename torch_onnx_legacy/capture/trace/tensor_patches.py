@@ -1,18 +1,20 @@
 """Patches what the tracer loses or fixes at the example's sizes: `x.data`, `resize_`, `torch.tensor([h, w])`."""
 
 import math
+import sys
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active, journal
 from torch_onnx_legacy.source.ambiguity import RESIZED
-from torch_onnx_legacy.source.graph import Var, hint_of
+from torch_onnx_legacy.source.graph import Frozen, Var, hint_of
 from torch_onnx_legacy.source.location import format_stack
 
 
@@ -30,6 +32,7 @@ def patch_tensors(undo: ExitStack) -> None:
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
     intercept(undo, torch, dict.fromkeys(("tensor", "as_tensor"), _from_list))
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
+    replace_body(undo, dlpack.from_dlpack, _from_dlpack)
     patch_data(undo, lambda _: active(), _assign_data)
 
 
@@ -104,6 +107,13 @@ def _sum_to_size(recorder: Recorder, frame: FrameType, original: Method, x: Any,
 def _broadcast_tensors(original: Method, *tensors: Any) -> Any:
     """Like `sum_to_size` it returns an argument that fits already, which the tracer then takes for the result."""
     return original(*(map(torch.ops.aten.alias, tensors) if active() else tensors))
+
+
+def _from_dlpack(original: Method, source: Any, *args: Any, **kwargs: Any) -> Any:
+    """`to_dlpack` cannot be watched, so a capsule may hold anything that the inputs have given."""
+    if (recorder := active()) is not None and not hasattr(source, "__dlpack__"):
+        recorder.freeze(Frozen.NUMBER, list(recorder.reader.graph.inputs), sys._getframe(1))
+    return original(source, *args, **kwargs)
 
 
 def _assign_data(x: torch.Tensor, value: torch.Tensor) -> None:
