@@ -31,9 +31,27 @@ def uses_int_as_a_type(x):
         lambda x: x.view(len(x), 1) / torch.numel(x),
         lambda x: F.interpolate(x[None, None], [*map(int, [x.size(0) * 1.5])]),
         lambda x: x.new_zeros(int((x > 0).sum()) + 1) + float(x.max()),
+        lambda x: x[: max(1, int(len(x) * 0.3))] + x.topk(min(5, len(x)))[0].sum(),
         uses_int_as_a_type,
     ],
 )
 def test_the_result_follows_the_input(model, capture):
     assert guards_of(assert_matches_eager(model, *randn(7, 90, 3), capture=capture)) == []
     assert not {"int", "float", "len"} & globals().keys() and sqrt is math.sqrt and type(sqrt) is type(len)
+
+
+def checks_and_describes(x):
+    with torch.no_grad():
+        if x.isnan().any():
+            raise ValueError("NaN")
+    message = "the shape is " + str(x.shape)
+    return x + len(message[:3])
+
+
+@pytest.mark.parametrize("capture", ["trace", "export"])
+def test_a_check_or_a_message_fixes_nothing(capture):
+    assert guards_of(assert_matches_eager(checks_and_describes, *randn(7, 900), capture=capture)) == []
+
+
+def test_a_count_of_bytes_follows_the_input():
+    assert_matches_eager(lambda x: x * (x.nbytes // 1000), *randn(7, 900))

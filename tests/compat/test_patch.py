@@ -137,6 +137,10 @@ def test_a_read_of_data_is_refused_unless_allowed(patched):
         through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
     with pytest.warns(FrozenValueWarning):
         through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X, allow_frozen_values=True)
+    with torch_onnx_legacy.patch_torch(allow_frozen_values=True), pytest.warns(FrozenValueWarning):
+        through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
+    with pytest.raises(FrozenValueError):
+        through_torch(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
 
 
 def test_dynamo_true_captures_with_torch_export_at_the_opset_asked_for(patched):
@@ -274,6 +278,14 @@ def test_run_patches_a_whole_script(tmp_path, monkeypatch, capsys):
     assert 'script.py", line 6' in capsys.readouterr().err
     assert main(["run", "absent.py"]) == main(["run"]) == 2
     assert not hasattr(torch.onnx.export, "__wrapped__")
+
+
+def test_run_can_allow_frozen_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text("import torch; torch.onnx.export(lambda x: x * x.tolist()[0], torch.ones(2))")
+    assert main(["run", "script.py"]) == 1
+    with pytest.warns(FrozenValueWarning):
+        assert main(["run", "--allow-frozen-values", "script.py"]) == 0
 
 
 def test_our_own_export_keeps_its_strict_names_under_the_patch(patched):

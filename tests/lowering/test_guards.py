@@ -80,6 +80,7 @@ def test_a_far_threshold_is_guarded(capture, opset):
         (lambda x: torch.ones(2) if x.size(0) / 3 < 2.5 else torch.zeros(2), (4, 7), 8),
         (lambda x: x.size(0) if x.size(0) < 9 else 0, (4, 5), 9),
         (lambda x: (x > 0) if x.numel() else x, (4, 5), 0),
+        (lambda x: -x if x.is_same_size(torch.ones(600)) else x, (4, 5), 600),
     ],
 )
 def test_the_file_stops_where_python_would_go_another_way(model, sizes, other, capture):

@@ -97,7 +97,7 @@ def export(
         metadata: Text to store as the model's metadata properties.
         quantization: The form of quantized layers: "qdq" wraps float operators in QuantizeLinear and
             DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
-        allow_frozen_values: With True, Python code that reads an input's values gets a warning and not an error.
+        allow_frozen_values: With True, Python code that fixes a value or a size gets a warning, and no error or guard.
             The file then holds only for inputs on which that code does what it did on the example.
         verify: With True, compare the file in ONNX Runtime with eager PyTorch, on the example and at other sizes,
             and raise `VerificationError` before anything is written. A dict gives options of the function `verify`.

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_onnx_legacy.capture.isolation.patching import set_attribute
+from torch_onnx_legacy.capture.isolation.patching import set_attribute, shadow_in
 
 _FUNCTIONS = (int, float, len, math.sqrt, math.pow, math.fabs, math.floor, math.ceil, math.trunc)
 _NAMES = frozenset(("item", *(function.__name__ for function in _FUNCTIONS)))
@@ -56,8 +56,11 @@ class Callers:
 CALLERS: ContextVar[Callers] = ContextVar("callers")
 
 
-def keep_numbers(undo: contextlib.ExitStack, compute: Compute) -> None:
-    for real in _FUNCTIONS if (served := CALLERS.get().served) else ():
+def keep_numbers(undo: contextlib.ExitStack, compute: Compute, others: dict[str, Any]) -> None:
+    """`others` are the built-ins that the front end gives every `forward`, and which must take its numbers too."""
+    for namespace in (served := CALLERS.get().served).values():
+        shadow_in(undo, namespace, others)
+    for real in _FUNCTIONS if served else ():
         name, own = real.__name__, _served(real, compute)
         own = _like_a_type(real, own) if isinstance(real, type) else own
         if getattr(math, name, None) is real:
@@ -66,9 +69,8 @@ def keep_numbers(undo: contextlib.ExitStack, compute: Compute) -> None:
             if namespace.get(name) is real:  # `from math import sqrt`
                 undo.callback(namespace.__setitem__, name, real)
                 namespace[name] = own
-            elif name not in namespace and getattr(builtins, name, None) is real:
-                undo.callback(namespace.pop, name, None)
-                namespace[name] = own
+            elif getattr(builtins, name, None) is real:
+                shadow_in(undo, namespace, {name: own})
 
 
 def _served(real: Any, compute: Compute) -> Callable[..., Any]:

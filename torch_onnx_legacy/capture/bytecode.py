@@ -18,6 +18,7 @@ _ENDS_OPERAND = ("STORE", "DELETE", "POP_TOP", "RETURN", "YIELD", "FOR_ITER", "J
 _CONVERSIONS = ("TO_BOOL", "UNARY_NOT", "COPY", "EXTENDED_ARG", "NOT_TAKEN", "CACHE")
 
 _WARNS = re.compile(r"(warnings\.warn|print|log(ger|ging)?\.(debug|info|warn|warning|warning_once|error))\(")
+_SHAPE_AS_TEXT = re.compile(r"(\b(str|repr)\(|['\"]\.format\(.*)[\w.]+\.(shape|size\(\))[,)]")
 
 
 def call_model(model: Any, args: Any, kwargs: Any) -> Any:
@@ -35,27 +36,29 @@ def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_check(frame: FrameType) -> bool:
     """Whether the other outcome of the condition that `frame` is testing ends the model's call with an error."""
-    return (_asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS)) and not _may_be_caught(frame)
+    return (_asserts(frame) or _only_checks(frame.f_code, frame.f_lasti, _CONVERSIONS)) and not may_be_caught(frame)
 
 
-def _may_be_caught(frame: FrameType) -> bool:
+def may_be_caught(frame: FrameType) -> bool:
     return any(_catches(outer.f_code, outer.f_lasti) for outer in model_frames(frame))
 
 
 @functools.lru_cache(maxsize=4096)
 def _catches(code: CodeType, offset: int) -> bool:
-    """Whether the instruction may be inside a `try` or a `with` that can swallow an error, as `finally` cannot."""
+    """Whether the instruction may be inside a `try` or a `with` that can swallow an error, as torch's cannot."""
     entries = getattr(dis.Bytecode(code), "exception_entries", None)  # Python 3.10 has none.
     if entries is not None and not any(entry.start <= offset < entry.end for entry in entries):
         return False
-    names = [instruction.opname for instruction in _instructions(code)[0]]
-    return any(name == "POP_EXCEPT" and following != "RERAISE" for name, following in itertools.pairwise(names))
+    pairs = itertools.pairwise(_instructions(code)[0])
+    ends = [first.offset for first, second in pairs if first.opname == "POP_EXCEPT" and second.opname != "RERAISE"]
+    lines = [line or 0 for start, end, line in code.co_lines() if any(start <= offset < end for offset in ends)]
+    return not all(linecache.getline(code.co_filename, line).strip().startswith("with torch.") for line in lines)
 
 
 def passing_outcome(frame: FrameType) -> bool | None:
     """For a condition that only decides whether to raise, the outcome that does not. None for any other."""
     code = frame.f_code
-    if _may_be_caught(frame):
+    if may_be_caught(frame):
         return None
     if line_of(frame).startswith(("torch._assert(", "_assert(")):
         return True
@@ -71,15 +74,14 @@ def passing_outcome(frame: FrameType) -> bool | None:
 def feeds_only_a_check(frame: FrameType) -> bool:
     """True for the `len(x)` of `assert len(x) == n`."""
     is_compared = _only_checks(frame.f_code, frame.f_lasti, (*_CONVERSIONS, "LOAD_", "COMPARE_OP"))
-    return (_asserts(frame) or is_compared) and not _may_be_caught(frame)
+    return (_asserts(frame) or is_compared) and not may_be_caught(frame)
 
 
 def only_shows(frame: FrameType) -> bool:
     """True where a value is read only to become text, as a `torch.Size` is in an f-string or in `print`."""
     current = _instructions(frame.f_code)[0][_index_at(frame.f_code, frame.f_lasti)]
-    return (
-        current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(_WARNS.match(line_of(frame)))
-    )
+    is_text = _WARNS.match(line := line_of(frame)) or _SHAPE_AS_TEXT.search(line)
+    return current.opname.startswith(("FORMAT_", "CONVERT_VALUE")) or _asserts(frame) or bool(is_text)
 
 
 def line_of(frame: FrameType) -> str:

@@ -25,6 +25,8 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
         return is_causal is True if is_capturing() else original(mask, is_causal, size)
 
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
+    for owner in (torch, torch.Tensor):  # PyTorch's own compares the sizes out of a capture's sight.
+        set_attribute(undo, owner, "is_same_size", lambda input, other: input.shape == other.shape)
     patch_encoder(undo, is_capturing)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())

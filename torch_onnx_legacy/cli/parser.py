@@ -9,6 +9,8 @@ from torch_onnx_legacy.version import __version__
 
 _TARGET = "a name that `targets` lists, or the path of a TOML profile"
 
+_FROZEN_HELP = "only warn if Python code fixes a value or a size"
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -43,6 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     command("targets", "list the runtimes that --target knows")
     run = command("run", "run a Python script with torch.onnx.export sent here")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
+    run.add_argument("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
     return parser
 
@@ -79,7 +82,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-export-params", action="store_true", help="make the weights inputs, and leave them out")
     add("--keep-initializers-as-inputs", action="store_true", help="make the weights inputs too")
     add("--no-constant-folding", action="store_true", help="keep what is computed from weights as nodes")
-    add("--allow-frozen-values", action="store_true", help="only warn if Python code reads an input's values")
+    add("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
     add("--verbose", action="store_true", help="print the graph")
 
     add = parser.add_argument_group("verification").add_argument

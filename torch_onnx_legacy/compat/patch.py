@@ -22,6 +22,9 @@ _undo = contextlib.ExitStack()
 class Patch:
     """Torch stays patched for as long as any of these has not been undone."""
 
+    def __init__(self, defaults: dict[str, Any]) -> None:
+        self._defaults = defaults
+
     def undo(self) -> None:
         with builtin_exporter.ONE_AT_A_TIME:
             _open.discard(self)
@@ -44,21 +47,27 @@ class Patch:
         return self
 
 
-def patch_torch() -> Patch:
+def patch_torch(*, allow_frozen_values: bool = False) -> Patch:
     """From now on `torch.onnx.export` exports with this package, by the built-in exporter's conventions.
 
-    Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was.
+    Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was. With
+    `allow_frozen_values=True`, that is the default of every export meanwhile.
     """
-    return Patch()._opened()
+    return Patch({"allow_frozen_values": True} if allow_frozen_values else {})._opened()
+
+
+@functools.wraps(export)
+def _export(*args: Any, **options: Any) -> Any:
+    return export(*args, **{name: value for patch in list(_open) for name, value in patch._defaults.items()} | options)
 
 
 def _apply(undo: contextlib.ExitStack) -> None:
     # Swapping the bodies also reaches those who imported the function by name, or wrapped it.
     for module in filter(None, (torch.onnx, builtin_exporter.torch_module("utils"))):
         if builtin_exporter.is_torchs(function := inspect.unwrap(getattr(module, "export", export))):
-            replace_body(undo, function, lambda _, /, *args, **kwargs: export(*args, **kwargs))
+            replace_body(undo, function, lambda _, /, *args, **kwargs: _export(*args, **kwargs))
         else:
-            set_attribute(undo, module, "export", export)
+            set_attribute(undo, module, "export", _export)
     _read_symbolics_from(undo, builtin_exporter.registered_symbolics)
     _fill_gaps(undo)
 

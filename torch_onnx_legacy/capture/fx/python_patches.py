@@ -41,7 +41,7 @@ def patch_python(undo: ExitStack) -> None:
     set_attribute(undo, torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
     set_attribute(undo, torch.SymInt, "__pos__", lambda a: a)
-    keep_numbers(undo, _symbolic_result)
+    keep_numbers(undo, _symbolic_result, {"isinstance": _is_instance})
     for kind in _PLAIN:
         set_attribute(undo, kind, "__format__", _formatted)
 

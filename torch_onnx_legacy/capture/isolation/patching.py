@@ -50,8 +50,11 @@ def shadow_builtins(undo: ExitStack, function: Any, replacements: dict[str, Any]
     The real built-ins stay as they are: a module that is imported meanwhile would keep the replacements for good.
     """
     namespace = getattr(inspect.unwrap(function), "__globals__", {"__name__": "torch"})
-    if namespace.get("__name__", "").partition(".")[0] == "torch":  # Its own code is written for the tracer.
-        return
+    if namespace.get("__name__", "").partition(".")[0] != "torch":  # Its own code is written for the tracer.
+        shadow_in(undo, namespace, replacements)
+
+
+def shadow_in(undo: ExitStack, namespace: dict[str, Any], replacements: dict[str, Any]) -> None:
     for name, replacement in replacements.items():
         if name not in namespace:
             namespace[name] = replacement

@@ -1,14 +1,16 @@
 """Patches `nn.Module` so that each traced node knows its module, and installs the patches of layers and libraries."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.common_patches import patch_modes, refuse_autograd
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, shadow_builtins
 from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
@@ -60,6 +62,6 @@ def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwarg
 def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:
     """`torch._check` insists on a bool, which a comparison of traced sizes is not."""
     if (recorder := active()) is not None and isinstance(cond, torch.Tensor):
-        with recorder.paused():
+        with nullcontext() if bytecode.may_be_caught(sys._getframe()) else recorder.paused():
             cond = bool(cond)
     original(error_type, cond, *args, **kwargs)

@@ -100,7 +100,7 @@ def trace(
             blanks.watch_reads(undo)
         add_number_methods(undo)
         shadow_builtins(undo, model, BUILTINS)
-        keep_numbers(undo, traced_result)
+        keep_numbers(undo, traced_result, BUILTINS)
         quietly(undo)
         patch_operator_calls(undo)
         interpret_scripts(undo)

@@ -14,6 +14,7 @@ import torch
 
 from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.builtin_numbers import CALLERS
+from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder
@@ -43,6 +44,7 @@ def record_reads(undo: ExitStack) -> None:
         "item": _item,
         "stride": _stride,
     }
+    set_attribute(undo, torch.Tensor, "nbytes", property(lambda x: x.numel() * x.itemsize))
     intercept(undo, torch.Tensor, methods)
     intercept(undo, torch, {**comparisons, "numel": lambda recorder, frame, original, input: input.numel()})
 
