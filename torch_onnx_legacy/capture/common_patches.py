@@ -1,5 +1,7 @@
 """The changes to torch that both the tracer and `torch.export` need while they run a model."""
 
+import functools
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,12 +27,17 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
         return is_causal is True if is_capturing() else original(mask, is_causal, size)
 
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
-    for owner in (torch, torch.Tensor):  # PyTorch's own compares the sizes out of a capture's sight.
-        set_attribute(undo, owner, "is_same_size", lambda input, other: input.shape == other.shape)
+    for owner in (torch, torch.Tensor):
+        set_attribute(undo, owner, "is_same_size", _is_same_size)
     patch_encoder(undo, is_capturing)
     # Attention's fast paths are fused operators on nested tensors.
     replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
+
+
+def _is_same_size(input: torch.Tensor, other: torch.Tensor) -> Any:
+    """PyTorch's own compares the sizes out of a capture's sight."""
+    return functools.reduce(operator.and_, map(operator.eq, input.shape, other.shape), input.dim() == other.dim())
 
 
 def refuse_autograd(undo: ExitStack, is_recording: Callable[[], Any]) -> None:
