@@ -183,10 +183,11 @@ def _window_means(g: GraphContext, x: Value, tables: list[Value], inside: list[V
 def _adaptive_windows(g: GraphContext, size: Size, count: Size) -> tuple[Value, Value]:
     """[taps, count]: each window's positions, and which of them lie inside it. The others repeat its first."""
     dims.assume_at_least(size, 1)
-    starts = g.arange(count) * size / count
-    ends = ((g.arange(count) + 1) * size + (count - 1)) / count
+    divisor = dims.maximum(count, 1)
+    starts = g.arange(count) * size / divisor
+    ends = ((g.arange(count) + 1) * size + (count - 1)) / divisor
     lengths = (ends - starts).const
-    taps = dims.ceil_divide(size, count) + (count != 1) if lengths is None else max(lengths.tolist(), default=1)
+    taps = dims.ceil_divide(size, divisor) + (count != 1) if lengths is None else max(lengths.tolist(), default=1)
     positions = g.unsqueeze(g.arange(taps), [1]) + starts
     inside = positions < ends
     return g.op("Where", inside, positions, starts), inside

@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.builder.reshaping import reshape
 from torch_onnx_legacy.builder.shape_inference import reshaped
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
-symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")(lambda g, x, shape: g.reshape(x, shape))
+# Lean, since transformers have several in each layer, and are not run on an empty batch of empty sequences.
+symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")(
+    lambda g, x, shape: reshape(g, x, shape, is_lean=True)
+)
 symbolic("aten::view_as", "aten::reshape_as")(lambda g, x, other: g.reshape(x, other.shape))
 symbolic("aten::expand_as")(lambda g, x, other: g.expand(x, other.shape))
 symbolic("aten::broadcast_tensors")(lambda g, tensors: g.broadcast(*tensors))

@@ -365,6 +365,8 @@ class Builder:
         have = (1,) * (len(shape) - x.rank) + x.shape
         if have == shape:
             return self.unsqueeze(x, range(len(shape) - x.rank))
+        if 0 in shape:  # ONNX Runtime's optimizer drops an Expand from 1 to 0.
+            return self.full(shape, 0, x.dtype)
         if x.const is not None and x.const.numel() == 1 and not dims.is_static(shape):
             return self.full(shape, x.const.item(), x.dtype)
         spelled = [1 if isinstance(size, Dim) and size == own else size for size, own in zip(shape, have)]

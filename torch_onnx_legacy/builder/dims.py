@@ -201,6 +201,8 @@ def at_least(size: Size, other: Size) -> bool:
 def _never_negative(size: Size, depth: int) -> bool:
     if isinstance(size, int) or bounds(size)[0] >= 0:
         return bounds(size)[0] >= 0
+    if any(len(symbols) > 1 for symbols, _ in size.terms) and _grows_from_zero(size):
+        return True
     for symbols, factor in size.terms if depth else ():
         if len(symbols) != 1:
             continue
@@ -216,6 +218,14 @@ def _never_negative(size: Size, depth: int) -> bool:
             if _never_negative(rest * divisor + nearest * factor + divisor - 1, depth - 1):
                 return True
     return False
+
+
+def _grows_from_zero(size: Dim) -> bool:
+    """Whether no term is negative once each symbol is counted from its least value, as in `(h - 2) * (w - 2)`."""
+    if not any(symbol.low > 0 for symbol in symbols_of(size)) or any(s.low == -_INF for s in symbols_of(size)):
+        return False
+    shifted = sum(factor * product(s.dim() + int(s.low) for s in symbols) for symbols, factor in size.terms)
+    return all(factor >= 0 for _, factor in _terms(shifted))
 
 
 def assume_at_least(size: Size, least: int) -> None:

@@ -130,6 +130,9 @@ def _computed(g: GraphContext, node: Node, args: list[Any]) -> Any:
     limit = max(FOLD_LIMIT, sum(arg.numel() for arg in fixed if isinstance(arg, torch.Tensor)))
     if any(output.hint is not None and math.prod(output.hint.sizes) > limit for output in node.outputs):
         return None
+    if not any(parameter.is_viewed for parameter in operator.parameters):
+        # A constant may be stored expanded, which some of PyTorch's kernels misread, as that of `median` does.
+        fixed = [arg.contiguous() if isinstance(arg, torch.Tensor) and 0 in arg.stride() else arg for arg in fixed]
     try:
         result = operator.run([*fixed])
     except (RuntimeError, TypeError):

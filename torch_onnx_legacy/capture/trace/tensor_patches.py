@@ -27,10 +27,11 @@ def patch_tensors(undo: ExitStack) -> None:
         "resize_": _resize,
         "resize_as_": lambda recorder, frame, original, x, other: x.resize_(other.shape),
         "split": _split,
-        "sum_to_size": _sum_to_size,
+        "sum_to_size": _on_alias,
+        "diff": _on_alias,
     }
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
-    intercept(undo, torch, dict.fromkeys(("tensor", "as_tensor"), _from_list))
+    intercept(undo, torch, {"tensor": _from_list, "as_tensor": _from_list, "diff": _on_alias})
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     replace_body(undo, dlpack.from_dlpack, _from_dlpack)
     patch_data(undo, lambda _: active(), _assign_data)
@@ -100,12 +101,13 @@ def _holds_tensor(data: Any) -> bool:
     return any(map(_holds_tensor, data)) if isinstance(data, (list, tuple)) else isinstance(data, torch.Tensor)
 
 
-def _sum_to_size(recorder: Recorder, frame: FrameType, original: Method, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(torch.ops.aten.alias(x), *args, **kwargs)
+def _on_alias(recorder: Recorder, frame: FrameType, original: Method, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """At some sizes these return their argument itself, which the tracer then takes for the result."""
+    return original(torch.ops.aten.alias(input), *args, **kwargs)
 
 
 def _broadcast_tensors(original: Method, *tensors: Any) -> Any:
-    """Like `sum_to_size` it returns an argument that fits already, which the tracer then takes for the result."""
+    """It returns an argument that fits already: see `_on_alias`."""
     return original(*(map(torch.ops.aten.alias, tensors) if active() else tensors))
 
 
