@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 
 def _by_axis(x: Value, amounts: list[Size]) -> tuple[list[Size], list[Size]]:
@@ -35,6 +35,10 @@ def _pad_circular(g: GraphContext, x: Value, amounts: list[Size]) -> Value:
     x = _crop(g, x, before, after)
     for axis, both in enumerate(zip(before, after)):
         head, tail = (dims.maximum(amount, 0) for amount in both)
+        for amount, other in ((head, both[1]), (tail, both[0])):
+            excess = 0 if dims.at_least(other, 0) else dims.maximum(amount - x.shape[axis], 0)
+            if not g.decide(excess, 0, "pads in a circle with what is left after cropping"):
+                refuse("It pads in a circle with more than is left after cropping, which PyTorch leaves uninitialized.")
         x = g.concat([g.narrow(x, axis, x.shape[axis] - head, head), x, g.narrow(x, axis, 0, tail)], axis)
     return x
 
