@@ -46,10 +46,16 @@ def _convolve_transposed(
     fits = all(more < axis.stride and isinstance(axis.before, int) for axis, more in zip(axes, most))
     fits = fits and (len(axes) < 3 or "no-3d-conv-transpose" not in g.options.faults)
     if has_native_layers(x) and isinstance(groups, int) and fits:
+        # It also rejects an empty result, so padding that can take everything away is cut off afterwards.
+        cuts = [
+            0 if dims.at_least(size, 1) or dims.at_least(a.reach, 2 * a.before + 1) else a.before
+            for a, size in zip(axes, sizes)
+        ]
+        axes = [dataclasses.replace(a, before=a.before - cut, after=a.after - cut) for a, cut in zip(axes, cuts)]
         attributes = _attributes(g, axes, groups)
         result = g.op("ConvTranspose", x, weight, bias, output_padding_i=most if any(most) else None, **attributes)
-        for axis, size in enumerate(sizes, 2):
-            result = g.narrow(result, axis, 0, size)
+        for axis, (cut, size) in enumerate(zip(cuts, sizes), 2):
+            result = g.narrow(result, axis, cut, size)
         return result
     batch, depth = x.shape[0], weight.shape[0] // groups
     kernels = g.swap_axes(g.reshape(weight, [groups, depth, dims.product(weight.shape[1:])]), 1, 2)

@@ -128,8 +128,8 @@ def _has_many_channels_last(g: GraphContext) -> bool:
 
 
 def _nearest_positions(g: GraphContext, axis: _Axis, offset: float) -> Value:
-    outputs = g.arange(axis.after)
-    positions = g.cast((g.cast(outputs, torch.float32) + offset) * axis.step(g, torch.float32), torch.int64)
+    outputs = g.cast(g.arange(axis.after), torch.float32)
+    positions = g.cast((outputs + offset if offset else outputs) * axis.step(g, torch.float32), torch.int64)
     return g.op("Min", positions, axis.before - 1)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, product
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
@@ -47,8 +48,10 @@ def _or_default(g: GraphContext, vector: Value | None, default: int, like: Value
 @symbolic("aten::layer_norm")
 @parse_args("v", "none", "v", "v", "f")
 def layer_norm(g: GraphContext, x: Value, shape: list[Size], weight: Any, bias: Any, eps: float, *_: Any) -> Value:
-    # The operator's statistics and epsilon are float32.
-    if g.opset < 17 or x.dtype == torch.float64 or any(v is not None and v.dtype != x.dtype for v in (weight, bias)):
+    # The operator's statistics and epsilon are float32, and ONNX Runtime's takes no empty axis.
+    is_mixed = any(v is not None and v.dtype != x.dtype for v in (weight, bias))
+    may_be_empty = weight is None and bias is None and not dims.at_least(dims.product(shape), 1)
+    if g.opset < 17 or x.dtype == torch.float64 or is_mixed or may_be_empty:
         return _affine(g, _standardize(g, x, range(-len(shape), 0), eps), weight, bias, x.dtype)
     weight = g.full(shape, 1, x.dtype) if weight is None else weight
     return g.op("LayerNormalization", x, weight, bias, axis_i=-len(shape), epsilon_f=eps)

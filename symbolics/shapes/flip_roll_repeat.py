@@ -47,8 +47,11 @@ def roll(g: GraphContext, x: Value, shifts: list[Size], axes: list[int] | None =
 @symbolic("aten::repeat", "aten::tile")
 def repeat(g: GraphContext, x: Value, counts: list[Size]) -> Value:
     x, counts = g.unsqueeze(x, range(len(counts) - x.rank)), [1] * (x.rank - len(counts)) + counts
-    for count in counts:
-        dims.assume_at_least(count, 0)
+    for axis, count in enumerate(counts):
+        if dims.at_least(x.shape[axis], 1):
+            dims.assume_at_least(count, 0)
+        else:  # PyTorch repeats an empty axis a negative number of times too.
+            counts[axis] = dims.maximum(count, 0)
     return x if all(count == 1 for count in counts) else g.op("Tile", x, counts)
 
 

@@ -5,7 +5,6 @@ an empty axis. Only opset 14 brings `allowzero`.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 

@@ -79,3 +79,10 @@ def test_nearest_picks_the_pixels_of_pytorch_s_channels_last_kernel(shape, captu
 
     proto = export(model, x := torch.randn(shape), capture=capture)
     assert torch.equal(run(proto, x)[0], model(x))
+
+
+def test_an_axis_of_one_grows_to_a_dynamic_size():
+    """ONNX Runtime's optimizer breaks the graph of `(positions + 0) * (1 / size)`."""
+    assert_matches_eager(
+        lambda x: F.interpolate(x, size=x.shape[0]), torch.randn(3, 1, 2, 1), torch.randn(5, 1, 4, 1), opset=9
+    )

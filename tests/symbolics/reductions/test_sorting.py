@@ -113,3 +113,7 @@ def test_bincount_and_histc(opset):
 
     check(model, lambda n, top: (torch.randint(top, (n,)), tied(n)), [(9, 3), (200, 12), (1, 1)], opset)
     check(lambda labels: labels.bincount(minlength=2), lambda n: torch.randint(4, (n,)), [(3,), (0,)], opset)
+
+
+def test_the_median_of_a_filled_tensor():
+    assert_matches_eager(lambda x: x + torch.full_like(x, 2).median(-1)[0], torch.randn(6))
