@@ -30,15 +30,21 @@ def _pad(mode: str, g: GraphContext, x: Value, amounts: list[Size], fill: Any = 
     return g.assume_shape(_crop(g, padded, before, after), shape)
 
 
+def _wrapped(g: GraphContext, size: Size, amount: Size, opposite: Size) -> Size:
+    """How many elements wrap round to one end, of the `size` that is left after the opposite end has been cropped."""
+    amount = dims.maximum(amount, 0)
+    if dims.at_least(opposite, 0):
+        return amount
+    if not g.decide(dims.maximum(amount - size, 0), 0, "pads in a circle with what is left after cropping"):
+        refuse("It pads in a circle with more than is left after cropping, which PyTorch leaves uninitialized.")
+    return dims.minimum(amount, size)
+
+
 def _pad_circular(g: GraphContext, x: Value, amounts: list[Size]) -> Value:
     before, after = _by_axis(x, amounts)
     x = _crop(g, x, before, after)
     for axis, both in enumerate(zip(before, after)):
-        head, tail = (dims.maximum(amount, 0) for amount in both)
-        for amount, other in ((head, both[1]), (tail, both[0])):
-            excess = 0 if dims.at_least(other, 0) else dims.maximum(amount - x.shape[axis], 0)
-            if not g.decide(excess, 0, "pads in a circle with what is left after cropping"):
-                refuse("It pads in a circle with more than is left after cropping, which PyTorch leaves uninitialized.")
+        head, tail = (_wrapped(g, x.shape[axis], *amounts) for amounts in (both, both[::-1]))
         x = g.concat([g.narrow(x, axis, x.shape[axis] - head, head), x, g.narrow(x, axis, 0, tail)], axis)
     return x
 

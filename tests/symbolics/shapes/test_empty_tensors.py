@@ -44,10 +44,8 @@ def test_the_difference_of_an_empty_example_leaves_its_argument_alone():
     check(lambda x: (x.diff(), torch.diff(x), x * 2), normal, [(0,), (3,)], 11)
 
 
-def test_a_circular_pad_needs_what_it_repeats():
-    def model(x):
-        return F.pad(x, (-2, 2), "circular")
-
+@pytest.mark.parametrize("model", [lambda x: F.pad(x, (-2, 2), "circular"), lambda x: F.pad(x, (1, -2), "circular")])
+def test_a_circular_pad_needs_what_it_repeats(model):
     assert_stops(assert_matches_eager(model, normal(1, 5), normal(1, 4)), normal(1, 2))
     assert_refused(model, normal(1, 2), match="uninitialized")
 
