@@ -65,6 +65,10 @@ class FrozenValueError(CaptureError):
     """Python code read an input's values, so the trace holds for the example alone."""
 
 
+class StateError(CaptureError):
+    """A later call of the model would differ from the first, and the file would not follow it."""
+
+
 class UnsupportedOperatorError(ExportError):
     """Some operators have no exact form at the opset. `operators` lists their qualified names."""
 

@@ -26,6 +26,13 @@ class Text(nn.Module):
     def forward(self, ids, unused=None, mask=None, scale=1.0):
         return self.head(self.table(ids)) * mask[..., None] * scale
 
+class Counting(nn.Module):
+    step = 0
+
+    def forward(self, x):
+        self.step += 1
+        return x * self.step
+
 instance = Net()
 number = 3
 

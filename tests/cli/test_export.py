@@ -32,6 +32,17 @@ def test_each_way_to_name_a_model(cli, model):
     assert [d.dim_param or d.dim_value for d in proto.graph.input[0].type.tensor_type.shape.dim] == ["batch", 3]
 
 
+@pytest.mark.parametrize("command", [f"export nets.py:Counting {X} --verify {{}}", "run {} script.py"])
+def test_state_is_refused_carried_or_left_out(cli, command):
+    script = "import nets, torch\ntorch.onnx.export(nets.Counting(), (torch.ones(3),), 'm.onnx')"
+    Path("script.py").write_text(script)
+    result = cli(command.format(""))
+    assert result.status and "keeps state in 'step'" in result.err
+    for flag, inputs in (("--state", ["x", "state.step"]), ("--no-state", ["x"])):
+        assert cli(command.format(flag)).status == 0
+        assert [value.name for value in onnx.load("m.onnx").graph.input] == inputs
+
+
 def test_options_reach_the_file(cli):
     flags = "--target onnxruntime-1.6 --avoid Softplus,Erf --output-name y --metadata a=b=c --report r.sarif"
     assert cli(f"export nets.py:Net {X} {flags} --op-level-debug --rtol 1e-3").status == 0

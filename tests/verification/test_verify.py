@@ -161,7 +161,7 @@ def test_the_model_its_inputs_and_the_generator_stay_as_they_were():
     model, x = Model(), torch.randn(4, 3)
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     for training in (TrainingMode.EVAL, TrainingMode.TRAINING):
-        assert export(model, x, training=training, op_level_debug=True, **BATCH).verification.passed
+        assert export(model, x, training=training, op_level_debug=True, state=True, **BATCH).verification.passed
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert model.training and model.norm.training and model.calls == []
 

@@ -57,6 +57,7 @@ def export(
     metadata: Mapping[str, str] | None = None,
     quantization: str = "qdq",
     allow_frozen_values: bool = False,
+    state: bool | None = None,
     verify: bool | Mapping[str, Any] = False,
     op_level_debug: bool = False,
     report: str | os.PathLike[str] | None = None,
@@ -99,6 +100,8 @@ def export(
             DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
         allow_frozen_values: With True, Python code that fixes a value or a size gets a warning, and no error or guard.
             The file then holds only for inputs on which that code does what it did on the example.
+        state: For a model whose later calls differ from its first, which is refused by default. With True, what it
+            keeps becomes inputs `state.<name>` and outputs `next_state.<name>`. False exports the first call.
         verify: With True, compare the file in ONNX Runtime with eager PyTorch, on the example and at other sizes,
             and raise `VerificationError` before anything is written. A dict gives options of the function `verify`.
         op_level_debug: With True, verify, and also find the first operator whose result differs.
@@ -123,6 +126,7 @@ def export(
             training=settings.checked_training(training),
             quantization=settings.checked_quantization(quantization),
             allow_frozen_values=bool(allow_frozen_values),
+            state=settings.checked_state(state),
             capture=checked_capture(capture, model),
             metadata=settings.checked_metadata(metadata),
             operator_export_type=settings.checked_export_type(operator_export_type),

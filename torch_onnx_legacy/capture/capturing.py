@@ -34,7 +34,8 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
             drop_harmless_branches(captured, example.leaves, foresee)
             captured.objection = None if options.allow_frozen_values else objection(captured, example.leaves, interface)
         stand_ins.withdraw_from(captured.graph)
-        check_against_eager(model, example, captured, options, stand_ins.tensors)
+        if not options.is_probe:
+            check_against_eager(model, example, captured, options, stand_ins.tensors)
     if not captured.results:
         raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
     interface.add_outputs([tuple(getattr(result, "shape", ())) for result in captured.results])

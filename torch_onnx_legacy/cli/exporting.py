@@ -85,6 +85,7 @@ def _options(flags: Namespace) -> dict[str, Any]:
         "metadata": dict(item.split("=", 1) for item in flags.metadata),
         "quantization": flags.quantization,
         "allow_frozen_values": flags.allow_frozen_values,
+        "state": flags.state,
         "verify": given or flags.verify,
         "op_level_debug": flags.op_level_debug,
     }

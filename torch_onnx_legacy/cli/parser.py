@@ -10,6 +10,7 @@ from torch_onnx_legacy.version import __version__
 _TARGET = "a name that `targets` lists, or the path of a TOML profile"
 
 _FROZEN_HELP = "only warn if Python code fixes a value or a size"
+_STATE_HELP = "carry what the model keeps between calls as inputs and outputs; --no-state exports its first call"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "run a Python script with torch.onnx.export sent here")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
     run.add_argument("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
+    run.add_argument("--state", action=argparse.BooleanOptionalAction, help=_STATE_HELP)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
     return parser
 
@@ -83,6 +85,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--keep-initializers-as-inputs", action="store_true", help="make the weights inputs too")
     add("--no-constant-folding", action="store_true", help="keep what is computed from weights as nodes")
     add("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
+    add("--state", action=argparse.BooleanOptionalAction, help=_STATE_HELP)
     add("--verbose", action="store_true", help="print the graph")
 
     add = parser.add_argument_group("verification").add_argument

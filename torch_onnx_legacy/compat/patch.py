@@ -13,7 +13,7 @@ from torch_onnx_legacy import symbolic_helper
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.compat.torch_export import export
 from torch_onnx_legacy.foreign import builtin_exporter, registrations
-from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
+from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode, checked_state
 
 _open: set["Patch"] = set()
 _undo = contextlib.ExitStack()
@@ -47,13 +47,14 @@ class Patch:
         return self
 
 
-def patch_torch(*, allow_frozen_values: bool = False) -> Patch:
+def patch_torch(*, allow_frozen_values: bool = False, state: bool | None = None) -> Patch:
     """From now on `torch.onnx.export` exports with this package, by the built-in exporter's conventions.
 
     Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was. With
-    `allow_frozen_values=True`, that is the default of every export meanwhile.
+    `allow_frozen_values=True`, that is the default of every export meanwhile, and so is a `state`.
     """
-    return Patch({"allow_frozen_values": True} if allow_frozen_values else {})._opened()
+    given = {"allow_frozen_values": allow_frozen_values or None, "state": checked_state(state)}
+    return Patch({name: value for name, value in given.items() if value is not None})._opened()
 
 
 @functools.wraps(export)

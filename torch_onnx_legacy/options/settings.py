@@ -67,6 +67,10 @@ class Options:
     training: TrainingMode = TrainingMode.EVAL
     quantization: str = "qdq"
     allow_frozen_values: bool = False
+    state: bool | None = None
+    """True carries the model's state, False exports its first call, and None refuses a model that has any."""
+    is_probe: bool = False
+    """Whether a capture only answers a question about the model, so that its graph needs no checks."""
     capture: str = "trace"
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     operator_export_type: OperatorExportTypes = OperatorExportTypes.ONNX
@@ -184,6 +188,12 @@ def checked_quantization(form: Any) -> str:
     if not isinstance(form, str) or form.lower() not in ("qdq", "qoperator"):
         raise InvalidArgumentError(f"quantization must be 'qdq' or 'qoperator', not {form!r}.")
     return form.lower()
+
+
+def checked_state(state: Any) -> bool | None:
+    if state is not None and not isinstance(state, bool):
+        raise InvalidArgumentError(f"state must be True, False or None, not {state!r}.")
+    return state
 
 
 def checked_metadata(metadata: Any) -> dict[str, str]:

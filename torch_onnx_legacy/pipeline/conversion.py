@@ -28,9 +28,10 @@ class Conversion:
 
     def _calling(self, file: File) -> Calling:
         example, lowered, captured, interface = self.example, self.lowered, self.captured, self.blueprint.interface
-        input_of = {example.names[position]: interface.input_names[position] for position in captured.positions}
+        positions = [position for position in captured.positions if position < len(example.names)]
+        input_of = {example.names[position]: interface.input_names[position] for position in positions}
         steering = {name: leaf for name, leaf in zip(example.names, example.leaves) if name not in input_of}
-        edges = dict(zip([*input_of.values(), *interface.output_names], [*lowered.inputs, *lowered.outputs]))
+        edges = dict([*zip(input_of.values(), lowered.inputs), *zip(interface.output_names, lowered.outputs)])
         kept = {value.name for value in file.model.graph.inputs}
         return Calling(
             example.signature,
@@ -41,4 +42,5 @@ class Conversion:
             {name for name, edge in edges.items() if edge.is_complex},
             self.blueprint.options.training,
             [argument for argument, name in input_of.items() if name not in kept],
+            interface.state,
         )

@@ -60,6 +60,7 @@ class ONNXProgram:
         self._model, self._weights = file.model, file.weights
         self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
         self._calling = calling
+        self._state: dict[str, torch.Tensor] = {}
         self.verification: VerificationReport | None = None
         """The report of `verify=True`, and None without it."""
 
@@ -90,6 +91,15 @@ class ONNXProgram:
     def guards(self) -> tuple[Guard, ...]:
         """The conditions on sizes that the file checks at run time. It stops where one does not hold."""
         return tuple(self._file.guards)
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """After `state=True`, a copy of what the next call feeds to each input `state.<name>`."""
+        return {name: tensor.to("cpu", copy=True) for name, tensor in (self._state or self._calling.starts({})).items()}
+
+    def reset_state(self) -> None:
+        """Go back to the state that the model had at the export, so that the next call is a first one."""
+        self._state.clear()
 
     def apply_weights(self, *sources: "Source") -> None:
         """Take the weights from checkpoints, which are read one tensor at a time when the file is written.
@@ -159,7 +169,7 @@ class ONNXProgram:
         elif not self._blueprint.options.export_params:  # Each call reads the weights, and not just the first.
             self._require_unchanged()
         with naming_guards(self.guards):
-            return runner.run(args, kwargs)
+            return runner.run(args, kwargs, self._state)
 
     def __str__(self) -> str:
         return text.to_text(self._model)

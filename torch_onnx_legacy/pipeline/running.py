@@ -16,8 +16,9 @@ from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import Guard, InvalidArgumentError, RunError, UnsatisfiedDependencyError
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.state import StateInput
 from torch_onnx_legacy.signature.structure import Structure
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, TO_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, NUMBER_DTYPES, TO_ONNX
 from torch_onnx_legacy.tensors.edges import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight
@@ -39,9 +40,11 @@ class Calling:
     training: TrainingMode
     unused: Collection[str] = ()
     """The tensor arguments for which another exporter's file has no input."""
+    state: Mapping[str, StateInput] = dataclasses.field(default_factory=dict)
+    """By their names in the file. The last outputs are their next values."""
 
     def feeds(self, arguments: Arguments, graph: ir.Graph) -> dict[str, torch.Tensor]:
-        """The file's inputs for a call."""
+        """The file's inputs for a first call."""
         given = dict(zip(arguments.names, arguments.leaves))
         for name, value in {**arguments.constants, **given}.items():
             if name in self.fixed and not _same(value, self.fixed[name]):
@@ -53,7 +56,20 @@ class Calling:
                 f"The program takes the example's arguments, {list(self.inputs)}, but was given {list(given)}."
             )
         dtypes = {value.name: FROM_ONNX.get(value.dtype or 0) for value in graph.inputs}
-        return {input: self._feed(name, given[name], input, dtypes[input]) for name, input in self.inputs.items()}
+        feeds = {input: self._feed(name, given[name], input, dtypes[input]) for name, input in self.inputs.items()}
+        return feeds | {name: start for name, start in self.starts(given).items() if name in dtypes}
+
+    def starts(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The state before a first call, whose leaves `arguments` has by name."""
+        found = {name: item.start_for(arguments) for name, item in self.state.items()}
+        return {name: self._feed(name, x, name, NUMBER_DTYPES.get(type(x))) for name, x in found.items()}
+
+    def run(self, session: Any, feeds: Mapping[str, torch.Tensor], state: dict[str, torch.Tensor]) -> list[Any]:
+        """The results of one call in a row. `state` is empty before the first, and moves on."""
+        results = session.run({name: state.get(name, first) for name, first in feeds.items()})
+        cut = len(results) - len(self.state)
+        state.update(zip(self.state, results[cut:]))
+        return results[:cut]
 
     def _feed(self, name: str, leaf: Any, input_name: str, dtype: torch.dtype | None) -> torch.Tensor:
         if not isinstance(leaf, torch.Tensor):
@@ -164,10 +180,10 @@ class Runner:
         self._graph, self._weights, self._calling = model.graph, weights, calling
         self._session = Session(model, settings=settings)
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], state: dict[str, torch.Tensor]) -> Any:
         calling, graph = self._calling, self._graph
         feeds = calling.feeds(Arguments.of(calling.signature, args, kwargs), graph)
-        results = self._session.run({**feeds, **weight_feeds(graph, self._weights)})
+        results = calling.run(self._session, {**feeds, **weight_feeds(graph, self._weights)}, state)
         return calling.results.fill(
             from_edge(tensor, output.name in calling.complex_outputs, calling.grids.get(output.name or ""))
             for output, tensor in zip(graph.outputs, results)

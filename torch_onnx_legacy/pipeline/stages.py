@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.capturing import capture
+from torch_onnx_legacy.capture.state.capturing import capture_with_state
 from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
@@ -28,7 +30,7 @@ def run_stages(
     external_data: bool | None = None,
 ) -> Conversion:
     """`review` sees the result before anything is written, and may warn or raise."""
-    captured = capture(model, example, interface, options, functools.partial(_foresee, options, interface))
+    captured = capture_with_state(model, example, interface, options, capture_call)
     blueprint = Blueprint(captured, interface, options, caller=format_stack(sys._getframe(1)))
     lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
     if captured.objection is not None:
@@ -39,6 +41,10 @@ def run_stages(
     if f is not None:
         conversion.program.save(f, external_data=external_data)  # The encoder.
     return conversion
+
+
+def capture_call(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:
+    return capture(model, example, interface, options, functools.partial(_foresee, options, interface))
 
 
 def _lower(blueprint: Blueprint) -> Lowered:

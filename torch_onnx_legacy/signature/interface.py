@@ -11,8 +11,10 @@ from typing import Any
 
 from torch_onnx_legacy.errors import Finding, InvalidArgumentError
 from torch_onnx_legacy.options.settings import is_text
+from torch_onnx_legacy.signature.state import INPUT_PREFIX, OUTPUT_PREFIX, StateInput
 from torch_onnx_legacy.support.naming import Namer, describe_axis
 
+_NAMED_LATER = r"output(_\d+)*|(next_)?state\..+"
 Axes = dict[int, str]
 Place = tuple[int, int | None]
 """A leaf's position among the arguments, and its axis. None for a number."""
@@ -60,12 +62,14 @@ class Interface:
             if old in self._axes and old in self._given_outputs:
                 self._axes.setdefault(new, self._axes[old])
         known = [*self.input_names, *self._given_outputs]
-        self._require_known([name for name in self._axes if not re.fullmatch(r"output(_\d+)*", name)], known)
         self._sizes_by_label: dict[str, dict[int, str]] = {}
+        self._require_known([name for name in self._axes if not re.fullmatch(_NAMED_LATER, name)], known)
         self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
         self._declared: dict[Place, Axis] = {}
         self.numbers: dict[int, bool] | None = None
         """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
+        self.state: dict[str, StateInput] = {}
+        """By its name in the file, each of the last inputs, which has its next value among the last outputs."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
 
@@ -104,9 +108,21 @@ class Interface:
         name = self.input_names[position]
         return f"the argument {name!r}" if axis is None else describe_axis(name, axis, self.input_axes[position][axis])
 
+    def add_state(self, inputs: Sequence[StateInput], examples: Sequence[Any]) -> None:
+        self._namer = Namer([*self.input_names, *self._given_outputs])  # An earlier capture may have named the outputs.
+        for item, example in zip(inputs, examples):
+            self.state[name := self._namer.unique(INPUT_PREFIX + item.name)] = item
+            if self.numbers is not None and not hasattr(example, "shape"):
+                self.numbers[len(self.input_names)] = True
+            self.input_names.append(name)
+            found = {axis: label or f"{name}_dim_{axis}" for axis, label in item.axes.items()}
+            self.input_axes.append(found | self._axes_of(name, _shape(example)))
+
     def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
-        self._given_outputs = self._at_most("output", self._given_outputs, len(shapes))
-        defaults = ["output"] if len(shapes) == 1 else [f"output_{index}" for index in range(len(shapes))]
+        count = len(shapes) - len(self.state)
+        self._given_outputs = self._at_most("output", self._given_outputs, count)
+        defaults = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+        defaults += [OUTPUT_PREFIX + item.name for item in self.state.values()]
         self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
         self._require_known(list(self._axes), [*self.input_names, *self.output_names])
         self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]

@@ -1,8 +1,10 @@
 """Flattens nested tuples, dicts and objects into their tensors and numbers ("leaves"), and rebuilds them from those."""
 
+import collections
 import copy
 import dataclasses
 import enum
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -108,6 +110,8 @@ def _open(nest: Any) -> tuple[_Children, _Build] | None:
         return list(enumerate(nest)), tuple
     if isinstance(nest, (tuple, list)):
         return list(enumerate(nest)), kind
+    if isinstance(nest, collections.deque):
+        return list(enumerate(nest)), functools.partial(kind, maxlen=nest.maxlen)
     if isinstance(nest, Mapping):
         return list(nest.items()), _mapping_builder(nest)
     if isinstance(nest, _OPAQUE):

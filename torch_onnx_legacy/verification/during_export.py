@@ -32,7 +32,11 @@ def verify_conversion(
     """Sets `program.verification`. Raises on a mismatch, and yields a warning for what is left open."""
     program, example = conversion.program, conversion.example
     verifier = Verifier(Subject.of_program(program), model, example, settings)
-    report, search, advice = verifier.report(), Search(), "Pass op_level_debug=True to find the operator."
+    report, search, advice = (
+        verifier.report(bool(program._calling.state)),
+        Search(),
+        "Pass op_level_debug=True to find the operator.",
+    )
     if op_level_debug:
         search, advice = _search(conversion, verifier, settings)
     program.verification = report = dataclasses.replace(report, first_mismatch=search.mismatch)
@@ -61,6 +65,7 @@ def _search(conversion: Conversion, verifier: Verifier, settings: Settings) -> t
     arguments, subject = verifier.first_failing or conversion.example, verifier.subject
     given = dict(zip(arguments.names, arguments.leaves))
     leaves = [given.get(name) for name in conversion.example.names]
+    leaves += [item.start_for(given) for item in subject.calling.state.values()]
     try:
         search = first_mismatch(
             conversion.blueprint, leaves, subject.calling.feeds(arguments, subject.model.graph), settings

@@ -23,6 +23,7 @@ _RULES = {
     "frozen-size": "Python code fixed a size along a dynamic axis.",
     "narrow-axis": "The model runs at only one size of a dynamic axis.",
     "guard": "The file checks a condition on sizes at run time.",
+    "state": "A later call of the model would differ from the first.",
     "mismatch": "An output of the file is not eager PyTorch's.",
     "operator-mismatch": "The first operator whose result is not eager PyTorch's.",
     "not-verified": "Something could not be compared with eager PyTorch.",

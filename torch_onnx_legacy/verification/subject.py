@@ -17,6 +17,7 @@ from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.running import Calling, weight_feeds
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.state import INPUT_PREFIX, OUTPUT_PREFIX
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.tensors.comparison import RELATIVE, Tolerance
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
@@ -53,7 +54,8 @@ class Subject:
         state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
         inputs = [value for value in file.graph.inputs if value.name not in file.graph.initializers]
         weights = {v.name: state[v.name] for v in inputs if v.name in state and v.name not in example.names}
-        names = _pair(example, [value for value in inputs if value.name not in weights])
+        others = {*weights, *state_inputs(file.graph, example)}
+        names = _pair(example, [value for value in inputs if value.name not in others])
         leaves = dict(zip(example.names, example.leaves))
         fixed = {name: leaf for name, leaf in leaves.items() if name not in names and not torch.is_tensor(leaf)}
         unused = {name for name in leaves if name not in names and name not in fixed}
@@ -105,6 +107,17 @@ class Subject:
             ):
                 reached.update(node.outputs)
         return [output in reached for output in self.model.graph.outputs]
+
+
+def state_inputs(graph: ir.Graph, example: Arguments) -> list[str]:
+    """The inputs `state.<name>` that have an output `next_state.<name>`, and are no argument."""
+    outputs = {value.name for value in graph.outputs}
+    names = (name for value in graph.inputs if (name := value.name or "") not in example.names)
+    return [
+        name
+        for name in names
+        if name.startswith(INPUT_PREFIX) and name.replace(INPUT_PREFIX, OUTPUT_PREFIX, 1) in outputs
+    ]
 
 
 def _kind(node: ir.Node) -> str:

@@ -15,7 +15,7 @@ from torch_onnx_legacy.capture.eager.running import run_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
-from torch_onnx_legacy.options.settings import checked_training
+from torch_onnx_legacy.options.settings import checked_state, checked_training
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten
@@ -23,7 +23,7 @@ from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.support.verification_report import Check, VerificationReport
 from torch_onnx_legacy.tensors.comparison import Tolerance, as_tensor, compare, form_problem, nudged
 from torch_onnx_legacy.tensors.edges import to_edge
-from torch_onnx_legacy.verification import trials
+from torch_onnx_legacy.verification import streams, trials
 from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 
@@ -42,6 +42,7 @@ def verify(
     atol: float | None = None,
     runtime: str | os.PathLike[str] | None = None,
     training: Any = None,
+    state: bool | None = None,
 ) -> VerificationReport:
     """Compare a file in ONNX Runtime with eager PyTorch, on the example and at other sizes of each dynamic axis.
 
@@ -57,6 +58,8 @@ def verify(
         atol: The default is `rtol` times the output's mean magnitude, or three steps for a quantized model.
         runtime: Another Python executable, whose own ONNX Runtime then runs the file.
         training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
+        state: With False, compare first calls alone, as is the default for a program from `state=False`. Otherwise
+            later calls must match too, and a file's `next_state.<name>` is fed back into its `state.<name>`.
     """
     model, args, kwargs = opened(model, args, kwargs)
     settings = Settings.checked(inputs, rtol, atol, runtime)
@@ -67,7 +70,11 @@ def verify(
     if training is not None:
         calling = dataclasses.replace(subject.calling, training=checked_training(training))
         subject = dataclasses.replace(subject, calling=calling)
-    return Verifier(subject, model, example, settings).report()
+    if isinstance(program_or_file, ONNXProgram):
+        state = program_or_file._blueprint.options.state if state is None else state
+    else:
+        subject = streams.with_state(subject, model, example)
+    return Verifier(subject, model, example, settings).report(checked_state(state) is not False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +98,13 @@ class Verifier:
         self.subject, self._model, self._example, self._settings = subject, model, example, settings
         self._outputs = [value.name for value in subject.model.graph.outputs]
         self._random, self._tolerances = subject.random_outputs(), subject.tolerances(settings.tolerance)
+        self._called = model
+        """The model, as it is after the earlier calls of the check at hand."""
         self._sessions: dict[bool, Any] = {}
         self.first_failing: Arguments | None = None
 
-    def report(self) -> VerificationReport:
+    def report(self, follows_calls: bool) -> VerificationReport:
+        """With `follows_calls`, later calls in a row are compared too, if the file or the model has state."""
         example, calling = self._example, self.subject.calling
         given = {"the example": example}
         for index, args in enumerate(self._settings.inputs):
@@ -113,11 +123,14 @@ class Verifier:
                 checks += (found := self._check(name, arguments))
                 covered.update(self._moved_in(arguments, axes, numbers) if _any_passed(found) else ())
                 advance(1)
+            for count in streams.later_calls(self.subject, self._model, example) if follows_calls else ():
+                checks += self._check(f"call {count + 1} in a row", example, earlier=count)
             gaps = [f"{_sentence(check)} is not verified." for check in checks if check.status == "not verified"]
             for trial in generated:
-                checks += (
-                    found := self._check(trial.name, dataclasses.replace(example, leaves=trial.make()), trial.breaks)
-                )
+                arguments = dataclasses.replace(example, leaves=trial.make())
+                checks += (found := self._check(trial.name, arguments, trial.breaks))
+                if follows_calls and calling.state and _any_passed(found):
+                    checks += self._check(f"call 3 in a row at {trial.name}", arguments, trial.breaks, earlier=2)
                 covered.update(trial.moved if _any_passed(found) else ())
                 advance(1)
         if _any_passed(checks):
@@ -135,8 +148,11 @@ class Verifier:
             if position in numbers and leaves[name] != leaf:
                 yield numbers[position]
 
-    def _check(self, name: str, arguments: Arguments, broken_tie: str | None = None) -> list[Check]:
-        feeds = self.subject.feeds(arguments)
+    def _check(self, name: str, arguments: Arguments, broken_tie: str | None = None, earlier: int = 0) -> list[Check]:
+        """Compares the call that comes after `earlier` others."""
+        calls = streams.before(arguments, earlier)
+        self._called = streams.after(calls, self._model) if calls else self._model
+        feeds = [self.subject.feeds(each) for each in (*calls, arguments)]
         try:
             expected = self._eager(arguments, arguments.leaves, seed=0)
         except ExportError:
@@ -157,13 +173,14 @@ class Verifier:
         return checks
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
-        return run_eager(self._model, leaves, arguments.structure, self.subject.calling.training, seed=seed)
+        return run_eager(self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed)
 
     def _run(self, name: str, arguments: Arguments, feeds: Any, expected: list[Any], optimize: bool) -> list[Check]:
         try:
             if optimize not in self._sessions:
                 self._sessions[optimize] = self._settings.runtime.load(self.subject.source, optimize)
-            results = self._sessions[optimize].run(feeds)
+            state: dict[str, torch.Tensor] = {}
+            results = [self.subject.calling.run(self._sessions[optimize], each, state) for each in feeds][-1]
         except RunError as error:
             return [self._judge_failure(name, error)]
         # PyTorch's lists have been flattened, so the file's sequences are too.

@@ -18,7 +18,7 @@ from torch import nn
 from torch.onnx import is_in_onnx_export
 
 from tests.harness import assert_matches_eager, op_types
-from torch_onnx_legacy import CaptureError, ExportError, TrainingMode, export
+from torch_onnx_legacy import CaptureError, ExportError, StateError, TrainingMode, export
 
 
 class Restless(nn.Module):
@@ -71,16 +71,18 @@ def test_nothing_is_changed(fail, training):
     )
     if fail:
         with pytest.raises(ExportError):
-            export(model, (x, fail), training=training)
+            export(model, (x, fail), training=training, state=False)
     else:
-        export(model, x, training=training)
+        with pytest.raises(StateError):
+            export(model, x, training=training)
+        export(model, x, training=training, state=True)
     assert torch_state() == torch_before
     assert vars(model).keys() == before.keys() and all(vars(model)[name] is before[name] for name in before)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert (model.training, model.linear.training, model.norm.training) == (True, True, False)
     assert (model.history, model.cache.last, model.total.tolist()) == ([], None, [1, 1, 1])
     assert torch.equal(x, x_before)
-    assert_matches_eager(model, x, torch.randn(2, 3))
+    assert_matches_eager(model, x, torch.randn(2, 3), state=False)
 
 
 def test_the_models_own_error_is_the_cause_and_its_line_is_named():

@@ -126,7 +126,7 @@ def test_attributes_follow_the_script_and_are_left_as_they_were():
         def forward(self, x):
             return self.inner(x) + self.inner(x * 2) + self.inner.last
 
-    assert_matches_eager(model := Twice(), *INPUTS, verify=True)
+    assert_matches_eager(model := Twice(), *INPUTS, verify=True, state=False)
     inner = model.inner
     assert (inner.calls, inner.history, inner.last, inner.training) == (0, [], None, True) and not inner.total.any()
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,15 @@ _CONTAINERS = (list, dict, set, collections.deque)
 _ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
 
 
+class Around:
+    """A function of ours that calls a model, and so has that model's modules and tensors."""
+
+    def __init__(self, model: Any, further: Iterable[nn.Module] = ()) -> None:
+        self.__wrapped__ = model
+        self.further = list(further)
+        """Modules that the model reaches only by calling them."""
+
+
 class ModelState:
     def __init__(self, training: TrainingMode) -> None:
         self.paths: dict[int, str] = {}
@@ -33,10 +42,10 @@ class ModelState:
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
-        if isinstance(model, torch._C.ScriptMethod):
-            model = torch.jit._recursive.wrap_cpp_module(model.owner)
+        if isinstance(inner := model.__wrapped__ if isinstance(model, Around) else model, torch._C.ScriptMethod):
+            model = torch.jit._recursive.wrap_cpp_module(inner.owner)
         found = []
-        for name, value in _references(model):
+        for name, value in references(model):
             if isinstance(value, nn.Module):
                 found += self.adopt(value, name)
             elif isinstance(value, torch.Tensor) and self._is_new(value):
@@ -115,7 +124,7 @@ class ModelState:
                         self._contents.append((item, _NOTHING))  # The quick way, for a module's dozen hook tables.
                     else:
                         pending.append((item, _join(path, key if isinstance(key, (str, int)) else "item")))
-            elif _is_plain_object(value):
+            elif is_plain_object(value):
                 pending.append((vars(value), path))
 
 
@@ -130,7 +139,7 @@ def _join(path: str, name: Any) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """Whether it may be a model's own cache or configuration, unlike a logger, a lock, a class or a function."""
     if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
         return False
@@ -149,7 +158,7 @@ def _is_weight(module: nn.Module, name: str) -> bool:
 
 def reachable_modules(model: Any, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Module]]:
     """The modules that can be found without running the model, with their paths."""
-    for name, root in _references(model):
+    for name, root in references(model):
         if isinstance(root, nn.Module):
             yield from root.named_modules(prefix=name, remove_duplicate=remove_duplicate)
 
@@ -170,8 +179,12 @@ def _require_traceable(module: nn.Module, path: str) -> None:
             raise CaptureError(f"{where} has its {name!r} on the meta device. Make it a submodule of the model.")
 
 
-def _references(function: Any) -> Iterator[tuple[str, Any]]:
+def references(function: Any) -> Iterator[tuple[str, Any]]:
     """By name, the module that a model is or is a method of, or else its closure, globals or attributes."""
+    if isinstance(function, Around):
+        yield from references(function.__wrapped__)
+        yield from ((type(module).__name__, module) for module in function.further)
+        return
     if isinstance(function, functools.partial):
         yield from function.keywords.items()
         yield from ((f"argument_{index}", value) for index, value in enumerate(function.args))
@@ -185,5 +198,5 @@ def _references(function: Any) -> Iterator[tuple[str, Any]]:
             with contextlib.suppress(ValueError):  # An empty cell.
                 yield name, cell.cell_contents
         yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
-    elif _is_plain_object(owner):
+    elif is_plain_object(owner):
         yield from vars(owner).items()

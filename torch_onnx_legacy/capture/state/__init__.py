@@ -1,0 +1,1 @@
+"""State: what one call of a model leaves behind for the next. Start with `capturing.py`."""
