@@ -200,3 +200,8 @@ def test_a_size_as_a_negative_exponent_gives_a_float():
     assert_matches_eager(lambda x: x * 2 ** (2 - x.size(0)), torch.ones(4), torch.ones(7), torch.ones(1))
     proto = assert_matches_eager(lambda x: x * 2 ** (x.size(0) - 3), torch.ones(4), torch.ones(7))
     assert_stops(proto, torch.ones(2))
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.adaptive_avg_pool3d])
+def test_an_adaptive_pool_takes_one_size_for_all_axes(pool):
+    assert_matches_eager(lambda x: pool(x, x.size(-1) // 2), torch.randn(2, 3, 4, 6), torch.randn(2, 3, 7, 5))

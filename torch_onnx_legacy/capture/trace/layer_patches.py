@@ -39,6 +39,9 @@ def patch_layers(undo: ExitStack) -> None:
     replace_body(undo, F.interpolate, _interpolate)
     replace_body(undo, F.affine_grid, _affine_grid)
     replace_body(undo, torch.einsum, _einsum)
+    for count in (2, 3):
+        for name in (f"adaptive_avg_pool{count}d", f"adaptive_max_pool{count}d_with_indices"):
+            replace_body(undo, getattr(F, name), functools.partial(_adaptive_pool, count))
     for layer in (nn.RNNBase, nn.LSTM):
         replace_body(undo, layer.check_forward_args, _only_checks)
     replace_body(undo, nn.utils.rnn.pack_sequence, _pack_sequence)
@@ -115,6 +118,14 @@ def _interpolate(
     elif recorder and scale_factor is not None:  # The operator takes no traced factor. Reading one warns if need be.
         scale_factor = [*map(float, scale_factor)] if isinstance(scale_factor, (list, tuple)) else float(scale_factor)
     return original(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+
+
+def _adaptive_pool(
+    count: int, original: Callable[..., Any], input: torch.Tensor, output_size: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """They take a traced size, which is a tensor, for a list."""
+    is_traced = active() and isinstance(output_size, torch.Tensor) and not output_size.dim()
+    return original(input, [output_size] * count if is_traced else output_size, *args, **kwargs)
 
 
 def _only_checks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
