@@ -182,7 +182,6 @@ def _window_means(g: GraphContext, x: Value, tables: list[Value], inside: list[V
 
 def _adaptive_windows(g: GraphContext, size: Size, count: Size) -> tuple[Value, Value]:
     """[taps, count]: each window's positions, and which of them lie inside it. The others repeat its first."""
-    dims.assume_at_least(size, 1)
     divisor = dims.maximum(count, 1)
     starts = g.arange(count) * size / divisor
     ends = ((g.arange(count) + 1) * size + (count - 1)) / divisor
@@ -197,7 +196,8 @@ def _adaptive_windows(g: GraphContext, size: Size, count: Size) -> tuple[Value, 
 @_pool("adaptive_avg_pool{}d")
 def adaptive_avg_pool(g: GraphContext, x: Value, sizes: list[Size]) -> Value:
     have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
-    if has_native_layers(x) and all(size == 1 for size in sizes):
+    # To the size 1 PyTorch pools an empty axis too, which gives NaN. ONNX Runtime's pools reject that.
+    if has_native_layers(x) and all(size == 1 and dims.at_least(own, 1) for size, own in zip(sizes, have)):
         return g.op("GlobalAveragePool", x)
     if all(size in (1, own) for size, own in zip(sizes, have)):  # As in `AdaptiveAvgPool2d((None, 1))`.
         pooled = [axis for axis, size in enumerate(sizes, 2) if size != x.shape[axis]]
@@ -212,6 +212,8 @@ def adaptive_avg_pool(g: GraphContext, x: Value, sizes: list[Size]) -> Value:
 @_pool("adaptive_max_pool{}d")
 def adaptive_max_pool(g: GraphContext, x: Value, sizes: list[Size]) -> tuple[Value, Value]:
     have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
+    for own in have:
+        dims.assume_at_least(own, 1)
     peaks, indices = _peaks(g, x, [_adaptive_windows(g, own, size)[0] for size, own in zip(sizes, have)], have)
     if all(size == 1 for size in sizes):  # The indices are rarely used, and then no window is gathered.
         peaks = g.call("aten::amax", x, list(range(2, x.rank)), True)

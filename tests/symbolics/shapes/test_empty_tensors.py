@@ -65,3 +65,10 @@ def test_padding_may_take_all_of_a_transposed_convolution():
 @pytest.mark.parametrize("opset", [11, 17])
 def test_a_layer_norm_over_nothing(opset):
     check(lambda x: F.layer_norm(x, x.shape[-1:]), normal, [(2, 5), (3, 0)], opset)
+
+
+def test_the_average_of_an_empty_image_is_nan():
+    def model(x):
+        return F.adaptive_avg_pool2d(x, [1, 1]), F.adaptive_avg_pool2d(x, [x.shape[0], 1])
+
+    check(model, normal, [(2, 3, 4, 5), (1, 3, 4, 0)], 11)
