@@ -200,3 +200,37 @@ def test_as_strided_of_a_weight_that_is_a_slice(capture):
     assert_matches_eager(Window(3), torch.randn(2), capture=capture)
     for offset in (1, 5):
         assert_refused(Window(offset), torch.randn(2), match="belongs to no tensor", capture=capture)
+
+
+def test_a_tensor_that_is_contiguous_only_on_the_example_is_still_read():
+    def model(x):
+        turned = x.t()
+        return turned.contiguous().relu(), turned * 2
+
+    def writes(x):
+        return x.t().contiguous().relu_()
+
+    for function in (model, writes):
+        check(function, normal, [(1, 4), (3, 4)], 11)
+
+
+def test_a_write_to_a_result_that_is_contiguous_only_on_the_example_is_refused():
+    def model(x):
+        places = x.nonzero()
+        places.contiguous().add_(1)
+        return places
+
+    with pytest.raises(FrozenValueError, match="writes in place"):
+        export(model, torch.eye(1, 3))
+
+
+@pytest.mark.parametrize("derive", [torch.diff, torch.Tensor.contiguous])
+def test_a_new_shape_for_what_is_sometimes_another_tensor_is_refused(derive):
+    def model(x):
+        turned = x.t()
+        return derive(turned).unsqueeze_(0), turned
+
+    assert_matches_eager(model, normal(3, 4))
+    assert_matches_eager(lambda x: model(x)[0], normal(3, 4), normal(5, 4))
+    with pytest.raises(FrozenValueError, match="writes in place"):
+        export(model, normal(3, 4), normal(5, 4))

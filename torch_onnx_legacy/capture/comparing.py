@@ -11,6 +11,7 @@ from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Opaque, Op
 from torch_onnx_legacy.source.packed import Packed
 
 _RETURN = Operator("return")
+_CONTIGUOUS = "aten::contiguous"  # Where it returns its argument, a trace has later nodes read its result instead.
 
 
 def first_difference(a: Graph, b: Graph) -> Node | None:
@@ -30,7 +31,10 @@ class _Comparison:
     def blocks(self, a: Any, b: Any) -> Node | None:
         """Each is a graph or a block."""
         self._twins.update(zip(a.inputs, b.inputs))
-        ours, theirs = ([node for node in side.nodes if node in self._needed] for side in (a, b))
+        ours, theirs = (
+            [node for node in side.nodes if node in self._needed and node.operator.name != _CONTIGUOUS]
+            for side in (a, b)
+        )
         for mine, other in itertools.zip_longest(ours, theirs):
             if mine is None or other is None or not self._is_same_call(mine, other):
                 return mine or other
@@ -54,6 +58,7 @@ class _Comparison:
         if type(a) is not type(b):
             return False
         if isinstance(a, Var):
+            a, b = _before_contiguous(a), _before_contiguous(b)
             if a not in self._twins and a in self._stored[0] and b in self._stored[1]:
                 return _is_same_stored(self._stored[0][a], self._stored[1][b])
             return self._twins.get(a) is b
@@ -66,6 +71,12 @@ class _Comparison:
         if isinstance(a, (float, complex)):
             return repr(a) == repr(b)
         return not isinstance(a, (int, str, torch.dtype)) or a == b
+
+
+def _before_contiguous(var: Var) -> Var:
+    while var.producer and var.producer.operator.name == _CONTIGUOUS and isinstance(var.producer.args[0], Var):
+        var = var.producer.args[0]
+    return var
 
 
 def _is_same_stored(a: Stored, b: Stored) -> bool:

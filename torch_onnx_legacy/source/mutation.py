@@ -13,6 +13,7 @@ from torch_onnx_legacy.source.ambiguity import SHARING, Owners, mark_ambiguous_r
 from torch_onnx_legacy.source.graph import IF, LOOP, Frozen, Graph, Node, Operator, Var, all_nodes, reads, substitute
 from torch_onnx_legacy.source.numbers import NUMBER_OPERATORS, SIZE, SIZE_READS
 from torch_onnx_legacy.source.pieces import with_single_pieces
+from torch_onnx_legacy.source.relabels import resolve_relabels
 from torch_onnx_legacy.source.strides import resolve_strides
 from torch_onnx_legacy.source.views import Sharing
 
@@ -52,9 +53,7 @@ class _Tensor:
 
 
 def resolve_mutation(graph: Graph) -> None:
-    for node in all_nodes(graph.nodes):
-        if node.operator.name in views.RELABELS and node.operator.functional:
-            node.operator = node.operator.functional
+    resolve_relabels(graph)
     resolve_strides(graph, graph.stored)
     nodes = list(all_nodes(graph.nodes))
     operators = {node.operator for node in nodes}

@@ -16,6 +16,7 @@ from torch_onnx_legacy.capture.recording.recorder import Recorder, active, journ
 from torch_onnx_legacy.source.ambiguity import RESIZED
 from torch_onnx_legacy.source.graph import Frozen, Var, hint_of
 from torch_onnx_legacy.source.location import format_stack
+from torch_onnx_legacy.source.views import deciding_axes
 
 
 def patch_tensors(undo: ExitStack) -> None:
@@ -29,6 +30,7 @@ def patch_tensors(undo: ExitStack) -> None:
         "split": _split,
         "sum_to_size": _on_alias,
         "diff": _on_alias,
+        "contiguous": _contiguous,
     }
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
     intercept(undo, torch, {"tensor": _from_list, "as_tensor": _from_list, "diff": _on_alias})
@@ -104,6 +106,13 @@ def _holds_tensor(data: Any) -> bool:
 def _on_alias(recorder: Recorder, frame: FrameType, original: Method, input: Any, *args: Any, **kwargs: Any) -> Any:
     """At some sizes these return their argument itself, which the tracer then takes for the result."""
     return original(torch.ops.aten.alias(input), *args, **kwargs)
+
+
+def _contiguous(recorder: Recorder, frame: FrameType, original: Method, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where other sizes would give a copy, the result must not be `x` itself: see `_on_alias`."""
+    if isinstance(arg := recorder.arg(x), Var) and deciding_axes(arg, shared=True):
+        x = recorder.represent(untraced(recorder, torch.ops.aten.alias, x), arg)
+    return original(x, *args, **kwargs)
 
 
 def _broadcast_tensors(original: Method, *tensors: Any) -> Any:
