@@ -189,3 +189,9 @@ def test_mixed_dtypes_promote(first, second):
         return a + b, a * b[0], a / b, a * 2.5, a + 1, a < b, a.clamp(0.5, 4.5), torch.where(a > 1, a, b), a.maximum(b)
 
     assert_matches_eager(model, (torch.arange(6).to(first), torch.arange(1, 7).to(second)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_float64_is_clamped_after_a_relu(opset):
+    x = torch.tensor([-1.0, 0.5, 3, float("nan"), float("inf")], dtype=torch.float64)
+    assert_matches_eager(lambda x: (x.relu().clamp(max=2), x.clamp(min=0.7)), x, opset=opset)

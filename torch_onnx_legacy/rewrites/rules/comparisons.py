@@ -127,6 +127,13 @@ def _clip(g: Builder, x: Value, low: Any = None, high: Any = None, **bounds: flo
     return x if high is None else g.op("Min", x, high)
 
 
+@rule("Clip", When.ALWAYS)
+def _clip_float64(g: Builder, x: Value, *bounds: Value | None, **_: float) -> Value | None:
+    """ONNX Runtime's optimizer fails to load a float64 Clip that it can fuse with a Relu before it."""
+    is_at_risk = x.dtype == torch.float64 and bounds and not g.replacing and g.has("Max") and g.has("Min")
+    return _clip(g, x, *bounds) if is_at_risk else None
+
+
 @rule("Clip")
 def _clip_half_precision(g: Builder, x: Value, *bounds: Value | None, **fixed: float) -> Value | None:
     if x.dtype == torch.float32 or x.dtype == torch.float64 or not x.is_floating:
