@@ -196,3 +196,10 @@ def test_axes_of_one_name_must_be_equal():
     with pytest.warns(ExportWarning, match="'n' has different sizes.*called 'n_1'"):
         proto = assert_matches_eager(model, randn((4, 6), 3), randn((2, 6), 2), dynamic_axes=axes)
     assert guards_of(proto) == []
+
+
+def test_a_guard_fails_before_a_node_that_reads_only_sizes():
+    def model(x):
+        return x + 1, torch.linspace(0, 1, x.shape[0] % 2).squeeze(0)
+
+    assert_stops(assert_matches_eager(model, torch.randn(3), torch.randn(5)), torch.randn(2))

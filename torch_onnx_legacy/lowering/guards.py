@@ -54,7 +54,7 @@ class Guards:
 
     def _can_wait(self, value: Any) -> bool:
         is_plain = type(value) is Value and value.dtype is not None and value not in self._g.near_quotients
-        return is_plain and value.origin is Origin.DATA and value.contents is None
+        return is_plain and value.origin >= Origin.SIZE and value.contents is None
 
     def keep_alive(self, outputs: list[Edge]) -> list[Edge]:
         """The outputs, of which one depends on the last guard."""
