@@ -234,3 +234,18 @@ def test_a_new_shape_for_what_is_sometimes_another_tensor_is_refused(derive):
     assert_matches_eager(lambda x: model(x)[0], normal(3, 4), normal(5, 4))
     with pytest.raises(FrozenValueError, match="writes in place"):
         export(model, normal(3, 4), normal(5, 4))
+
+
+@pytest.mark.parametrize(
+    ("combine", "rows"), [(lambda x, y: torch.einsum("...i,...i", y, x), (1, 4)), (lambda x, y: y + x.mT, (4, 1))]
+)
+def test_a_write_through_a_flatten_of_what_sizes_lay_out_is_refused(combine, rows):
+    def model(x, y):
+        result = combine(x, y)
+        result.flatten()[-1] = 1
+        return result
+
+    example, other = ((normal(2, 3, 4, 4), normal(count, 4)) for count in rows)
+    assert_matches_eager(model, example)
+    with pytest.raises(FrozenValueError, match="writes in place"):
+        export(model, example, other)

@@ -178,7 +178,7 @@ def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
     if var.hint is None:
         return []
     if not shared:
-        return [(var, axis) for axis in range(len(var.hint.sizes))]
+        return _all_axes([var, *_rivals(var)])
     found = _short_axes(var) if var.hint.strides != _dense_strides(var.hint.sizes) else []
     # A view can be dense by chance: a transposed empty matrix, or a slice that happened to keep a whole row.
     while (view := var.producer) is not None and (base := possible_base(view, view.outputs.index(var))) is not None:
@@ -190,7 +190,28 @@ def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
             if isinstance(axis, int) and var.hint is not None and var.hint.sizes == base.hint.sizes:
                 found.append((base, axis))
         var = base
-    return found
+    return found + _all_axes(_rivals(var))
+
+
+def _rivals(var: Var) -> list[Var]:
+    """The operands of the operator that made `var`, if their sizes decide in which order its axes lie in memory."""
+    if (node := var.producer) is None or var.hint is None or len(var.hint.sizes) < 2:
+        return []
+    operands = [x for x in variables(node.args) if x.hint is not None and x.hint.sizes]
+    if node.operator.name == "aten::einsum":
+        return operands
+    is_pointwise = torch.Tag.pointwise in getattr(node.operator.function, "tags", ())
+    # The first operand sets the order, but not along an axis of size 1.
+    return operands if is_pointwise and len(operands) > 1 and any(map(_is_permuted, operands)) else []
+
+
+def _is_permuted(var: Var) -> bool:
+    strides = [stride for stride in (var.hint.strides if var.hint else ()) if stride]
+    return strides != sorted(strides, reverse=True)
+
+
+def _all_axes(tensors: list[Var]) -> list[tuple[Var, int]]:
+    return [(var, axis) for var in tensors for axis in range(len(var.hint.sizes if var.hint else ()))]
 
 
 def layout_conditions(copy: Node, var: Var) -> list[tuple[Var, int, Var | None]] | None:
@@ -206,7 +227,7 @@ def layout_conditions(copy: Node, var: Var) -> list[tuple[Var, int, Var | None]]
     while var.hint is not None:
         found += [(var, axis, None) for axis in range(len(var.hint.sizes))]
         if (view := var.producer) is None or (base := possible_base(view, view.outputs.index(var))) is None:
-            return found
+            return found + [(rival, axis, None) for rival, axis in _all_axes(_rivals(var))]
         if view.operator.name in SPLITS | _names("slice narrow") and view.argument("step", 1) == 1:
             found.append((var, view.argument("dim"), base))
         elif view.operator.name not in _IDENTITIES | _RESHAPES | _OWN_INVERSES | _names(
