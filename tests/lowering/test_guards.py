@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torch_onnx_legacy
-from tests.harness import assert_matches_eager, assert_stops, export, guards_of, randn
+from tests.harness import assert_matches_eager, assert_stops, export, guards_of, randn, run
 from torch_onnx_legacy import ExportWarning, FrozenValueError, FrozenValueWarning, RunError
 from torch_onnx_legacy.cli.main import main
 
@@ -203,3 +203,31 @@ def test_a_guard_fails_before_a_node_that_reads_only_sizes():
         return x + 1, torch.linspace(0, 1, x.shape[0] % 2).squeeze(0)
 
     assert_stops(assert_matches_eager(model, torch.randn(3), torch.randn(5)), torch.randn(2))
+
+
+@captures
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, y: (x + y) * (x.size(0) - y.size(0) + 1),
+        lambda x, y: (x + y) * (1 if x.size(0) == y.size(0) else -1),
+        lambda x, y: (x + y) * int(x.size(0) > 5),
+    ],
+)
+def test_sizes_that_broadcast_together_are_not_taken_for_equal(model, capture):
+    proto = assert_matches_eager(model, tuple(randn(4, 4)), tuple(randn(5, 5)), capture=capture)
+    other = tuple(randn(7, 1))
+    if guards_of(proto):
+        assert_stops(proto, other)
+    else:
+        torch.testing.assert_close(run(proto, other)[0], model(*other))
+
+
+def keeps_what_it_asserts(x):
+    assert (length := len(x)) > 0  # noqa: RUF018
+    return x * (length // 100)
+
+
+@captures
+def test_a_size_that_outlives_its_assert_follows_the_input(capture):
+    assert_matches_eager(keeps_what_it_asserts, *randn(4, 600), capture=capture)

@@ -203,7 +203,7 @@ def _never_negative(size: Size, depth: int) -> bool:
         return bounds(size)[0] >= 0
     if any(len(symbols) > 1 for symbols, _ in size.terms) and _grows_from_zero(size):
         return True
-    for symbols, factor in size.terms if depth else ():
+    for symbols, factor in size.terms if depth and len(size.terms) <= 8 else ():  # The search is exponential.
         if len(symbols) != 1:
             continue
         symbol = symbols[0]

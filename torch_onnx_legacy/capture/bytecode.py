@@ -85,7 +85,9 @@ def only_shows(frame: FrameType) -> bool:
 
 
 def line_of(frame: FrameType) -> str:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    """Empty for a line with `:=`, whose values outlive it whatever it seems to be."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return "" if ":=" in line else line
 
 
 def _asserts(frame: FrameType) -> bool:

@@ -123,6 +123,7 @@ class Guards:
             expression, frame = vars(condition).get("as_written", condition.node.expr), sys._getframe(1)
             if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
                 frame = frame.f_back  # `if size:`
+            frame = frame.f_back if frame.f_code is _as_int.__code__ and frame.f_back else frame
             is_of_data = condition.node.hint is None and _is_the_models(frame)
             if is_of_data and (passing := bytecode.passing_outcome(frame)) is not None:
                 return passing
@@ -161,7 +162,18 @@ class Guards:
                 table = {**environment.replacements, symbol: value}  # Export keeps the symbol of a size that is 0 or 1.
                 self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], _stack())
 
+        def noting_equality(combine: Callable[..., Any]) -> Callable[..., Any]:
+            def combined(a: Any, b: Any) -> Any:
+                if _are_merged(a, b) and _is_the_models(frame := sys._getframe(1)):
+                    self._note_branch(sympy.Eq(a.node._expr, b.node._expr), True, format_stack(frame))
+                return combine(a, b)
+
+            return combined
+
         set_attribute(undo, torch.SymBool, "__bool__", note_branch)
+        set_attribute(undo, torch.SymBool, "__int__", _as_int)
+        for name in ("__sub__", "__floordiv__", "__truediv__", "__mod__"):
+            set_attribute(undo, torch.SymInt, name, noting_equality(getattr(torch.SymInt, name)))
         for name in ("eq", "ne", "lt", "le", "gt", "ge"):
             set_attribute(undo, torch.SymInt, f"__{name}__", _keeping_its_form(name))
         set_attribute(undo, SymNodeVariable, "evaluate_expr", note_compiled_branch)
@@ -236,9 +248,21 @@ def _keeping_its_form(name: str) -> Callable[..., Any]:
         result = original(a, b)
         if isinstance(result, torch.SymBool) and type(b) is int and b in (0, 1) and not result.node.expr.free_symbols:
             vars(result)["as_written"] = sympy.Rel(a.node.expr, b, name, evaluate=False)
+        elif isinstance(result, torch.SymBool) and _are_merged(a, b):
+            vars(result)["as_written"] = sympy.Rel(a.node._expr, b.node._expr, name, evaluate=False)
         return result
 
     return compare
+
+
+def _are_merged(a: Any, b: Any) -> bool:
+    """Torch makes one symbol of two sizes that broadcast together, though one of them may be 1 in another call."""
+    return isinstance(b, torch.SymInt) and a.node._expr != b.node._expr and a.node.expr == b.node.expr
+
+
+def _as_int(condition: torch.SymBool) -> int:
+    """Torch's own goes round `__bool__`."""
+    return 1 if condition else 0
 
 
 def _stack() -> str:
