@@ -102,7 +102,9 @@ def _arranged(g: GraphContext, term: _Term, labels: Sequence[Any]) -> Value:
 
 
 def _multiply(g: GraphContext, a: _Term, b: _Term, needed: set[Any]) -> _Term:
-    a, b = (_sum_others(g, own, needed | {*other.labels}, own.value.dtype) for own, other in ((a, b), (b, a)))
+    # As in PyTorch, a label that one side broadcasts is summed on the other side alone.
+    shared = {label for label, size in a.sizes.items() if label in b.labels and (size == 1) == (b.sizes[label] == 1)}
+    a, b = (_sum_others(g, own, needed | shared, own.value.dtype) for own in (a, b))
     batch = [label for label in a.labels if label in b.labels and label in needed]
     summed = [label for label in a.labels if label in b.labels and label not in needed]
     rows, columns = ([label for label in own.labels if label not in other.labels] for own, other in ((a, b), (b, a)))

@@ -72,3 +72,7 @@ def test_the_average_of_an_empty_image_is_nan():
         return F.adaptive_avg_pool2d(x, [1, 1]), F.adaptive_avg_pool2d(x, [x.shape[0], 1])
 
     check(model, normal, [(2, 3, 4, 5), (1, 3, 4, 0)], 11)
+
+
+def test_einsum_broadcasts_a_nan_against_an_empty_axis():
+    check(lambda x: torch.einsum("bi,bi->b", x, x.mean(1, keepdim=True)), normal, [(2, 3), (4, 0)], 11)
