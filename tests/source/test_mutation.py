@@ -232,8 +232,9 @@ def test_a_new_shape_for_what_is_sometimes_another_tensor_is_refused(derive):
 
     assert_matches_eager(model, normal(3, 4))
     assert_matches_eager(lambda x: model(x)[0], normal(3, 4), normal(5, 4))
-    with pytest.raises(FrozenValueError, match="writes in place"):
-        export(model, normal(3, 4), normal(5, 4))
+    for function in (model, lambda x: (derive(turned := x.t()), turned.unsqueeze_(0))):
+        with pytest.raises(FrozenValueError, match="writes in place"):
+            export(function, normal(3, 4), normal(5, 4))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Turns `x.unsqueeze_(0)` and its like, which change a tensor's shape and none of its elements, into views.
 
 Capture has given every name of that tensor the new shape. But at some sizes `y = x.contiguous()` is `x` itself, and
-then `y.unsqueeze_(0)` changes `x` too. If `x` is read afterwards, the graph holds only for the example's sizes.
+then `unsqueeze_` of one changes both. If the other is read afterwards, the graph holds only for the example's sizes.
 """
 
 from collections.abc import Iterator
@@ -14,32 +14,52 @@ _SOMETIMES_THE_ARGUMENT = ("aten::diff", "aten::sum_to_size", "aten::broadcast_t
 
 
 def resolve_relabels(graph: Graph) -> None:
-    for place, node in reversed(list(enumerate(graph.nodes))):
-        if node.operator.name in views.RELABELS - {"aten::detach_"} and (twin := _twin(node.args[0])) is not None:
-            later = (var for other in graph.nodes[place + 1 :] for var in reads(other))
-            if twin in (*later, *variables(graph.outputs)):
-                graph.nodes[place:place] = _fix_sizes([twin, node.args[0]], node)
-    for node in all_nodes(graph.nodes):
-        if node.operator.name in views.RELABELS and node.operator.functional:
-            node.operator = node.operator.functional
+    relabels = [node for node in all_nodes(graph.nodes) if node.operator.name in views.RELABELS]
+    if any(map(_changes_shape, relabels)):
+        graph.nodes = list(_with_fixed_sizes(graph))
+    for node in relabels:
+        node.operator = node.operator.functional or node.operator
 
 
-def _twin(var: Var) -> Var | None:
-    """The tensor that `var` is at some sizes, and is not at others."""
-    while (node := var.producer) is not None:
-        index = node.outputs.index(var)
-        base = node.args[0] if node.operator.name == "aten::diff" else views.possible_base(node, index)
-        if base is None:
-            break
-        if node.operator.name in _SOMETIMES_THE_ARGUMENT:
-            # The trace hands these an alias of the tensor.
-            return base.producer.args[0] if base.producer and base.producer.operator.name == "aten::alias" else base
-        if not views.is_identity(node) or node.operator.name in ("aten::alias", "aten::detach"):
-            break
-        if (sharing := views.sharing(node, index, base)) is not views.Sharing.YES:
-            return None if sharing is views.Sharing.NO else base
-        var = base
-    return None
+def _changes_shape(node: Node) -> bool:
+    return node.operator.name in views.RELABELS and node.operator.name != "aten::detach_"
+
+
+def _with_fixed_sizes(graph: Graph) -> Iterator[Node]:
+    firsts, twins = _identities(graph.nodes)
+    last_reads = {firsts.get(var, var): place for place, node in enumerate(graph.nodes) for var in reads(node)}
+    last_reads |= {firsts.get(var, var): len(graph.nodes) for var in variables(graph.outputs)}
+    seen: set[Var] = set()
+    for place, node in enumerate(graph.nodes):
+        if _changes_shape(node):
+            own = firsts.get(node.args[0], node.args[0])
+            for result, base in twins:
+                other = result if own is base else base
+                if result in seen and own in (result, base) and last_reads.get(other, 0) > place:
+                    yield from _fix_sizes([result, base], node)
+        seen.update(node.outputs)
+        yield node
+
+
+def _identities(nodes: list[Node]) -> tuple[dict[Var, Var], list[tuple[Var, Var]]]:
+    """For each variable, the first one for the same Python object. And the pairs that are one object at some sizes."""
+    firsts: dict[Var, Var] = {}
+    twins = []
+    for node in nodes:
+        name = node.operator.name
+        for index, result in enumerate(node.outputs):
+            if (base := node.args[0] if name == "aten::diff" else views.possible_base(node, index)) is None:
+                continue
+            if name in _SOMETIMES_THE_ARGUMENT:
+                if base.producer and base.producer.operator.name == "aten::alias":  # Which the trace has put in.
+                    base = base.producer.args[0]
+                twins.append((result, firsts.get(base, base)))
+            elif views.is_identity(node) and name not in ("aten::alias", "aten::detach"):
+                if (sharing := views.sharing(node, index, base)) is views.Sharing.YES:
+                    firsts[result] = firsts.get(base, base)
+                elif sharing is not views.Sharing.NO:
+                    twins.append((result, firsts.get(base, base)))
+    return firsts, twins
 
 
 def _fix_sizes(tensors: list[Var], at: Node) -> Iterator[Node]:
