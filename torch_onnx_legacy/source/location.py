@@ -1,5 +1,6 @@
 """The user's own line in a recorded Python stack."""
 
+import concurrent.futures.thread
 import contextlib
 import copy
 import os
@@ -18,7 +19,7 @@ from torch_onnx_legacy.errors import Location
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (threading.__file__, contextlib.__file__, warnings.__file__, copy.__file__)
+_PLUMBING = {module.__file__ for module in (threading, concurrent.futures.thread, contextlib, warnings, copy)}
 
 
 def format_stack(frame: FrameType | None) -> str:

@@ -37,17 +37,22 @@ class Workers:
     def patch(self, undo: ExitStack) -> None:
         caller, start, submit = threading.get_ident(), threading.Thread.start, ThreadPoolExecutor.submit
 
-        def watched(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with _Watch(self._note):
-                return work(*args, **kwargs)
+        def watched(work: Callable[..., Any]) -> Callable[..., Any]:
+            note = functools.partial(self._note, format_stack(sys._getframe()))
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                with _Watch(note):
+                    return work(*args, **kwargs)
+
+            return run
 
         def start_watched(thread: Any) -> None:
             if threading.get_ident() == caller and "concurrent" not in sys._getframe(1).f_globals["__name__"]:
-                thread.run = functools.partial(watched, thread.run)  # A pool's thread may outlive the export.
+                thread.run = watched(thread.run)  # A pool's thread may outlive the export.
             start(thread)
 
         def submit_watched(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            work = functools.partial(watched, work) if threading.get_ident() == caller else work
+            work = watched(work) if threading.get_ident() == caller else work
             return submit(pool, work, *args, **kwargs)
 
         set_attribute(undo, threading.Thread, "start", start_watched)
@@ -59,13 +64,13 @@ class Workers:
             self.stack = next(filter(None, map(self._made.get, _storages(args))), None)
         return compute()
 
-    def _note(self, args: Any, result: Any, is_write: bool) -> None:
+    def _note(self, started_at: str, args: Any, result: Any, is_write: bool) -> None:
         given = set(_storages(args))
         changed = set(_storages(result)) if is_write else set(_storages(result)) - given
         if all(storage in self._constant and storage not in self._made for storage in given):
             self._constant.update(changed)
         else:
-            self._made.update(dict.fromkeys(changed, format_stack(sys._getframe())))
+            self._made.update(dict.fromkeys(changed, format_stack(sys._getframe()) + started_at))
 
 
 class _Watch(TorchDispatchMode):
