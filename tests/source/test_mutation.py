@@ -250,3 +250,13 @@ def test_a_write_through_a_flatten_of_what_sizes_lay_out_is_refused(combine, row
     assert_matches_eager(model, example)
     with pytest.raises(FrozenValueError, match="writes in place"):
         export(model, example, other)
+
+
+def test_a_layout_that_sizes_decide_is_handed_on():
+    def model(x, y):
+        result = torch.ones_like(torch.einsum("...i,...i", y, x).sort(stable=True)[1])
+        result.flatten()[-1] = 2
+        return result
+
+    proto = assert_matches_eager(model, (normal(5, 3, 4, 5), normal(4, 5)), (normal(2, 3, 4, 3), normal(4, 3)))
+    assert_stops(proto, (normal(2, 3, 4, 1), normal(4, 1)))

@@ -85,4 +85,6 @@ def _is_same_stored(a: Stored, b: Stored) -> bool:
         return False
     if a.is_weight or x.is_meta or y.is_meta or x.layout != torch.strided:
         return a.name == b.name
-    return x.is_set_to(y) or torch.equal(x, y) or (not x.is_quantized and bool(((x == y) | (x != x) & (y != y)).all()))
+    if x.is_quantized:
+        return torch.equal(x, y)
+    return x.is_set_to(y) or torch.equal(x, y) or bool(((x == y) | (x != x) & (y != y)).all())

@@ -64,7 +64,8 @@ class Interface:
         known = [*self.input_names, *self._given_outputs]
         self._sizes_by_label: dict[str, dict[int, str]] = {}
         self._require_known([name for name in self._axes if not re.fullmatch(_NAMED_LATER, name)], known)
-        self.input_axes = [self._axes_of(name, _shape(leaf)) for name, leaf in zip(self.input_names, leaves)]
+        self._shapes = [_shape(leaf) for leaf in leaves]
+        self.input_axes = [self._axes_of(name, shape) for name, shape in zip(self.input_names, self._shapes)]
         self._declared: dict[Place, Axis] = {}
         self.numbers: dict[int, bool] | None = None
         """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
@@ -85,6 +86,7 @@ class Interface:
         """Returns the axis's label. One that `dynamic_axes` has given stays."""
         if axis not in (axes := self.input_axes[position]):
             axes[axis] = label or f"{self.input_names[position]}_dim_{axis}"
+            self._name_apart(self.input_names[position], axes, self._shapes[position])
         elif declared is not None:
             declared = dataclasses.replace(declared, is_optional=False)
         if declared is not None:

@@ -194,15 +194,17 @@ def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
 
 
 def _rivals(var: Var) -> list[Var]:
-    """The operands of the operator that made `var`, if their sizes decide in which order its axes lie in memory."""
-    if (node := var.producer) is None or var.hint is None or len(var.hint.sizes) < 2:
-        return []
-    operands = [x for x in variables(node.args) if x.hint is not None and x.hint.sizes]
-    if node.operator.name == "aten::einsum":
-        return operands
-    is_pointwise = torch.Tag.pointwise in getattr(node.operator.function, "tags", ())
-    # The first operand sets the order, but not along an axis of size 1.
-    return operands if is_pointwise and len(operands) > 1 and any(map(_is_permuted, operands)) else []
+    """The operands of the operator behind `var` whose sizes decide in which order its axes lie in memory."""
+    while (node := var.producer) is not None and var.hint is not None and len(var.hint.sizes) > 1:
+        name, operands = node.operator.name, [x for x in variables(node.args) if x.hint is not None and x.hint.sizes]
+        is_pointwise = torch.Tag.pointwise in getattr(node.operator.function, "tags", ())
+        # The first operand sets the order, but not along an axis of size 1.
+        if name == "aten::einsum" or (is_pointwise and len(operands) > 1 and any(map(_is_permuted, operands))):
+            return operands
+        if not operands or not (is_pointwise or name.endswith("_like") or name in _names("sort argsort to _to_copy")):
+            break
+        var = operands[0]  # The result takes its layout.
+    return []
 
 
 def _is_permuted(var: Var) -> bool:

@@ -170,7 +170,7 @@ def test_the_model_its_inputs_and_torch_stay_as_they_were(fail, training):
         with pytest.raises(CaptureError, match=r"(?s)test_state.py:\d+ +raise KeyError"):
             export(model, (x, fail), training=training, capture="export")
     else:
-        program = export(model, x, training=training, capture="export")
+        program = export(model, x, training=training, capture="export", state=False)
         torch.testing.assert_close(program(x), copy.deepcopy(model).train(training is TrainingMode.TRAINING)(x.clone()))
     assert vars(model).keys() == before[0].keys() and not model.history and model.total.tolist() == [1, 1, 1]
     torch.testing.assert_close((model.state_dict(), x), before[1:3])

@@ -53,7 +53,7 @@ def archive(program, tmp_path_factory):
 @pytest.mark.parametrize("form", ["program", "decomposed", "archive"])
 def test_a_program_brings_its_example_axes_and_names(form, model, program, archive):
     given = archive if form == "archive" else program.run_decompositions() if form == "decomposed" else program
-    exported = export(given, opset_version=9, verify=True)
+    exported = export(given, opset_version=9, verify=True, state=False)
     args, kwargs = call(7)
     got = exported(*args, **kwargs)
     assert model.calls == 0
@@ -71,9 +71,9 @@ def test_a_program_brings_its_example_axes_and_names(form, model, program, archi
 def test_another_example_and_other_names(program, archive, tmp_path):
     args, kwargs = call(1)
     options = {"input_names": ["a", "b"], "dynamic_axes": {"a": {0: "batch"}}}
-    exported = export(program, args, tmp_path / "model.onnx", kwargs=kwargs, **options)
+    exported = export(program, args, tmp_path / "model.onnx", kwargs=kwargs, state=False, **options)
     assert {x.type.tensor_type.shape.dim[0].dim_param for x in exported.model_proto.graph.input} == {"batch"}
-    assert verify(tmp_path / "model.onnx", archive).passed
+    assert verify(tmp_path / "model.onnx", archive, state=False).passed
 
 
 def test_what_does_not_fit_the_program_is_named(program):
@@ -100,7 +100,7 @@ def test_graph_modules(capture):
 
 def test_the_command_line_takes_a_file_and_a_capture(archive, tmp_path, capsys):
     output = tmp_path / "a.onnx"
-    assert main(["export", str(archive), "-o", str(output), "--verify"]) == 0
+    assert main(["export", str(archive), "-o", str(output), "--verify", "--no-state"]) == 0
     assert [x.name for x in onnx.load(output).graph.input] == ["x", "shift"]
     (source := tmp_path / "counts.py").write_text("def model(x):\n    return x * sum(range(len(x)))\n")
     flags = ["export", f"{source}:model", "-o", str(output), "--input", "x:float32[n=2]", "--capture", "export"]
@@ -132,7 +132,7 @@ def test_a_file_s_code_is_never_run(place, archive, tmp_path):
                 data = json.dumps({**json.loads(data), "guards_code": [code]})
             target.writestr(name, data)
     if place == "guard":
-        export(changed, verify=True)
+        export(changed, verify=True, state=False)
     else:
         with pytest.raises(InvalidArgumentError, match="cannot be read"):
             export(changed)

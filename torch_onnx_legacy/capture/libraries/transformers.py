@@ -12,7 +12,7 @@ SHORTCUTS = {
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
     ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
 }
-NEEDLESS = {("transformers.masking_utils", "_preprocess_mask_arguments"): "batch_size != position_ids.shape[0]"}
+NEEDLESS = {("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True}}
 """Conditions that skip a step which would do no harm, here an `expand` to the same size. A capture takes the step."""
 
 

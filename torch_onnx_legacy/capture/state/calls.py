@@ -57,6 +57,8 @@ class Watched(Around):
         attributes, thread, called = Attributes(self.__wrapped__), threading.get_ident(), []
 
         def add(module: nn.Module, _: Any = None) -> None:
+            if torch.compiler.is_dynamo_compiling() or isinstance(module, torch.fx.GraphModule):
+                return  # `torch.cond` and its like have Dynamo trace their functions, and call the graphs.
             if threading.get_ident() == thread and module not in attributes:  # A function reaches it only by a call.
                 attributes.add(module, type(module).__name__)
                 called.append(module)

@@ -56,8 +56,9 @@ def resizings(rehearsal: Rehearsal, slots: Collection[Slot]) -> list[Resizing]:
 def has_fixed_form(slot: Slot, history: History) -> bool:
     """Whether after each call it holds tensors and numbers of the same kinds in the same nest."""
     forms = [_form(values[slot]) for values in history.values[1:]]
-    is_quantized = any(getattr(x, "is_quantized", False) for x in history.values[-1][slot].leaves)  # Its scale moves.
-    return bool(forms and forms[0][0]) and all(form == forms[0] for form in forms) and not is_quantized
+    if not forms or any(getattr(x, "is_quantized", False) for x in history.values[-1][slot].leaves):  # Its scale moves.
+        return False
+    return bool(forms[0][0]) and all(form == forms[0] for form in forms)
 
 
 def is_growing(slot: Slot, history: History) -> bool:

@@ -15,6 +15,7 @@ from torch import nn
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.recording.intercepts import forgiving
 from torch_onnx_legacy.capture.recording.recorder import active
+from torch_onnx_legacy.capture.turning import PER_HEAD
 from torch_onnx_legacy.source.graph import Frozen
 
 # The parameters of each convolution function, in their order.
@@ -80,7 +81,7 @@ def _convolution(original: Callable[..., Any], parameters: tuple[str, ...], /, *
 def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """It lays out a mask for each head in one of two ways, by whether batch times heads is 1 on the example.
 
-    Here both lead to the general layout, so the branch decides nothing.
+    Here it always takes the general one.
     """
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     mask = given.get("attn_mask")
@@ -88,11 +89,7 @@ def _multi_head_attention(original: Callable[..., Any], *args: Any, **kwargs: An
     if not active() or not is_per_head:
         return original(*args, **kwargs)
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        mask = mask.reshape(q.size(0), q.size(1), mask.size(2), mask.size(3))
-        return F.scaled_dot_product_attention(q, k, v, mask, *rest, **more)
-
-    names = {**original.__globals__, "scaled_dot_product_attention": attend}
+    names = {**original.__globals__, "__name__": PER_HEAD}
     general = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
     return forgiving(Frozen.BRANCH, general, *args, **kwargs)
 
