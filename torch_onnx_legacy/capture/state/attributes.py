@@ -5,6 +5,8 @@ lists, tuples and deques in it.
 """
 
 import collections
+import inspect
+import itertools
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -119,6 +121,19 @@ class _FunctionTable(_Table):
             self._function.__globals__[key] = value
 
 
+class _ClassTable(_Table):
+    """The tensors that a class shares among its instances."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self._names = kind, [name for name, value in vars(kind).items() if torch.is_tensor(value)]
+
+    def read(self) -> dict[Any, Any]:
+        return {name: getattr(self._kind, name) for name in self._names}
+
+    def write(self, key: Any, value: Any) -> None:
+        setattr(self._kind, key, value)
+
+
 class Attributes:
     """The tables that a model has now. One that it makes later is part of the slot that holds it."""
 
@@ -135,6 +150,12 @@ class Attributes:
         for name, value in references(model):
             if isinstance(value, nn.Module):
                 self.add(value, name)
+        classes = (type(value).__mro__ for value in list(self._known.values()) if isinstance(value, nn.Module))
+        for kind in dict.fromkeys(itertools.chain.from_iterable(classes)):
+            if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+                self.add(kind, kind.__name__, _ClassTable(kind))
+                if isinstance(forward := inspect.unwrap(vars(kind).get("forward", len)), types.FunctionType):
+                    self.add(forward, f"{kind.__name__}.forward", _FunctionTable(forward))
 
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._known
