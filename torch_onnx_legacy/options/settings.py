@@ -61,6 +61,8 @@ class Options:
     opset: int = DEFAULT_OPSET
     target: Profile | None = None
     avoid_ops: frozenset[str] = frozenset()
+    assume_finite: bool = False
+    """Whether the file may leave out the nodes that only keep NaN and infinity as PyTorch has them."""
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     do_constant_folding: bool = True

@@ -26,6 +26,7 @@ class Profile:
     missing_kernels: Mapping[tuple[str, int, str], frozenset[str]] = dataclasses.field(default_factory=dict)
     """By operator, the opset in which that version of it appeared, and type variable."""
     faults: frozenset[str] = frozenset()
+    assume_finite: bool = False
 
     def has_operator(self, op_type: str) -> bool:
         return op_type not in self.avoid_ops and (self.allowed_ops is None or op_type in self.allowed_ops)
