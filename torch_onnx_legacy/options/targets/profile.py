@@ -27,6 +27,11 @@ class Profile:
     """By operator, the opset in which that version of it appeared, and type variable."""
     faults: frozenset[str] = frozenset()
     assume_finite: bool = False
+    tool_chain: str = "onnxruntime"
+    """What runs the file for `verify`."""
+    precision: str = "float32"
+    """What it computes float32 operators in."""
+    static_shapes: bool = False
 
     def has_operator(self, op_type: str) -> bool:
         return op_type not in self.avoid_ops and (self.allowed_ops is None or op_type in self.allowed_ops)
