@@ -165,5 +165,7 @@ symbolic("aten::_log_softmax")(
 @symbolic("aten::_safe_softmax")
 @parse_args("v", "i", "dtype")
 def safe_softmax(g: GraphContext, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    if not g.may_be_infinite(x):
+        return g.call("aten::softmax", x, dim, dtype)
     unmasked = g.reduce("ReduceSum", g.cast(~equal(x, -math.inf), torch.float32), [dim], keepdim=True)
     return where(unmasked > 0, g.call("aten::softmax", x, dim, dtype), 0)

@@ -4,9 +4,13 @@ import math
 
 import torch
 
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.folding import FOLD_LIMIT, folds, recipes_of
 from torch_onnx_legacy.builder.shape_inference import matmul_shape
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
+from torch_onnx_legacy.tensors.weights import absent_names, model_weights
 
 
 @symbolic("aten::scaled_dot_product_attention")
@@ -29,6 +33,7 @@ def scaled_dot_product_attention(
     scale = g.call("number::pow", query.shape[-1], -0.5) if scale is None else scale
     scores = g.scale(g.op("MatMul", query, g.swap_axes(key, -1, -2)), scale)
     shape, sees_any = scores.shape, None
+    mask = _built_in(g, mask) if mask is not None and g.options.assume_finite else mask
     if is_causal:
         past = g.arange(key.shape[-2]) <= g.unsqueeze(g.arange(query.shape[-2]), [1])
         if mask is None:
@@ -45,8 +50,26 @@ def scaled_dot_product_attention(
     return g.cast(result, dtype)
 
 
+def _built_in(g: GraphContext, mask: Value) -> Value:
+    """A mask that comes from buffers as a constant, so that the export can see which queries it leaves no key."""
+    if mask.origin is not Origin.BUFFER or not folds(g.options, [mask]) or not dims.at_least(FOLD_LIMIT, mask.numel):
+        return mask
+    weight = recipes_of([mask])[0].weight
+    if absent_names([weight]) or (mask.is_floating and not g.may_be_infinite(mask)):
+        return mask
+    g.store.built_in.update(own.state_name for own in model_weights([weight]))
+    return g.constant(weight.evaluate())
+
+
 def _as_bias(g: GraphContext, allowed: Value, dtype: torch.dtype) -> Value:
+    if g.options.assume_finite:
+        return (g.cast(allowed, dtype) - 1) * _far(dtype)
     return g.op("Where", allowed, g.constant(0, dtype), -math.inf)
+
+
+def _far(dtype: torch.dtype) -> float:
+    """Takes a key's weight to 0 as infinity does, but gives 0 when it is multiplied by 0."""
+    return torch.finfo(dtype).max / 2
 
 
 def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tuple[Value, Value | None]:
@@ -55,11 +78,22 @@ def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tup
     PyTorch gives such a query zeros, where a softmax would give NaN. Both results come from the mask alone, so
     layers with the same mask share them.
     """
+    if mask.dtype == torch.bool and g.options.assume_finite:
+        allowed = g.cast(mask, dtype)
+        sees_any = g.reduce("ReduceMax", allowed, [-1], keepdim=True)
+        sees_any = sees_any if not mask.rank or dims.at_least(mask.shape[-1], 1) else g.op("Relu", sees_any)
+        return (allowed - sees_any) * _far(dtype), None if _is_always(g, sees_any, 1) else sees_any
     bias = _as_bias(g, mask, dtype) if mask.dtype == torch.bool else g.cast(mask, dtype)
+    if not g.may_be_infinite(bias):
+        return bias, None
     is_blind = g.reduce("ReduceMax", bias, [-1], keepdim=True) < torch.finfo(dtype).min
-    if is_blind.const is not None and not bool(is_blind.const.any()):
+    if _is_always(g, is_blind, False):
         return bias, None
     return g.op("Where", is_blind, 0, bias), g.cast(~is_blind, dtype)
+
+
+def _is_always(g: GraphContext, x: Value, number: float) -> bool:
+    return x.const is not None and bool((x.const == number).all())
 
 
 def _repeat_heads(g: GraphContext, x: Value, query: Value) -> Value:

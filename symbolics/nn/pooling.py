@@ -104,7 +104,7 @@ def _pick_peaks(g: GraphContext, x: Value, places: Value, area: Size) -> tuple[V
     taps = list(range(2, x.rank, 2))
     peaks = g.call("aten::amax", x, taps, True)
     ranks = g.op("Where", x < peaks, area, places)
-    if x.is_floating:
+    if g.may_be_nan(x):
         best = g.reduce("ReduceMin", g.op("Where", g.op("IsNaN", x), -1 - places, ranks), taps)
         return g.squeeze(peaks, taps), g.op("Where", best < 0, -1 - best, best)
     return g.squeeze(peaks, taps), g.reduce("ReduceMin", ranks, taps)
@@ -215,6 +215,11 @@ def adaptive_max_pool(g: GraphContext, x: Value, sizes: list[Size]) -> tuple[Val
     for own in have:
         dims.assume_at_least(own, 1)
     peaks, indices = _peaks(g, x, [_adaptive_windows(g, own, size)[0] for size, own in zip(sizes, have)], have)
-    if all(size == 1 for size in sizes):  # The indices are rarely used, and then no window is gathered.
+    # The indices are rarely used, and then no window is gathered.
+    divides = dims.is_static((*have, *sizes)) and all(size and own % size == 0 for size, own in zip(sizes, have))
+    if divides and has_native_layers(x) and not g.may_be_nan(x) and not g.may_be_infinite(x):
+        kernel = [own // size for size, own in zip(sizes, have)]
+        peaks = max_pool(g, x, kernel, kernel, [0], [1], False)
+    elif all(size == 1 for size in sizes):
         peaks = g.call("aten::amax", x, list(range(2, x.rank)), True)
     return peaks, indices

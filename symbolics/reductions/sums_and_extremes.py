@@ -88,8 +88,9 @@ def prod(
 @symbolic("aten::logsumexp", promote=floating(0))
 @parse_args("v", "is", "b")
 def logsumexp(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
-    # ONNX Runtime's ReduceLogSumExp underflows beside -inf.
     def shifted(x: Value) -> Value:
+        if not g.may_be_infinite(x) and dims.at_least(reduced_count(x, axes), 1):
+            return g.reduce("ReduceLogSumExp", x, axes or None, keepdim)  # ONNX Runtime's underflows beside -inf.
         largest = g.reduce("ReduceMax", x, axes or None, True)
         shift = g.op("Where", g.op("Abs", largest) < math.inf, largest, 0)
         result = g.op("Log", sum_(g, g.op("Exp", x - shift), axes, True)) + shift
@@ -110,7 +111,7 @@ def _has_nan(g: GraphContext, x: Value, axes: Axes, keepdim: bool) -> Value:
 @parse_args("v", "is", "b")
 def _extreme(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, op_type: str) -> Value:
     found = g.reduce(op_type, x, axes or None, keepdim)
-    if not x.is_floating or not x.rank:
+    if not g.may_be_nan(x) or not x.rank:
         return found
     return g.op("Where", _has_nan(g, x, axes or None, keepdim), math.nan, found)
 
@@ -130,7 +131,7 @@ def _position(g: GraphContext, x: Value, dim: int | None = None, keepdim: bool =
         return g.unsqueeze(_position(g, g.flatten(x), 0, op_type=op_type), range(x.rank * keepdim))
     along = {"axis_i": axis_of(x.rank, dim), "keepdims_i": keepdim}
     found = g.op(op_type, x, **along)
-    if not x.is_floating:
+    if not g.may_be_nan(x):
         return found
     return g.op("Where", _has_nan(g, x, [dim], keepdim), g.op("ArgMax", _nan_flags(g, x), **along), found)
 

@@ -288,6 +288,24 @@ def test_run_can_allow_frozen_values(tmp_path, monkeypatch):
         assert main(["run", "--allow-frozen-values", "script.py"]) == 0
 
 
+def test_the_patch_takes_a_target_and_assume_finite(tmp_path, monkeypatch):
+    def written(proto):
+        return proto.opset_import[0].version, "IsNaN" in {node.op_type for node in proto.graph.node}
+
+    with patch_torch(target="onnxruntime-1.2"):
+        assert written(through_torch(torch.amax, X)) == (11, True)
+        with patch_torch(target="onnxruntime-1.6", assume_finite=True):
+            assert written(through_torch(torch.amax, X)) == (13, False)
+            assert written(through_torch(torch.amax, X, assume_finite=False, opset_version=9)) == (9, True)
+    with pytest.raises(InvalidArgumentError, match="unknown target"):
+        patch_torch(target="onnxruntime-0")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text("import torch; torch.onnx.export(lambda x: x.amax(), torch.ones(2), 'a.onnx')")
+    assert main(["run", "--target", "onnxruntime-1.2", "--assume-finite", "script.py"]) == 0
+    assert written(onnx.load("a.onnx")) == (11, False)
+    assert main(["run", "--target", "onnxruntime-0", "script.py"]) == 2
+
+
 def test_our_own_export_keeps_its_strict_names_under_the_patch(patched):
     with pytest.raises(InvalidArgumentError, match="would name nothing"):
         torch_onnx_legacy.export(nn.ReLU(), X, input_names=["a", "b"])

@@ -34,6 +34,7 @@ def export(
     opset_version: int | None = None,
     target: str | os.PathLike[str] | None = None,
     avoid_ops: Sequence[str] | None = None,
+    assume_finite: bool = False,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
@@ -74,6 +75,9 @@ def export(
         opset_version: The opset of the file. The default is the highest that `target` supports, and 11 without one.
         target: The runtime that must run the file: a name such as "onnxruntime-1.2", or the path of a TOML profile.
         avoid_ops: ONNX operators that the file must not have. Each is rewritten into others, or refused.
+        assume_finite: With True, leave out the nodes that only keep NaN and infinity as PyTorch has them. The file is
+            exact where the inputs and what is computed from them are finite, but for masks of -inf. A target may ask
+            for it too.
         input_names: Names for the arguments' tensors and numbers, in order. The rest take the parameters' names.
         output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
         dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
@@ -120,6 +124,7 @@ def export(
             opset=settings.checked_opset(opset_version, profile),
             target=profile,
             avoid_ops=settings.checked_avoid_ops(avoid_ops),
+            assume_finite=settings.checked_assume_finite(assume_finite, profile),
             export_params=bool(export_params),
             keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
             do_constant_folding=bool(do_constant_folding),

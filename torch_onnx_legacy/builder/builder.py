@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.builder import dims, reshaping, unchecked
+from torch_onnx_legacy.builder import dims, finiteness, reshaping, unchecked
 from torch_onnx_legacy.builder.dims import Dim, Size, axis_of
 from torch_onnx_legacy.builder.folding import fold_constants
 from torch_onnx_legacy.builder.refusal import refuse
@@ -260,6 +260,18 @@ class Builder:
             return self.as_size(value)
         return Number(self.cast(self.sizes.with_rank(value, 0), torch.float64 if value.is_floating else None))
 
+    def may_be_nan(self, x: Value) -> bool:
+        """Whether the file needs the nodes that only treat a NaN in `x` as PyTorch does."""
+        if x.const is not None:
+            return bool(x.const.isnan().any())
+        return x.is_floating and not self.options.assume_finite
+
+    def may_be_infinite(self, x: Value) -> bool:
+        """The same for an infinity. Under `assume_finite` that is one which the model writes itself, as a mask."""
+        if x.const is not None:
+            return bool(x.const.isinf().any())
+        return x.is_floating and (not self.options.assume_finite or finiteness.may_be_infinite(self.store, x))
+
     def require_constant(self, value: Any) -> Any:
         """An argument as plain Python numbers and lists, or a refusal if it is known only at run time."""
         if isinstance(value, (list, tuple)):
@@ -485,8 +497,8 @@ class Builder:
         """The bounds are numbers or 0-d tensors."""
         bounds = [None if bound is None else self.tensor(bound, x.dtype) for bound in (low, high)]
         if x.is_floating and all(bound is None or bound.const is not None for bound in bounds):
-            # Without a bound, Clip would stop at the largest finite number.
-            bounds = [self.constant(end, x.dtype) if b is None else b for b, end in zip(bounds, limits(x.dtype))]
+            if None in bounds and self.may_be_infinite(x):  # Without a bound, Clip stops at the largest finite number.
+                bounds = [self.constant(end, x.dtype) if b is None else b for b, end in zip(bounds, limits(x.dtype))]
             return self.versioned("Clip", x, dict(zip(("min_f", "max_f"), bounds)))
         x = x if bounds[0] is None else self.op("Max", x, bounds[0])
         return x if bounds[1] is None else self.op("Min", x, bounds[1])

@@ -31,6 +31,8 @@ class ValueStore:
         """The outputs of nodes that have no schema: see `unchecked.py`."""
         self.pinned: set[Value] = set()
         """The outputs of nodes that avoid a runtime's fault, which no shortcut may remove."""
+        self.finite: set[Value] = set()
+        """The inputs, and what else `finiteness.py` has found to be finite if they are."""
         self.reusable: dict[Hashable, Any] = {}
         """Constants, weights and nodes' outputs, by a key that is equal for equal ones."""
         self._serials = itertools.count()

@@ -75,6 +75,7 @@ def _options(flags: Namespace) -> dict[str, Any]:
         "target": (target := checked_target(flags.target)),
         "opset_version": checked_opset(flags.opset, target),
         "avoid_ops": sorted(checked_avoid_ops(",".join(flags.avoid))) if flags.avoid else None,
+        "assume_finite": flags.assume_finite,
         "capture": flags.capture,
         "output_names": flags.output_name,
         "export_params": not flags.no_export_params,

@@ -10,6 +10,7 @@ from torch_onnx_legacy.version import __version__
 _TARGET = "a name that `targets` lists, or the path of a TOML profile"
 
 _FROZEN_HELP = "only warn if Python code fixes a value or a size"
+_FINITE_HELP = "leave out the nodes that only keep NaN and infinity as PyTorch has them"
 _STATE_HELP = "carry what the model keeps between calls as inputs and outputs; --no-state exports its first call"
 
 
@@ -46,6 +47,8 @@ def build_parser() -> argparse.ArgumentParser:
     command("targets", "list the runtimes that --target knows")
     run = command("run", "run a Python script with torch.onnx.export sent here")
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module's name")
+    run.add_argument("--target", help=_TARGET)
+    run.add_argument("--assume-finite", action="store_true", help=_FINITE_HELP)
     run.add_argument("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
     run.add_argument("--state", action=argparse.BooleanOptionalAction, help=_STATE_HELP)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
@@ -77,6 +80,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--opset", type=int, metavar="N", help="default: the target's highest, and 11 without one")
     add("--target", help=_TARGET)
     add("--avoid", action="append", default=[], metavar="OP,...", help="ONNX operators that the file must not have")
+    add("--assume-finite", action="store_true", help=_FINITE_HELP)
     add("--quantization", choices=("qdq", "qoperator"), default="qdq", help="the form of quantized layers")
     add("--training", choices=("eval", "training", "preserve"), default="eval", help="the model's mode")
     add("--metadata", action="append", default=[], metavar="KEY=VALUE", help="text to store in the file")

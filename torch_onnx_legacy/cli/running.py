@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 import traceback
+from typing import Any
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 
@@ -21,15 +22,16 @@ def run(flags: argparse.Namespace) -> int:
     try:
         if not (importlib.util.find_spec(name.partition(".")[0]) if flags.module else os.path.exists(name)):
             raise InvalidArgumentError(f"There is no {'module' if flags.module else 'script'} {name!r}.")
-        return _patched(name, flags.module, flags.allow_frozen_values, flags.state)
+        options = {key: getattr(flags, key) for key in ("target", "assume_finite", "allow_frozen_values", "state")}
+        return _patched(name, flags.module, options)
     finally:
         sys.argv, sys.path[:] = saved
 
 
-def _patched(name: str, is_module: bool, allow_frozen_values: bool, state: bool | None) -> int:
+def _patched(name: str, is_module: bool, options: dict[str, Any]) -> int:
     from torch_onnx_legacy.compat.patch import patch_torch
 
-    with patch_torch(allow_frozen_values=allow_frozen_values, state=state):
+    with patch_torch(**options):
         try:
             if is_module:
                 runpy.run_module(name, run_name="__main__", alter_sys=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from typing import Any
@@ -13,9 +14,10 @@ from torch_onnx_legacy import symbolic_helper
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.compat.torch_export import export
 from torch_onnx_legacy.foreign import builtin_exporter, registrations
-from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode, checked_state
+from torch_onnx_legacy.options import settings
+from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
 
-_open: set["Patch"] = set()
+_open: dict["Patch", None] = {}  # In the order in which they were opened.
 _undo = contextlib.ExitStack()
 
 
@@ -27,7 +29,7 @@ class Patch:
 
     def undo(self) -> None:
         with builtin_exporter.ONE_AT_A_TIME:
-            _open.discard(self)
+            _open.pop(self, None)
             if not _open:
                 _undo.close()
 
@@ -43,17 +45,28 @@ class Patch:
                 with contextlib.ExitStack() as undo:
                     _apply(undo)
                     _undo.push(undo.pop_all())
-            _open.add(self)
+            _open[self] = None
         return self
 
 
-def patch_torch(*, allow_frozen_values: bool = False, state: bool | None = None) -> Patch:
+def patch_torch(
+    *,
+    target: str | os.PathLike[str] | None = None,
+    assume_finite: bool = False,
+    allow_frozen_values: bool = False,
+    state: bool | None = None,
+) -> Patch:
     """From now on `torch.onnx.export` exports with this package, by the built-in exporter's conventions.
 
-    Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was. With
-    `allow_frozen_values=True`, that is the default of every export meanwhile, and so is a `state`.
+    Use it in a `with` statement, or call `undo()` on the result, to put torch back as it was. The options are those
+    of `export`, and are the defaults of every export meanwhile. Of nested patches, the innermost counts.
     """
-    given = {"allow_frozen_values": allow_frozen_values or None, "state": checked_state(state)}
+    given = {
+        "target": settings.checked_target(target),
+        "assume_finite": settings.checked_assume_finite(assume_finite) or None,
+        "allow_frozen_values": allow_frozen_values or None,
+        "state": settings.checked_state(state),
+    }
     return Patch({name: value for name, value in given.items() if value is not None})._opened()
 
 

@@ -47,7 +47,9 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
         symbol.label, symbol.example = label, var.hint.sizes[axis]
         symbol.axes = frozenset([describe_axis(spec.name, axis, label)])
         shape[axis] = symbol.dim()
-    return leaf(g, var.hint, shape, Origin.DATA)
+    edge, value = leaf(g, var.hint, shape, Origin.DATA)
+    g.store.finite.add(edge.value)
+    return edge, value
 
 
 def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -> tuple[Edge, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.options.targets import Profile, load_profile, vocabulary
-from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS
+from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS, NON_FINITE_FAULTS
 
 MIN_OPSET = 7
 MAX_OPSET = 20
@@ -99,7 +99,8 @@ class Options:
 
     @property
     def faults(self) -> frozenset[str]:
-        return self.target.faults if self.target else DEFAULT_FAULTS
+        faults = self.target.faults if self.target else DEFAULT_FAULTS
+        return faults - NON_FINITE_FAULTS if self.assume_finite else faults
 
     @property
     def has_faulty_target(self) -> bool:
@@ -190,6 +191,12 @@ def checked_quantization(form: Any) -> str:
     if not isinstance(form, str) or form.lower() not in ("qdq", "qoperator"):
         raise InvalidArgumentError(f"quantization must be 'qdq' or 'qoperator', not {form!r}.")
     return form.lower()
+
+
+def checked_assume_finite(assume_finite: Any, target: Profile | None = None) -> bool:
+    if assume_finite is not None and not isinstance(assume_finite, bool):
+        raise InvalidArgumentError(f"assume_finite must be True or False, not {assume_finite!r}.")
+    return bool(assume_finite or (target and target.assume_finite))
 
 
 def checked_state(state: Any) -> bool | None:

@@ -43,6 +43,8 @@ FAULTS = {
 }
 DEFAULT_FAULTS = frozenset({"saturating-products", "quantized-float-operands"})
 """Those of today's ONNX Runtime, which an export without a target is for."""
+NON_FINITE_FAULTS = frozenset({"sqrt-of-infinity", "erf-of-nan", "extreme-of-nan", "top-k-of-nan"})
+"""Those that do not matter under `assume_finite`."""
 
 
 @functools.cache
