@@ -10,7 +10,7 @@ from torch import nn
 from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.options.settings import ModuleFunction
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.tensors.dtypes import is_plain
 
 _FUNCTIONS_SINCE = 15
 
@@ -48,7 +48,7 @@ def _annotated(module: nn.Module) -> dict[str, Any]:
 
 def _as_attribute(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value if value.dtype in TO_ONNX and value.layout == torch.strided and not value.is_meta else None
+        return value if is_plain(value.dtype) and value.layout == torch.strided and not value.is_meta else None
     items = value if isinstance(value, list) else [value]
     for kinds, convert in ((int, int), ((int, float), float), (str, str)):
         if all(isinstance(item, kinds) for item in items):  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ from torch_onnx_legacy.builder.values import SCALAR_TYPES, NodeSpec, Number, Ori
 from torch_onnx_legacy.options.settings import MAX_OPSET, Options
 from torch_onnx_legacy.source.graph import Scope
 from torch_onnx_legacy.tensors import attributes as attrs
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name, limits
+from torch_onnx_legacy.tensors.dtypes import STORAGE_SINCE, TO_ONNX, dtype_name, limits
 from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES, without_repeats
 
 _RANDOM = frozenset(
@@ -132,7 +132,8 @@ class Builder:
             refuse(f"{cause}, so it needs {op_type}, which {why}.")
 
     def check_dtype(self, dtype: torch.dtype) -> None:
-        require_onnx_dtype(dtype)
+        if self.opset < STORAGE_SINCE.get(dtype, self.opset + 1):
+            require_onnx_dtype(dtype)
         if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
             refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
 
@@ -210,14 +211,15 @@ class Builder:
         self.append(written := ir.Node("", op_type, handles, attrs.to_ir(node.attributes), node.outputs))
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin
+        is_stored = any(x is not None and x.dtype in STORAGE_SINCE for x in inputs) or dtypes[0] in STORAGE_SINCE
         results = []
         for handle, dtype, shape in zip(written.outputs, dtypes, shapes):
             results.append(value := Value(self, dtype, None, origin))
             value.handle, value.producer = handle, node
             if shape is not None:
                 self.store.assume_shape(value, shape)
-                if origin <= Origin.PARAMETER and dims.is_static(value.shape):  # A pass may fold it into a weight.
-                    handle.meta["type"] = dtype, value.shape
+                if origin <= Origin.PARAMETER and dims.is_static(value.shape) and not is_stored:
+                    handle.meta["type"] = dtype, value.shape  # A pass may fold it into a weight.
         results[0].contents = contents_of(node, results[0])
         return results
 

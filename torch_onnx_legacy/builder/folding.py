@@ -15,7 +15,7 @@ from torch_onnx_legacy.builder.shape_inference import infer_shapes
 from torch_onnx_legacy.builder.store import ValueStore
 from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value
 from torch_onnx_legacy.options.settings import MAX_OPSET, Options
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, is_plain
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, recipe
 from torch_onnx_legacy.tensors.weights import Weight, weight_of
 
@@ -31,6 +31,8 @@ def fold_constants(store: ValueStore, node: NodeSpec) -> Sequence[Value] | None:
     if op_type == "Shape" and not attributes and inputs[0].has_rank and dims.is_static(inputs[0].shape):
         return [store.constant(list(inputs[0].shape), torch.int64)]
     if op_type not in EVALUATORS or any(x is not None and x.const is None for x in inputs):
+        return None
+    if op_type == "Cast" and not is_plain(FROM_ONNX.get(attributes["to"])):
         return None
     if op_type == "Split" and "split" not in attributes and len(inputs) == 1:
         return None
@@ -66,8 +68,10 @@ def fold_weights(store: ValueStore, node: NodeSpec) -> list[Value] | None:
     origin = max((x.origin for x in node.inputs if x is not None), default=Origin.CONSTANT)
     if node.op_type not in EVALUATORS or node.op_type == "Identity" or origin is Origin.CONSTANT:
         return None
-    operands = recipes_of(node.inputs)
+    if node.op_type == "Cast" and not is_plain(FROM_ONNX.get(node.attributes["to"])):
+        return None
     try:
+        operands = recipes_of(node.inputs)
         results = _applied(node, operands)
     except (RuntimeError, IndexError, TypeError):
         return None

@@ -19,11 +19,13 @@ def output_dtype(binding: Binding, node: NodeSpec, index: int) -> torch.dtype:
         return binding.dtypes[variable]
     if len(schema.allowed[variable]) == 1:
         return next(iter(schema.allowed[variable]))
-    for name in ("to", "dtype", "output_datatype"):
-        if name in attributes:
+    for name in ("to", "dtype", "output_datatype", "output_dtype"):
+        if attributes.get(name):
             return FROM_ONNX[attributes[name]]
     if "value" in attributes:
         return attributes["value"].dtype
+    if schema.op_type == "DequantizeLinear":
+        return node.inputs[1].dtype
     if schema.op_type.endswith("Like") or schema.op_type == "Bernoulli":
         return node.inputs[0].dtype
     return {"Multinomial": torch.int32, "QuantizeLinear": torch.uint8}.get(schema.op_type, torch.float32)

@@ -16,7 +16,7 @@ from torch_onnx_legacy.builder.protocol import NodeBuilder
 from torch_onnx_legacy.builder.schemas import schema_at
 from torch_onnx_legacy.builder.shape_inference import infer_shapes
 from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value, known_ints
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, is_plain
 from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES, without_repeats
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -83,7 +83,9 @@ def _fixed_spelling(have: dims.Shape, target: Any, given: dims.Shape) -> list[in
 def _cast_back(g: NodeBuilder, x: Value, to: int, **_: Any) -> Value | None:
     """A Cast that loses nothing, and the Cast back -> neither."""
     source = _behind(g, x, "Cast")
-    if source is None or source.dtype != FROM_ONNX.get(to) or torch.promote_types(source.dtype, x.dtype) != x.dtype:
+    if source is None or source.dtype != FROM_ONNX.get(to) or not (is_plain(source.dtype) and is_plain(x.dtype)):
+        return None
+    if torch.promote_types(source.dtype, x.dtype) != x.dtype:
         return None
     if source.dtype != torch.bool and source.is_floating != x.is_floating:
         return None

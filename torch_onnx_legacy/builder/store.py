@@ -13,7 +13,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Dim, Size, Symbol
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import Origin, Owner, Value
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
+from torch_onnx_legacy.tensors.dtypes import dtype_name, is_plain
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight, weight_of
 
 
@@ -139,7 +139,7 @@ class ValueStore:
 
 
 def require_onnx_dtype(dtype: torch.dtype) -> None:
-    if dtype not in TO_ONNX:
+    if not is_plain(dtype):
         refuse(f"ONNX has no tensors of {dtype_name(dtype)} at this opset.")
 
 

@@ -20,7 +20,7 @@ from torch_onnx_legacy.lowering.promotion import common
 from torch_onnx_legacy.options.settings import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node, Var
 from torch_onnx_legacy.tensors import attributes as attrs
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, is_plain
 
 # The built-in exporter casts these operators' inputs to one dtype afterwards, and its symbolics count on that.
 _PROMOTED_FROM = {
@@ -117,7 +117,7 @@ def _as_specified(schema: Schema | None, attributes: dict[str, Any]) -> dict[str
     """The attributes in the types that the operator has for them, whatever their suffixes said."""
     specified: Any = schema.onnx_schema.attributes if schema else {}
     for name, value in attributes.items():
-        if name in ("to", "dtype") and value not in FROM_ONNX:
+        if name in ("to", "dtype") and not is_plain(FROM_ONNX.get(value)):
             refuse(f"Its symbolic asks for the ONNX type number {value}, which is not supported.")
         kind = specified[name].type.name if name in specified else ""
         if (convert := {"INT": int, "FLOAT": float}.get(kind.removesuffix("S"))) is None:

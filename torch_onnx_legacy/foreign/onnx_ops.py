@@ -11,14 +11,14 @@ from torch_onnx_legacy.lowering.dispatch import Fallback
 from torch_onnx_legacy.rewrites.versions import restate
 from torch_onnx_legacy.source.graph import Node
 from torch_onnx_legacy.tensors import attributes as attrs
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, is_plain
 
 
 def lower_requested(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Value]:
     inputs, op_type, codes, shapes, *packed, _, _, domain, version = args
     if not node.operator.returns_list:
         codes, shapes = [codes], [shapes]
-    if unknown := [code for code in codes if code not in FROM_ONNX]:
+    if unknown := [code for code in codes if not is_plain(FROM_ONNX.get(code))]:
         refuse(f"It asks for the ONNX type number {unknown[0]}, which is not supported.")
     keywords, is_standard = _keywords(*packed), domain in ("", "ai.onnx")
     if is_standard and version is not None:

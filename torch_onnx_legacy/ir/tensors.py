@@ -8,7 +8,7 @@ import onnx
 
 
 class DataType(enum.IntEnum):
-    """The element types that PyTorch has too, by ONNX's numbers."""
+    """Element types, by ONNX's numbers."""
 
     UNDEFINED = 0
     FLOAT = 1
@@ -18,6 +18,7 @@ class DataType(enum.IntEnum):
     INT16 = 5
     INT32 = 6
     INT64 = 7
+    STRING = 8
     BOOL = 9
     FLOAT16 = 10
     DOUBLE = 11
@@ -26,6 +27,16 @@ class DataType(enum.IntEnum):
     COMPLEX64 = 14
     COMPLEX128 = 15
     BFLOAT16 = 16
+    FLOAT8E4M3FN = 17
+    FLOAT8E4M3FNUZ = 18
+    FLOAT8E5M2 = 19
+    FLOAT8E5M2FNUZ = 20
+    UINT4 = 21
+    INT4 = 22
+    FLOAT4E2M1 = 23
+    FLOAT8E8M0 = 24
+    UINT2 = 25
+    INT2 = 26
 
 
 def numpy_dtype(dtype: int) -> np.dtype:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
+from torch_onnx_legacy.builder.store import require_onnx_dtype
 from torch_onnx_legacy.builder.values import MISSING, SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.errors import Guard
 from torch_onnx_legacy.lowering import control_flow, edges, recovery
@@ -162,6 +163,7 @@ class _Lowering:
         """Each is the result of a node of its own, since each needs a name of its own."""
         g, outputs, taken = self.g, [], set()
         for edge in inputs:
+            require_onnx_dtype(edge.value.dtype)
             g.check_dtype(edge.value.dtype)
             if (target := g.options.target) and (kind := dtype_name(edge.value.dtype)) in target.missing_dtypes:
                 refuse(f"An input is {kind}, which {target.name} lacks. Give the example another dtype.")

@@ -4,6 +4,10 @@ import torch
 
 from torch_onnx_legacy import ir
 
+INT4, UINT4, INT2, UINT2 = (getattr(torch, name) for name in ("int4", "uint4", "int2", "uint2"))  # They have no stubs.
+STRING, FLOAT4 = torch.bits16, torch.bits8
+"""These stand in for ONNX's strings and its float4e2m1, which PyTorch does not have."""
+
 TO_ONNX: dict[torch.dtype, ir.DataType] = {
     torch.bool: ir.DataType.BOOL,
     torch.uint8: ir.DataType.UINT8,
@@ -18,7 +22,32 @@ TO_ONNX: dict[torch.dtype, ir.DataType] = {
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.float32: ir.DataType.FLOAT,
     torch.float64: ir.DataType.DOUBLE,
+    STRING: ir.DataType.STRING,
+    torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,
+    torch.float8_e4m3fnuz: ir.DataType.FLOAT8E4M3FNUZ,
+    torch.float8_e5m2: ir.DataType.FLOAT8E5M2,
+    torch.float8_e5m2fnuz: ir.DataType.FLOAT8E5M2FNUZ,
+    torch.float8_e8m0fnu: ir.DataType.FLOAT8E8M0,
+    FLOAT4: ir.DataType.FLOAT4E2M1,
+    UINT4: ir.DataType.UINT4,
+    INT4: ir.DataType.INT4,
+    UINT2: ir.DataType.UINT2,
+    INT2: ir.DataType.INT2,
 }
+STORAGE_SINCE: dict[torch.dtype, int] = {
+    STRING: 1,
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), 19),
+    **dict.fromkeys((UINT4, INT4), 21),
+    FLOAT4: 23,
+    torch.float8_e8m0fnu: 24,
+    **dict.fromkeys((UINT2, INT2), 25),
+}
+"""The types that a file can hold but that nothing is computed in, each with its first opset.
+
+A tensor of one is never a constant: make it with `ValueStore.initializer`.
+"""
+PACKED_BITS = {UINT4: 4, INT4: 4, FLOAT4: 4, UINT2: 2, INT2: 2}
+"""In memory each element has a byte, as in `int8_tensor.view(torch.int4)`. A file packs them, the low bits first."""
 FROM_ONNX: dict[int, torch.dtype] = {int(code): dtype for dtype, code in TO_ONNX.items()}
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -44,7 +73,12 @@ ENUM_NUMBERS: dict[object, int] = {
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return {STRING: "string", FLOAT4: "float4_e2m1"}.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def is_plain(dtype: torch.dtype | None) -> bool:
+    """Whether both PyTorch and ONNX compute in it."""
+    return dtype in TO_ONNX and dtype not in STORAGE_SINCE
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

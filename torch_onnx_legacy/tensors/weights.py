@@ -8,7 +8,7 @@ import torch
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.tensors.dtypes import PACKED_BITS, STORAGE_SINCE, TO_ONNX
 
 _BLOCK_BYTES = 8 << 20
 
@@ -44,7 +44,7 @@ class Weight:
 
     @property
     def byte_count(self) -> int:
-        return self.numel * self.torch_dtype.itemsize
+        return -(-self.numel * PACKED_BITS.get(self.torch_dtype, 8 * self.torch_dtype.itemsize) // 8)
 
     def evaluate(self) -> torch.Tensor:
         """The tensor on the host. It may share memory with the model, so it must not be written."""
@@ -62,6 +62,9 @@ class Weight:
         tensor = self.evaluate().resolve_neg()
         if not self.numel:
             return
+        if self.torch_dtype in PACKED_BITS:
+            yield packed(tensor.view(torch.uint8), PACKED_BITS[self.torch_dtype]).numpy().data
+            return
         rows = max(1, _BLOCK_BYTES * self.sizes[0] // self.byte_count) if self.sizes else 0
         for block in (tensor,) if tensor.is_contiguous() else tensor.split(rows):
             flat = block.contiguous().as_strided((block.numel(),), (1,))
@@ -72,6 +75,9 @@ class Weight:
         return b"".join(self.blocks())
 
     def numpy(self) -> np.ndarray:
+        if self.torch_dtype in STORAGE_SINCE:
+            codes = self.evaluate().view(torch.uint8) & (2 ** PACKED_BITS.get(self.torch_dtype, 8) - 1)
+            return codes.numpy().view(ir.numpy_dtype(self.dtype))
         return np.frombuffer(bytearray().join(self.blocks()), ir.numpy_dtype(self.dtype)).reshape(self.sizes)
 
 
@@ -97,6 +103,12 @@ class ModelWeight(Weight):
             return self.tensor
         tensor = self.supplied()
         return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """The low bits of uint8 elements, several to a byte."""
+    groups = torch.nn.functional.pad(codes.reshape(-1), (0, -codes.numel() % (8 // bits))).reshape(-1, 8 // bits)
+    return ((groups & (2**bits - 1)) << torch.arange(0, 8, bits, dtype=torch.uint8)).sum(1, dtype=torch.uint8)
 
 
 def model_weights(weights: Iterable[Weight]) -> list[ModelWeight]:

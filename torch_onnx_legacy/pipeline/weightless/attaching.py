@@ -16,7 +16,7 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
 from torch_onnx_legacy.pipeline.weightless.matching import Wanted, match
 from torch_onnx_legacy.support.progress import progress_bar
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, is_plain
 from torch_onnx_legacy.tensors.weights import Weight
 
 _LONGEST_NAME = 120
@@ -108,7 +108,9 @@ def _lacking(graph: onnx.GraphProto) -> dict[str, Wanted]:
     is_ours = any(names is not None for names in marks.values())
     for value in graph.input:
         kind, names = value.type.tensor_type, marks[value.name]
-        is_static = kind.elem_type in FROM_ONNX and all(size.HasField("dim_value") for size in kind.shape.dim)
+        is_static = is_plain(FROM_ONNX.get(kind.elem_type)) and all(
+            size.HasField("dim_value") for size in kind.shape.dim
+        )
         if value.name not in held and is_static and (names is not None or not is_ours):
             like = _like([size.dim_value for size in kind.shape.dim], kind.elem_type)
             wanted[value.name] = Wanted(names or [value.name], like, is_ours or "." in value.name)
