@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.parts import Operand, as_complex, conjugate, each, times
 from torch_onnx_legacy.lowering.compound import Complex
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, has_minus_sign, negated_where, sqrt, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
-from ..elementwise.primitives import absolute, equal, has_minus_sign, negated_where, sqrt, where
-from .operands import Operand, as_complex, conjugate, each, same_precision, times, with_precision
+from .operands import same_precision, with_precision
 
 _BOTH = same_precision(0, 1)
 _MULTIPLIED_POWERS = 16

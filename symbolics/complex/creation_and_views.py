@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.parts import Operand, as_complex, conjugate, each
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
-from .operands import Operand, as_complex, conjugate, convert, each, same_precision
+from .operands import convert, same_precision
 
 symbolic("aten::view_as_complex")(edges.from_pairs)
 symbolic("aten::complex")(lambda g, real, imag: Complex(*g.broadcast(real, imag)))

@@ -1,17 +1,14 @@
 """What the complex operators share: promotion, and algebra on operands that may be real or complex."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from torch_onnx_legacy.builder.builder import Builder
+from torch_onnx_legacy.builder.parts import Operand, as_complex
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.promotion import Promotion, result_type
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value
-
-Operand: TypeAlias = Value | Complex
-"""A real operand stays real as long as it can, which saves the arithmetic on its zeros."""
+from torch_onnx_legacy.symbolic_helper import GraphContext
 
 
 def with_precision(g: Builder, x: Any, dtype: torch.dtype) -> Operand:
@@ -19,10 +16,6 @@ def with_precision(g: Builder, x: Any, dtype: torch.dtype) -> Operand:
     if isinstance(x, (Complex, complex)):
         return Complex(g.cast(x.real, dtype), g.cast(x.imag, dtype))
     return g.cast(x, dtype)
-
-
-def as_complex(g: GraphContext, x: Operand) -> Complex:
-    return x if isinstance(x, Complex) else Complex(x, g.full(x.shape, 0, x.dtype))
 
 
 def convert(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
@@ -56,20 +49,3 @@ def _precision(operands: list[Any]) -> torch.dtype:
 def same_precision(*positions: int) -> Promotion:
     """The arguments at these positions become operands with the precision of PyTorch's complex result."""
     return _SamePrecision(positions)
-
-
-def each(function: Callable[[Value], Value], x: Any) -> Any:
-    return Complex(function(x.real), function(x.imag)) if isinstance(x, Complex) else function(x)
-
-
-def conjugate(x: Any) -> Any:
-    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
-
-
-def times(a: Operand, b: Operand, product: Callable[[Value, Value], Value] = Value.__mul__) -> Any:
-    """Any bilinear `product` of real tensors, extended to complex ones."""
-    if not isinstance(a, Complex):
-        return each(lambda part: product(a, part), b)
-    if not isinstance(b, Complex):
-        return each(lambda part: product(part, b), a)
-    return Complex(product(a.real, b.real) - product(a.imag, b.imag), product(a.real, b.imag) + product(a.imag, b.real))

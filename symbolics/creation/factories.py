@@ -9,10 +9,9 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.builder.values import Scalar, python_type
 from torch_onnx_legacy.lowering.promotion import result_type
+from torch_onnx_legacy.rewrites.algorithms.primitives import equal, maximum, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
-
-from ..elementwise.primitives import equal, maximum, where
 
 
 @symbolic("aten::full")

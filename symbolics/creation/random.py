@@ -8,10 +8,9 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms.primitives import exp, floor, log, maximum
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, TO_ONNX, compute_dtype, limits
-
-from ..elementwise.primitives import exp, floor, log, maximum
 
 
 def _check_generator(generator: Any) -> None:

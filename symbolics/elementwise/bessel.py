@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, cos, equal, exp, log, sin, sqrt, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 from .chebyshev_fit import fitted, polynomial
-from .primitives import absolute, cos, equal, exp, log, sin, sqrt, where
 
 _WAVES_FROM = 5
 _DECAY_FROM = 2

@@ -7,11 +7,21 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.primitives import (
+    absolute,
+    equal,
+    exp,
+    has_minus_sign,
+    is_nan,
+    log1p,
+    negated_where,
+    sqrt,
+    where,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
 
 from .bitwise import integer_power
-from .primitives import absolute, equal, exp, has_minus_sign, is_nan, log1p, negated_where, sqrt, where
 
 
 @symbolic("aten::add", promote=common(0, 1))

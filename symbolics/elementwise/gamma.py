@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, cos, equal, floor, log, nearest, sin, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
 from .chebyshev_fit import fitted, polynomial
-from .primitives import absolute, cos, equal, floor, log, nearest, sin, where
 
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6, 16: -3617 / 510}
 _LARGE = 9  # From here on, the asymptotic series with these numbers reach float64's accuracy.

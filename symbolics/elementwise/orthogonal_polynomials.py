@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, floor, negated_where, sin, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, refuse, symbolic
-
-from .primitives import absolute, floor, negated_where, sin, where
 
 # The polynomial of the degree k + 1, from those of the degrees k and k - 1.
 _RECURRENCES: dict[str, Callable[[Value, int, Any, Any], Value]] = {

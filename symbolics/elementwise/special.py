@@ -6,10 +6,22 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.primitives import (
+    absolute,
+    equal,
+    exp,
+    floor,
+    log,
+    log1p,
+    minimum,
+    negated_where,
+    sin,
+    sqrt,
+    where,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 from .chebyshev_fit import fitted
-from .primitives import absolute, equal, exp, floor, log, log1p, minimum, negated_where, sin, sqrt, where
 
 _ROOT_2 = math.sqrt(2)
 _TAIL = 3  # The value of -log(1 - erf(x)**2) at which the inverse changes series.

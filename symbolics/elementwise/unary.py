@@ -8,10 +8,21 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.primitives import (
+    absolute,
+    cos,
+    exp,
+    expm1,
+    has_minus_sign,
+    log,
+    log1p,
+    negated_where,
+    sin,
+    sqrt,
+    where,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
-
-from .primitives import absolute, cos, exp, expm1, has_minus_sign, log, log1p, negated_where, sin, sqrt, where
 
 
 def _node(op_type: str, g: GraphContext, x: Value) -> Value:

@@ -7,9 +7,8 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.rewrites.algorithms.coordinates import gather_elements, true_positions, with_axis
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
-
-from .coordinates import gather_elements, true_positions, with_axis
 
 MASK_DTYPES = (torch.bool, torch.uint8)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.dims import axis_of
+from torch_onnx_legacy.rewrites.algorithms.coordinates import true_positions, with_axis
+from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
-from .coordinates import true_positions, with_axis
 from .gather import MASK_DTYPES, Selection
-from .scatter_reductions import scatter_along
 from .view_writes import fit
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms.coordinates import along
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
-
-from .coordinates import along
 
 
 @symbolic("alias::assign")

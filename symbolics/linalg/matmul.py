@@ -4,16 +4,11 @@ import functools
 from typing import Any
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.contraction import matmul
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
-
-@symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::vdot")
-def matmul(g: GraphContext, a: Value, b: Value) -> Value:
-    if 0 in a.shape or 0 in b.shape:
-        return g.full(matmul_shape(a.shape, b.shape), 0, a.dtype)
-    return g.op("MatMul", a, b)
+symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::vdot")(matmul)
 
 
 @symbolic("aten::linear")

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
-
-from ..nn.sliding_windows import has_native_layers
-from .gaussian_elimination import (
+from torch_onnx_legacy.rewrites.algorithms.gaussian_elimination import (
     block,
     diagonal_of,
     eliminate,
     first_failure,
     lower_cholesky,
     same_batch,
+    signed_pivots,
     steps_for,
     substitute,
 )
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+
 from .matmul import identity_like
 
 
@@ -103,26 +103,16 @@ def triangular_solve(
     return substitute(g, _flip(g, a, transpose), b, upper != transpose, unit), same_batch(g, a, b)[0]
 
 
-def _signed_pivots(g: GraphContext, a: Value) -> list[Value]:
-    """Factors of the determinant."""
-    factors, rows = eliminate(g, a, steps_for(a.shape[-1]))
-    pivots = zip(diagonal_of(g, factors), rows)
-    signed = [g.op("Where", row > step, -pivot, pivot) for step, (pivot, row) in enumerate(pivots)]
-    return signed or [g.full(a.shape[:-2], 1, a.dtype)]
-
-
 @symbolic("aten::linalg_det", "aten::det")
 def det(g: GraphContext, a: Value) -> Value:
     """Below opset 11, and in float64, it needs matrices of a static size, up to 64 rows."""
-    if g.has("Det") and has_native_layers(a) and 0 not in a.shape:
-        return g.assume_shape(g.op("Det", a), a.shape[:-2])
-    return functools.reduce(operator.mul, _signed_pivots(g, a))
+    return g.full(a.shape[:-2], 1, a.dtype) if 0 in a.shape else g.assume_shape(g.op("Det", a), a.shape[:-2])
 
 
 @symbolic("aten::linalg_slogdet", "aten::slogdet")
 def slogdet(g: GraphContext, a: Value) -> tuple[Value, Value]:
     """Needs matrices of a static size, up to 64 rows."""
-    pivots = _signed_pivots(g, a)
+    pivots = signed_pivots(g, a)
     sign = functools.reduce(operator.mul, (g.call("aten::sign", pivot) for pivot in pivots))
     return sign, functools.reduce(operator.add, (g.op("Log", g.op("Abs", pivot)) for pivot in pivots))
 

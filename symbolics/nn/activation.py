@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, exp, expm1, log1p, maximum, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 
 from ..creation.random import uniform
-from ..elementwise.primitives import absolute, equal, exp, expm1, log1p, maximum, where
 
 _SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.
 

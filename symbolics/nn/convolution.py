@@ -5,10 +5,16 @@ from typing import Any
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms import sliding_windows
+from torch_onnx_legacy.rewrites.algorithms.sliding_windows import (
+    Slide,
+    has_native_layers,
+    per_axis,
+    slides,
+    window_attributes,
+    with_batch_axis,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
-
-from . import sliding_windows
-from .sliding_windows import Slide, has_native_layers, per_axis, slides, window_attributes, with_batch_axis
 
 
 def _attributes(g: GraphContext, axes: list[Slide], groups: Size) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.primitives import where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, check_training_mode, parse_args, refuse, symbolic
 
 from ..creation.random import uniform
-from ..elementwise.primitives import where
 
 _SELU_FLOOR = -1.7580993408473766  # What SELU tends to, and alpha dropout drops to.
 

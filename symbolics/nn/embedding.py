@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Unusable
+from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import owners
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
-from ..indexing.scatter_reductions import scatter_along
-from ..indexing.stable_sort import owners
 from ..reductions.norms import renorm
 
 _MODES = ("sum", "mean", "amax")

@@ -5,10 +5,14 @@ from typing import Any
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms import sliding_windows
+from torch_onnx_legacy.rewrites.algorithms.sliding_windows import (
+    per_axis,
+    slides,
+    window_attributes,
+    with_batch_axis,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
-
-from . import sliding_windows
-from .sliding_windows import has_native_layers, per_axis, slides, window_attributes, with_batch_axis
 
 
 def _unfold(g: GraphContext, x: Value, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Value:
@@ -22,10 +26,8 @@ def _fold(g: GraphContext, x: Value, sizes: list[Size], kernel: Any, dilation: A
     attributes = window_attributes(axes)
     widths = attributes.pop("kernel_shape_i")
     leading = [x.shape[0], x.shape[1] // dims.product(widths)]
-    if g.has("Col2Im") and has_native_layers(x):
-        image = g.op("Col2Im", x, sizes, widths, dilations_i=per_axis(dilation, 2), **attributes)
-        return g.assume_shape(image, [*leading, *sizes])
-    return sliding_windows.overlap_add(g, g.reshape(x, [*leading, *widths, *(axis.count for axis in axes)]), axes)
+    image = g.op("Col2Im", x, sizes, widths, dilations_i=per_axis(dilation, 2), **attributes)
+    return g.assume_shape(image, [*leading, *sizes])
 
 
 symbolic("aten::im2col")(functools.partial(with_batch_axis, _unfold, 4))

@@ -11,12 +11,11 @@ import torch
 
 from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES
+from torch_onnx_legacy.rewrites.algorithms.sampling import cubic, sampled
+from torch_onnx_legacy.rewrites.algorithms.sliding_windows import gather_or_fill
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
-from .sliding_windows import gather_or_fill
-
-_CUBIC_A = -0.75
 _SMALL_IMAGE = 128  # The result's height plus its width.
 
 
@@ -179,29 +178,7 @@ def _interpolate_axis(g: GraphContext, x: Value, axis: _Axis, mode: str, align_c
         if not axis.follows_sizes:  # PyTorch copies an axis whose size stays the same.
             positions = g.op("Where", g.tensor(g.call("number::eq", axis.before, axis.after)), outputs, positions)
         positions = g.op("Max", positions, 0)
-    below = g.op("Floor", positions)
-    t = g.unsqueeze(positions - below, range(1, x.rank - axis.index))
-    terms = [
-        g.op("Gather", x, g.clip(g.cast(below, torch.int64) + shift, 0, axis.before - 1), axis_i=axis.index) * weight
-        for shift, weight in tap_weights(mode, t).items()
-    ]
-    return functools.reduce(lambda a, b: a + b, terms)
-
-
-def tap_weights(mode: str, t: Value) -> dict[int, Value]:
-    """For a point that lies `t` behind an element, the neighbours' weights by their offset from that element."""
-    if mode == "linear":
-        return {0: 1 - t, 1: t}
-    return {-1: _far(t + 1), 0: _near(t), 1: _near(1 - t), 2: _far(2 - t)}
-
-
-def _near(t: Value, a: float = _CUBIC_A) -> Value:
-    """Keys' cubic kernel within a distance of one."""
-    return ((a + 2) * t - (a + 3)) * t * t + 1
-
-
-def _far(t: Value, a: float = _CUBIC_A) -> Value:
-    return a * (((t - 5) * t + 8) * t - 4)
+    return sampled(g, x, axis.index, positions, mode)
 
 
 def _sinc(g: GraphContext, t: Value) -> Value:
@@ -211,7 +188,7 @@ def _sinc(g: GraphContext, t: Value) -> Value:
 # Each filter's radius, and its value at a distance within that.
 _FILTERS: dict[str, tuple[int, Callable[[GraphContext, Value], Value]]] = {
     "bilinear": (1, lambda g, t: 1 - t),
-    "bicubic": (2, lambda g, t: g.op("Where", t < 1, _near(t, -0.5), _far(t, -0.5))),
+    "bicubic": (2, lambda g, t: cubic(g, t, -0.5)),
     "lanczos": (3, lambda g, t: _sinc(g, t) * _sinc(g, t / 3)),
 }
 

@@ -8,10 +8,19 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.primitives import (
+    absolute,
+    equal,
+    exp,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
-
-from ..elementwise.primitives import absolute, equal, exp, log, log1p, maximum, minimum, sqrt, where
 
 _NONE, _MEAN, _SUM = range(3)  # PyTorch's numbers for `reduction`.
 

@@ -9,10 +9,7 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
-from torch_onnx_legacy.tensors.dtypes import compute_dtype, limits
-
-from .sliding_windows import (
+from torch_onnx_legacy.rewrites.algorithms.sliding_windows import (
     Slide,
     gather_or_fill,
     has_native_layers,
@@ -24,6 +21,8 @@ from .sliding_windows import (
     window_attributes,
     with_batch_axis,
 )
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
+from torch_onnx_legacy.tensors.dtypes import compute_dtype, limits
 
 
 def _pool(name: str, counts: Sequence[int] = (1, 2, 3)) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

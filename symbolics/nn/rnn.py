@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy.rewrites.algorithms.sliding_windows import has_native_layers
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .packed_sequences import lengths_of, pack, step_mask, unpack
-from .sliding_windows import has_native_layers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """`F.cosine_similarity` and `F.pairwise_distance`."""
 
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.primitives import maximum
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
-
-from ..elementwise.primitives import maximum
 
 
 @symbolic("aten::cosine_similarity", promote=floating(0, 1, wide=True))

@@ -4,28 +4,17 @@ import functools
 
 import torch
 
-from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.lowering.promotion import result_type
+from torch_onnx_legacy.rewrites.algorithms.accumulation import accumulate, running_sum, scan
+from torch_onnx_legacy.rewrites.algorithms.coordinates import along
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
-from ..indexing.coordinates import along
-from .accumulation import accumulate, scan
 
-
-@symbolic("aten::cumsum", since=9)
+@symbolic("aten::cumsum")
 @parse_args("v", "i")
-def cumsum_9(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+def cumsum(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
     """Below opset 11 it takes 5 log2(n) nodes along an axis of size n, and 160 along a dynamic axis."""
-    return accumulate(g, x, dtype, lambda x: scan(g, x, dim, lambda a, b: a + b))
-
-
-@symbolic("aten::cumsum", since=11)
-@parse_args("v", "i")
-def cumsum_11(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    if not g.has("CumSum"):
-        return cumsum_9(g, x, dim, dtype=dtype)
-    axis = g.constant(axis_of(x.rank, dim), torch.int32)
-    return accumulate(g, x, dtype, lambda x: g.op("CumSum", x, axis) if x.rank else x)
+    return accumulate(g, x, dtype, lambda x: running_sum(g, x, dim))
 
 
 @symbolic("aten::cumprod")

@@ -7,9 +7,9 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import axis_of
+from torch_onnx_legacy.rewrites.algorithms.accumulation import accumulate, reduced_count
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
-from .accumulation import accumulate, reduced_count
 from .sums_and_extremes import Axes, amax, amin, sum_
 
 

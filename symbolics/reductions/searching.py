@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.rewrites.algorithms.accumulation import bits_for
+from torch_onnx_legacy.rewrites.algorithms.coordinates import gather_elements
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import first_in_order
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, symbolic
-
-from ..indexing.coordinates import gather_elements
-from ..indexing.stable_sort import first_in_order
-from .accumulation import bits_for
 
 _FEW = 16  # Comparing with this many values costs less than a search among them.
 

@@ -8,11 +8,10 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.rewrites.algorithms.accumulation import scan
+from torch_onnx_legacy.rewrites.algorithms.coordinates import along, gather_elements, with_axis
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import first_in_order, starts_run
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
-
-from ..indexing.coordinates import along, gather_elements, with_axis
-from ..indexing.stable_sort import first_in_order, starts_run
-from .accumulation import scan
 
 Pair = tuple[Value, Value]
 

@@ -8,9 +8,16 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import axis_of
+from torch_onnx_legacy.rewrites.algorithms.accumulation import (
+    accumulate,
+    extreme,
+    has_nan,
+    nan_flags,
+    product,
+    reduced_axes,
+    reduced_count,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, parse_args, symbolic
-
-from .accumulation import accumulate, reduced_axes, reduced_count, scan
 
 Axes = list[int] | None
 
@@ -73,16 +80,7 @@ def prod(
 ) -> Value:
     """On integers it is exact, and takes about 160 nodes along a dynamic axis."""
 
-    def multiply(x: Value) -> Value:
-        if x.is_floating or not x.rank:
-            return g.reduce("ReduceProd", x, axes, keepdim)
-        # ONNX Runtime's ReduceProd goes through float64.
-        line, axis = (x, axis_of(x.rank, axes[0])) if axes else (g.flatten(x), 0)
-        line = g.concat([line, g.full([1 if i == axis else n for i, n in enumerate(line.shape)], 1, x.dtype)], axis)
-        total = g.gather(scan(g, line, axis, lambda a, b: a * b), axis, -1)
-        return g.unsqueeze(total, reduced_axes(x, axes)) if keepdim else total
-
-    return accumulate(g, x, dtype, multiply)
+    return accumulate(g, x, dtype, lambda x: product(g, x, axes, keepdim))
 
 
 @symbolic("aten::logsumexp", promote=floating(0))
@@ -99,23 +97,7 @@ def logsumexp(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = Fals
     return accumulate(g, x, None, shifted)
 
 
-def _nan_flags(g: GraphContext, x: Value) -> Value:
-    return g.cast(g.op("IsNaN", x), torch.float32)
-
-
-def _has_nan(g: GraphContext, x: Value, axes: Axes, keepdim: bool) -> Value:
-    """NaN wins every PyTorch comparison of this kind. ONNX Runtime keeps or drops it by its position."""
-    return g.reduce("ReduceMax", _nan_flags(g, x), axes, keepdim) > 0
-
-
-@parse_args("v", "is", "b")
-def _extreme(g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, op_type: str) -> Value:
-    found = g.reduce(op_type, x, axes or None, keepdim)
-    if not g.may_be_nan(x) or not x.rank:
-        return found
-    return g.op("Where", _has_nan(g, x, axes or None, keepdim), math.nan, found)
-
-
+_extreme = parse_args("v", "is", "b")(extreme)
 amax = symbolic("aten::amax", "aten::max.default")(functools.partial(_extreme, op_type="ReduceMax"))
 amin = symbolic("aten::amin", "aten::min.default")(functools.partial(_extreme, op_type="ReduceMin"))
 
@@ -133,7 +115,7 @@ def _position(g: GraphContext, x: Value, dim: int | None = None, keepdim: bool =
     found = g.op(op_type, x, **along)
     if not g.may_be_nan(x):
         return found
-    return g.op("Where", _has_nan(g, x, [dim], keepdim), g.op("ArgMax", _nan_flags(g, x), **along), found)
+    return g.op("Where", has_nan(g, x, [dim], keepdim), g.op("ArgMax", nan_flags(g, x), **along), found)
 
 
 def _extreme_and_position(

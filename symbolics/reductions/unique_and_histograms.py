@@ -6,10 +6,10 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along, tally
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import first_in_order, run_bounds, starts_run
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
-from ..indexing.scatter_reductions import scatter_along, tally
-from ..indexing.stable_sort import first_in_order, run_bounds, starts_run
 from .searching import searchsorted
 
 _FEW_COLUMNS = 4  # Up to here, one sort for each column does without Unique, which few runtimes have.

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+from torch_onnx_legacy.rewrites.algorithms.accumulation import reduced_axes, reduced_count
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
-from .accumulation import reduced_axes, reduced_count
 from .sums_and_extremes import Axes, mean, sum_
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.rewrites.algorithms.coordinates import along
+from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
-
-from ..indexing.coordinates import along
-from ..indexing.scatter_reductions import scatter_along
 
 
 def _triangle(upper: bool, g: GraphContext, x: Value, diagonal: Size = 0) -> Value:

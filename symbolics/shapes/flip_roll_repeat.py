@@ -6,9 +6,8 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import owners
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
-
-from ..indexing.stable_sort import owners
 
 
 @symbolic("aten::flip")

@@ -8,11 +8,12 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.parts import Operand, conjugate, each, times
+from torch_onnx_legacy.rewrites.algorithms.dft_by_matmul import transform
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
-from ..complex.operands import Operand, conjugate, each, times, with_precision
-from .dft_by_matmul import transform
+from ..complex.operands import with_precision
 
 # Which side of the last transformed axis holds only half of a symmetric spectrum, and whether it is an inverse.
 _KINDS = {

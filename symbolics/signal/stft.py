@@ -6,11 +6,12 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.parts import Operand, each, times
 from torch_onnx_legacy.lowering.compound import Complex
+from torch_onnx_legacy.rewrites.algorithms.dft_by_matmul import basis, resized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
-from ..complex.operands import Operand, each, times, with_precision
-from .dft_by_matmul import basis, resized
+from ..complex.operands import with_precision
 from .fft import fft_n
 
 _KERNEL_LIMIT = 512  # The kernel grows with the square of n_fft, and has 1 MB here.

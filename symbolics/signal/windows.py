@@ -8,10 +8,9 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, cos, equal, sqrt, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
-
-from ..elementwise.primitives import absolute, cos, equal, sqrt, where
 
 
 def _register(name: str, profile: Callable[..., Value]) -> None:

@@ -10,60 +10,12 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.dims import Shape, Size
-from torch_onnx_legacy.builder.values import Origin, Value
+from torch_onnx_legacy.builder.parts import Complex, Compound
+from torch_onnx_legacy.builder.values import Value
 
 COMPLEX, QUANTIZED = "complex", "quantized_tensor"
 QUANTIZED_DTYPES = {torch.uint8: torch.quint8, torch.int8: torch.qint8, torch.int32: torch.qint32}
 INTEGER_DTYPES = {quantized: plain for plain, quantized in QUANTIZED_DTYPES.items()}
-
-
-class Compound:
-    """Has the shape of its first part."""
-
-    @property
-    def parts(self) -> tuple[Value, ...]:
-        raise NotImplementedError
-
-    @property
-    def dtype(self) -> torch.dtype:
-        raise NotImplementedError
-
-    @property
-    def has_rank(self) -> bool:
-        return self.parts[0].has_rank
-
-    @property
-    def shape(self) -> Shape:
-        return self.parts[0].shape
-
-    @property
-    def rank(self) -> int:
-        return self.parts[0].rank
-
-    @property
-    def numel(self) -> Size:
-        return self.parts[0].numel
-
-    @property
-    def origin(self) -> Origin:
-        return max(part.origin for part in self.parts)
-
-
-@dataclasses.dataclass(frozen=True)
-class Complex(Compound):
-    """Both parts have the same dtype and shape."""
-
-    real: Value
-    imag: Value
-
-    @property
-    def parts(self) -> tuple[Value, ...]:
-        return self.real, self.imag
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.real.dtype.to_complex()
 
 
 @dataclasses.dataclass(frozen=True)

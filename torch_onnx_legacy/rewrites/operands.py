@@ -35,3 +35,9 @@ def inputs_of(x: Any, op_type: str) -> Any:
 def hidden(g: Builder, x: Value) -> Value:
     """`x` behind nodes that the optimizer does not see through. They copy nothing."""
     return g.squeeze(g.unsqueeze(x, [0]), [0])
+
+
+def with_shortcuts(g: Builder) -> Builder:
+    """For the rest of a rule that is a computation of many nodes, none of which is meant as it stands."""
+    g.takes_shortcuts = True
+    return g

@@ -4,6 +4,7 @@ from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
     activations,
     arithmetic,
     comparisons,
+    composites,
     indexing,
     integer_fusions,
     layers,

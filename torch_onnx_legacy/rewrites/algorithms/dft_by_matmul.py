@@ -6,18 +6,16 @@ from functools import partial
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.lowering import edges
-from torch_onnx_legacy.lowering.compound import Complex
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value
-
-from ..complex.operands import Operand, as_complex, conjugate, each, times
+from torch_onnx_legacy.builder.parts import Complex, Operand, as_complex, conjugate, each, times
+from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.rewrites.algorithms.contraction import matmul
 
 _MATRIX_LIMIT = 128  # A longer transform is factored.
-_NATIVE_SINCE = 17
 
 
-def _roots(g: GraphContext, powers: Value, n: Size, dtype: torch.dtype) -> Complex:
+def _roots(g: Builder, powers: Value, n: Size, dtype: torch.dtype) -> Complex:
     """exp(-2 pi i powers / n). Whole turns are dropped in integers, where that is exact."""
     if powers.const is not None and isinstance(n, int):
         rest = powers.const % n
@@ -27,26 +25,26 @@ def _roots(g: GraphContext, powers: Value, n: Size, dtype: torch.dtype) -> Compl
         return Complex(g.constant(cos, dtype), g.constant(sin, dtype))
     turns = g.cast(g.op("Mod", powers, n), torch.float64) / g.tensor(n, torch.float64)
     phase = g.cast(turns * (-2 * math.pi), dtype)
-    return Complex(g.call("aten::cos", phase), g.call("aten::sin", phase))
+    return Complex(g.op("Cos", phase), g.op("Sin", phase))
 
 
-def basis(g: GraphContext, rows: Size, columns: Size, n: Size, dtype: torch.dtype) -> Complex:
+def basis(g: Builder, rows: Size, columns: Size, n: Size, dtype: torch.dtype) -> Complex:
     """The top left corner of the matrix of the transform of length `n`."""
     return _roots(g, g.unsqueeze(g.arange(rows), [1]) * g.arange(columns), n, dtype)
 
 
-def resized(g: GraphContext, x: Value, length: Size) -> Value:
+def resized(g: Builder, x: Value, length: Size) -> Value:
     """The last axis cut, or padded with zeros."""
     kept, others = dims.minimum(x.shape[-1], length), [0] * (x.rank - 1)
     padded = g.pad(g.narrow(x, -1, 0, kept), [*others, 0], [*others, length - kept])
     return g.assume_shape(padded, [*x.shape[:-1], length])
 
 
-def transform(g: GraphContext, x: Operand, n: Size, count: Size) -> Complex:
+def transform(g: Builder, x: Operand, n: Size, count: Size) -> Complex:
     """The first `count` bins of the unscaled forward transform of `x`, cut or padded to the length `n`."""
     dtype = x.dtype.to_real()
     # ONNX Runtime's DFT loses digits at other lengths than powers of two.
-    is_native = g.opset >= _NATIVE_SINCE and isinstance(n, int) and n > 1 and n & (n - 1) == 0
+    is_native = g.has("DFT") and isinstance(n, int) and n > 1 and n & (n - 1) == 0
     if isinstance(n, int) and n <= _MATRIX_LIMIT and not is_native:
         rows = min(x.shape[-1], n) if isinstance(x.shape[-1], int) else n
         return _by_matrix(g, each(partial(resized, g, length=rows), x), basis(g, rows, count, n, dtype))
@@ -61,7 +59,7 @@ def transform(g: GraphContext, x: Operand, n: Size, count: Size) -> Complex:
     return result if isinstance(x, Complex) else _with_real_ends(g, result, n)
 
 
-def _with_real_ends(g: GraphContext, spectrum: Complex, n: Size) -> Complex:
+def _with_real_ends(g: Builder, spectrum: Complex, n: Size) -> Complex:
     """Bins 0 and n / 2 of a real signal are real. A rounding error there would turn an angle of pi into -pi."""
     twice = g.arange(spectrum.shape[-1]) * 2
     is_end = g.op("Equal", twice, 0) | g.op("Equal", twice, n)
@@ -72,19 +70,20 @@ def _factor(n: int) -> int:
     return max(factor for factor in range(1, math.isqrt(n) + 1) if n % factor == 0)
 
 
-def _by_matrix(g: GraphContext, x: Operand, matrix: Complex) -> Complex:
-    return times(x, matrix, partial(g.call, "aten::matmul"))
+def _by_matrix(g: Builder, x: Operand, matrix: Complex) -> Complex:
+    return times(x, matrix, partial(matmul, g))
 
 
-def _native(g: GraphContext, x: Operand) -> Complex:
+def _native(g: Builder, x: Operand) -> Complex:
     pairs = g.stack(x.parts if isinstance(x, Complex) else [x], -1)
     rows = [dims.product(x.shape[:-1]), x.shape[-1]]
     # With three axes, the default axis is the right one at every opset.
     result = g.assume_shape(g.op("DFT", g.reshape(pairs, [*rows, pairs.shape[-1]])), [*rows, 2])
-    return edges.from_pairs(g, g.reshape(result, [*x.shape, 2]))
+    result = g.reshape(result, [*x.shape, 2])
+    return Complex(g.gather(result, -1, 0), g.gather(result, -1, 1))
 
 
-def _in_two_steps(g: GraphContext, x: Operand, rows: Size, columns: Size) -> Complex:
+def _in_two_steps(g: Builder, x: Operand, rows: Size, columns: Size) -> Complex:
     """Cooley and Tukey: lay the signal out as a matrix, transform its columns, twiddle, and transform its rows."""
     dtype, batch = x.dtype.to_real(), x.shape[:-1]
 
@@ -97,7 +96,7 @@ def _in_two_steps(g: GraphContext, x: Operand, rows: Size, columns: Size) -> Com
     return each(lambda part: g.reshape(g.swap_axes(part, -1, -2), x.shape), second)
 
 
-def _by_chirp(g: GraphContext, x: Operand) -> Complex:
+def _by_chirp(g: Builder, x: Operand) -> Complex:
     """Bluestein: a prime or dynamic length, as a circular convolution whose length is a square of at least 2n."""
     n, dtype = x.shape[-1], x.dtype.to_real()
     side: Size

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch_onnx_legacy.symbolic_helper import Value
+from torch_onnx_legacy.builder.values import Value
 
 
 def where(condition: Value, a: Any, b: Any) -> Value:

@@ -5,13 +5,14 @@ import math
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value
+from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.rewrites.algorithms.accumulation import running_sum, total
+from torch_onnx_legacy.rewrites.algorithms.coordinates import gather_elements, true_positions
 
-from .coordinates import gather_elements, true_positions
 
-
-def first_in_order(g: GraphContext, x: Value, axis: int, count: Size, descending: bool = False) -> tuple[Value, Value]:
+def first_in_order(g: Builder, x: Value, axis: int, count: Size, descending: bool = False) -> tuple[Value, Value]:
     """The first `count` values and indices of a stable sort, in which NaN is the largest value."""
     if count == 0:
         return g.narrow(x, axis, 0, 0), g.full([0 if i == axis else n for i, n in enumerate(x.shape)], 0, torch.int64)
@@ -28,7 +29,7 @@ def first_in_order(g: GraphContext, x: Value, axis: int, count: Size, descending
     return gather_elements(g, x, axis, order), order
 
 
-def _float_keys(g: GraphContext, x: Value) -> list[Value]:
+def _float_keys(g: Builder, x: Value) -> list[Value]:
     """Floating keys without NaN that sort as `x` does, the least significant first."""
     if x.dtype == torch.float64:
         is_nan = g.op("IsNaN", x)
@@ -41,7 +42,7 @@ def _float_keys(g: GraphContext, x: Value) -> list[Value]:
     return [g.cast(x - high * 2**32, torch.float64), g.cast(high, torch.float64)]
 
 
-def sort_indices(g: GraphContext, indices: Value) -> tuple[Value, Value]:
+def sort_indices(g: Builder, indices: Value) -> tuple[Value, Value]:
     """A stable sort of a vector of indices, which float64 holds exactly."""
     if indices.const is not None:
         fixed = indices.const.sort(stable=True)
@@ -51,29 +52,29 @@ def sort_indices(g: GraphContext, indices: Value) -> tuple[Value, Value]:
     return g.cast(ordered, torch.int64), order
 
 
-def starts_run(g: GraphContext, x: Value, axis: int = 0, whole_rows: bool = False) -> Value:
+def starts_run(g: Builder, x: Value, axis: int = 0, whole_rows: bool = False) -> Value:
     """Whether each element, or each row of a matrix, differs from the one before it. The first always does."""
     same = g.op("Equal", g.slice(x, axis, 1, None), g.slice(x, axis, None, -1))
-    differs = g.call("aten::any", ~same, [1]) if whole_rows else ~same
+    differs = total(g, ~same, [1]) > 0 if whole_rows else ~same
     shape = x.shape[:1] if whole_rows else x.shape
     first = g.full([dims.minimum(n, 1) if i == axis else n for i, n in enumerate(shape)], True, torch.bool)
     return g.assume_shape(g.concat([first, differs], axis), shape)
 
 
-def run_bounds(g: GraphContext, is_start: Value) -> tuple[Value, Value]:
+def run_bounds(g: Builder, is_start: Value) -> tuple[Value, Value]:
     """For each run in a vector, the position of its first element and the one after its last."""
     starts = true_positions(g, is_start)
     ends = g.slice(g.concat([starts, g.tensor([is_start.numel])], 0), 0, 1, None)
     return starts, g.assume_shape(ends, starts.shape)
 
 
-def owners(g: GraphContext, lengths: Value, total: Size | None = None) -> Value:
+def owners(g: Builder, lengths: Value, count: Size | None = None) -> Value:
     """For runs of these lengths, laid end to end, the number of the run to which each element belongs."""
     lengths = g.cast(lengths, torch.int64)
-    if total is None:
-        total = g.as_size(g.call("aten::sum", lengths))
-    dims.assume_at_least(total, 0)
+    if count is None:
+        count = g.as_size(total(g, lengths))
+    dims.assume_at_least(count, 0)
     filled = true_positions(g, lengths > 0)
-    starts = g.op("Gather", g.call("aten::cumsum", lengths, 0) - lengths, filled)
+    starts = g.op("Gather", running_sum(g, lengths, 0) - lengths, filled)
     jumps = filled - g.slice(g.concat([g.constant([0]), filled], 0), 0, None, -1)
-    return g.call("aten::cumsum", g.op("ScatterElements", g.full([total], 0, torch.int64), starts, jumps), 0)
+    return running_sum(g, g.op("ScatterElements", g.full([count], 0, torch.int64), starts, jumps), 0)

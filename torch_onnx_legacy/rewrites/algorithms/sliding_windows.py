@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value
+from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.rewrites.algorithms.accumulation import total
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 
 T = TypeVar("T")
@@ -25,7 +27,7 @@ def has_native_layers(x: Value) -> bool:
     return compute_dtype(x.dtype) == torch.float32
 
 
-def with_batch_axis(function: Callable[..., Any], rank: int, g: GraphContext, x: Value, *args: Any) -> Any:
+def with_batch_axis(function: Callable[..., Any], rank: int, g: Builder, x: Value, *args: Any) -> Any:
     # The layer needs `x` to have `rank` axes, of which PyTorch lets it lack the first. A global average pool takes any
     # number of axes before the pooled ones.
     if x.rank == rank:
@@ -65,7 +67,7 @@ class Slide:
             more = needed if needed <= more else 0
         return dataclasses.replace(self, after=self.after + more)
 
-    def positions(self, g: GraphContext) -> Value:
+    def positions(self, g: Builder) -> Value:
         """[width, count]: where each tap of each window lies. Those in the padding are out of range."""
         dims.assume_at_least(self.count, 1)
         taps = g.scale(g.arange(self.width), self.dilation) - self.before
@@ -89,7 +91,7 @@ def is_within(positions: Value, size: Size) -> Value:
     return (positions > -1) & (positions < size)
 
 
-def gather_or_fill(g: GraphContext, x: Value, axis: int, positions: Value, is_valid: Value, fill: Any = 0) -> Value:
+def gather_or_fill(g: Builder, x: Value, axis: int, positions: Value, is_valid: Value, fill: Any = 0) -> Value:
     """`x` at `positions` along `axis`, and `fill` where they are not valid.
 
     Those read a slot behind the end: a weight of zero would let an infinity in `x` turn into NaN.
@@ -100,16 +102,16 @@ def gather_or_fill(g: GraphContext, x: Value, axis: int, positions: Value, is_va
     return g.op("Gather", x, positions, axis_i=axis)
 
 
-def sum_along(g: GraphContext, x: Value, axis: int) -> Value:
-    return g.squeeze(x, [axis]) if x.shape[axis] == 1 else g.cast(g.call("aten::sum", x, [axis]), x.dtype)
+def sum_along(g: Builder, x: Value, axis: int) -> Value:
+    return g.squeeze(x, [axis]) if x.shape[axis] == 1 else g.cast(total(g, x, [axis]), x.dtype)
 
 
-def outer(g: GraphContext, op_type: str, factors: Sequence[Value]) -> Value:
+def outer(g: Builder, op_type: str, factors: Sequence[Value]) -> Value:
     """Combine tensors so that each keeps its own axes, in order."""
     return functools.reduce(lambda a, b: g.op(op_type, g.unsqueeze(a, range(a.rank, a.rank + b.rank)), b), factors)
 
 
-def patches(g: GraphContext, x: Value, axes: Sequence[Slide]) -> Value:
+def patches(g: Builder, x: Value, axes: Sequence[Slide]) -> Value:
     """[N, C, *sizes] -> [N, C, *widths, *counts], with zeros in the padding."""
     for index, axis in enumerate(axes):
         positions = axis.positions(g)
@@ -118,7 +120,7 @@ def patches(g: GraphContext, x: Value, axes: Sequence[Slide]) -> Value:
     return g.transpose(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
 
 
-def overlap_add(g: GraphContext, x: Value, axes: Sequence[Slide]) -> Value:
+def overlap_add(g: Builder, x: Value, axes: Sequence[Slide]) -> Value:
     """[N, C, *widths, *counts] -> [N, C, *sizes]: the sum of all taps that fall on each position."""
     x = g.transpose(x, [0, 1, *(2 + index + half for index in range(len(axes)) for half in (0, len(axes)))])
     for index, axis in enumerate(axes, 2):
@@ -127,7 +129,7 @@ def overlap_add(g: GraphContext, x: Value, axes: Sequence[Slide]) -> Value:
     return x
 
 
-def _sources(g: GraphContext, axis: Slide, count: Size) -> tuple[Value, Value]:
+def _sources(g: Builder, axis: Slide, count: Size) -> tuple[Value, Value]:
     """For each position, the taps that may fall on it as indices into [width * count], and which of them do."""
     places = g.arange(axis.size) + axis.before
     overlaps = int(dims.ceil_divide(axis.reach, axis.stride))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse
+from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.values import Value
 
 _MOST_STEPS = 64
 
@@ -17,21 +19,21 @@ def steps_for(size: Size) -> int:
     return count
 
 
-def block(g: GraphContext, x: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
+def block(g: Builder, x: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
     """Each range is a start and an end."""
     return g.narrow(g.narrow(x, -2, rows[0], rows[1] - rows[0]), -1, columns[0], columns[1] - columns[0])
 
 
-def diagonal_of(g: GraphContext, x: Value) -> list[Value]:
+def diagonal_of(g: Builder, x: Value) -> list[Value]:
     return [g.gather(g.gather(x, -2, k), -1, k) for k in range(dims.minimum(*x.shape[-2:]))]
 
 
-def same_batch(g: GraphContext, *matrices: Value) -> list[Value]:
+def same_batch(g: Builder, *matrices: Value) -> list[Value]:
     batch = dims.broadcast_shapes(*(x.shape[:-2] for x in matrices))
     return [g.expand(x, [*batch, *x.shape[-2:]]) for x in matrices]
 
 
-def first_failure(g: GraphContext, failures: Sequence[Value], batch: Sequence[Size]) -> Value:
+def first_failure(g: Builder, failures: Sequence[Value], batch: Sequence[Size]) -> Value:
     """LAPACK's `info`: the number of the first step that failed, or 0."""
     info = g.full(batch, 0, torch.int32)
     for step in reversed(range(len(failures))):
@@ -39,7 +41,7 @@ def first_failure(g: GraphContext, failures: Sequence[Value], batch: Sequence[Si
     return info
 
 
-def eliminate(g: GraphContext, x: Value, steps: int) -> tuple[Value, list[Value]]:
+def eliminate(g: Builder, x: Value, steps: int) -> tuple[Value, list[Value]]:
     """LU with partial pivoting on the first `steps` columns: both factors in one matrix, and each step's pivot row.
 
     Further columns go through the same row operations, as the right side of a system must.
@@ -63,7 +65,7 @@ def eliminate(g: GraphContext, x: Value, steps: int) -> tuple[Value, list[Value]
     return g.assume_shape(g.concat([*done, x], -2), shape), pivots
 
 
-def substitute(g: GraphContext, a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
+def substitute(g: Builder, a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
     """Solve `a @ x = b`, reading only one triangle of `a`, and not its diagonal if that is taken to be `unit`."""
     size, rows = steps_for(a.shape[-1]), []
     b = same_batch(g, a, b)[1]
@@ -76,7 +78,7 @@ def substitute(g: GraphContext, a: Value, b: Value, upper: bool, unit: bool = Fa
     return g.concat(rows[::-1] if upper else rows, -2) if rows else b
 
 
-def lower_cholesky(g: GraphContext, x: Value) -> tuple[Value, Value]:
+def lower_cholesky(g: Builder, x: Value) -> tuple[Value, Value]:
     """The factor, from the lower triangle alone, and LAPACK's `info`."""
     size, batch, columns, failures = steps_for(x.shape[-1]), x.shape[:-2], [], []
     for k in range(size):
@@ -89,3 +91,11 @@ def lower_cholesky(g: GraphContext, x: Value) -> tuple[Value, Value]:
         if left > 1:
             x = block(g, x, (1, left), (1, left)) - below * g.swap_axes(below, -1, -2)
     return g.concat(columns or [x], -1), first_failure(g, failures, batch)
+
+
+def signed_pivots(g: Builder, a: Value) -> list[Value]:
+    """Factors of the determinant."""
+    factors, rows = eliminate(g, a, steps_for(a.shape[-1]))
+    pivots = zip(diagonal_of(g, factors), rows)
+    signed = [g.op("Where", row > step, -pivot, pivot) for step, (pivot, row) in enumerate(pivots)]
+    return signed or [g.full(a.shape[:-2], 1, a.dtype)]

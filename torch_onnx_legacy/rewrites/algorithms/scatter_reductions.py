@@ -12,12 +12,13 @@ from typing import NamedTuple
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value
+from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.rewrites.algorithms.accumulation import accumulate, extreme, product, total
+from torch_onnx_legacy.rewrites.algorithms.coordinates import flat_positions, lined_up, true_positions
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import run_bounds, sort_indices, starts_run
 from torch_onnx_legacy.tensors.dtypes import compute_dtype, limits
-
-from .coordinates import flat_positions, lined_up, true_positions
-from .stable_sort import run_bounds, sort_indices, starts_run
 
 
 class _Reduction(NamedTuple):
@@ -39,7 +40,7 @@ _STRIDES = (1, 4, 64, 16384)
 
 
 def scatter_along(
-    g: GraphContext, x: Value, axis: int, index: Value, source: Value, how: str | None = None, include_self: bool = True
+    g: Builder, x: Value, axis: int, index: Value, source: Value, how: str | None = None, include_self: bool = True
 ) -> Value:
     """`torch.scatter_reduce`, or with no `how` a plain scatter.
 
@@ -60,7 +61,7 @@ def scatter_along(
     return g.cast(combine(g, x, axis, index, source, how), dtype)
 
 
-def tally(g: GraphContext, index: Value, size: Size) -> Value:
+def tally(g: Builder, index: Value, size: Size) -> Value:
     """How often each number below `size` occurs in a vector."""
     zeros = g.full([size], 0, torch.int64)
     if index.numel == 0 or g.opset >= _REDUCTIONS["sum"].since:
@@ -70,7 +71,7 @@ def tally(g: GraphContext, index: Value, size: Size) -> Value:
     return _scatter(g, zeros, 0, g.op("Gather", places, starts), ends - starts)
 
 
-def _scatter(g: GraphContext, x: Value, axis: int, index: Value, source: Value, reduction: str | None = None) -> Value:
+def _scatter(g: Builder, x: Value, axis: int, index: Value, source: Value, reduction: str | None = None) -> Value:
     if index.rank < source.rank:
         index = g.expand(lined_up(g, index, source.rank, axis), source.shape)
     if reduction is None and x.const is not None and index.const is not None and source.const is not None:
@@ -78,17 +79,17 @@ def _scatter(g: GraphContext, x: Value, axis: int, index: Value, source: Value, 
     return g.op("ScatterElements", x, index, source, axis_i=axis, reduction_s=reduction)
 
 
-def _mean(g: GraphContext, x: Value, axis: int, index: Value, source: Value, include_self: bool) -> Value:
+def _mean(g: Builder, x: Value, axis: int, index: Value, source: Value, include_self: bool) -> Value:
     if index.rank == 1:
         counts = lined_up(g, tally(g, index, x.shape[axis]), x.rank, axis)
     else:
         counts = g.reshape(tally(g, g.flatten(flat_positions(g, x.shape, axis, index)), x.numel), x.shape)
     counts = g.cast(counts + 1 if include_self else g.op("Max", counts, 1), x.dtype)
-    total = scatter_along(g, x, axis, index, source, "sum", include_self)
-    return total / counts if x.is_floating else g.floor_divide(total, counts)
+    sums = scatter_along(g, x, axis, index, source, "sum", include_self)
+    return sums / counts if x.is_floating else g.floor_divide(sums, counts)
 
 
-def _natively(g: GraphContext, x: Value, axis: int, index: Value, source: Value, how: str) -> Value:
+def _natively(g: Builder, x: Value, axis: int, index: Value, source: Value, how: str) -> Value:
     result = _scatter(g, x, axis, index, source, _REDUCTIONS[how].attribute)
     if how in ("sum", "prod") or not x.is_floating:
         return result
@@ -96,7 +97,7 @@ def _natively(g: GraphContext, x: Value, axis: int, index: Value, source: Value,
     return g.op("Where", _scatter(g, old, axis, index, new, "add") > 0, math.nan, result)
 
 
-def _by_sorting(g: GraphContext, x: Value, axis: int, index: Value, source: Value, how: str) -> Value:
+def _by_sorting(g: Builder, x: Value, axis: int, index: Value, source: Value, how: str) -> Value:
     if index.rank > 1:
         positions = flat_positions(g, x.shape, axis, index)
         return g.reshape(_by_sorting(g, g.flatten(x), 0, g.flatten(positions), g.flatten(source), how), x.shape)
@@ -111,7 +112,7 @@ def _by_sorting(g: GraphContext, x: Value, axis: int, index: Value, source: Valu
     return g.move_axis(_scatter(g, x, 0, targets, g.assume_shape(merged, totals.shape)), 0, axis)
 
 
-def _reduce_runs(g: GraphContext, rows: Value, own_start: Value, own_end: Value, how: str) -> Value:
+def _reduce_runs(g: Builder, rows: Value, own_start: Value, own_end: Value, how: str) -> Value:
     """`rows`, in which the first of each run has become the result for the whole run."""
     count = rows.shape[0]
     neutral = g.full([1, *rows.shape[1:]], _REDUCTIONS[how].neutral(rows.dtype), rows.dtype)
@@ -131,5 +132,13 @@ def _reduce_runs(g: GraphContext, rows: Value, own_start: Value, own_end: Value,
         offsets = g.scale(g.arange(width), stride)
         is_inside = offsets < g.unsqueeze(g.op("Gather", remaining, heads), [1])
         windows = g.op("Gather", rows, g.op("Where", is_inside, g.unsqueeze(heads, [1]) + offsets, count))
-        rows = _scatter(g, rows, 0, heads, g.cast(g.call(f"aten::{how}", windows, [1]), rows.dtype))
+        rows = _scatter(g, rows, 0, heads, g.cast(_reduced(g, windows, how), rows.dtype))
     return rows
+
+
+def _reduced(g: Builder, windows: Value, how: str) -> Value:
+    if how == "prod":
+        return accumulate(g, windows, None, lambda x: product(g, x, [1]))
+    if how == "sum":
+        return total(g, windows, [1])
+    return extreme(g, windows, [1], op_type=f"Reduce{_REDUCTIONS[how].op_type}")

@@ -1,0 +1,1 @@
+"""Computations of many ONNX nodes, which both a rule and a symbolic need. They call no ATen operator."""
