@@ -184,3 +184,15 @@ def test_wrappers_on_some_keys_beside_an_average_of_the_weights(cli, rename):
     torch.save({"ema": {name: tensor * 0 for name, tensor in state.items()}, "model": state}, "w.pt")
     assert cli(f"export nets.py:Net --weights w.pt {X}")[::2] == (0, "")
     assert verify("m.onnx", model, torch.randn(2, 3)).passed
+
+
+def test_a_file_is_cut_and_takes_pixels(cli):
+    Path("cnn.py").write_text("from torch import nn\nnet = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.Softmax(1))")
+    command = "export cnn.py:net --input x:float32[batch=2,3,4,5] -o m.onnx --verify --image-input"
+    result = cli(f"{command} x:uint8,channels_last,mean=0.5,0.4,0.3,std=0.2 --outputs 0 /1/Relu_output_0")
+    assert result.status == 0 and "matches eager PyTorch" in result.out
+    proto = onnx.load("m.onnx")
+    assert op_types(proto) == ["Cast", "Transpose", "Conv", "Relu"]
+    assert [output.name for output in proto.graph.output] == ["0", "/1/Relu_output_0"]
+    for spec, message in (("uint8", "named once"), ("x:mean=a", "not a value"), ("x:mean", "finite number")):
+        assert (result := cli(f"{command} {spec}")).status == 2 and message in result.err

@@ -14,10 +14,12 @@ from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.options.settings import OperatorExportTypes, Options, TrainingMode
+from torch_onnx_legacy.pipeline.cutting import find_cut
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
-from torch_onnx_legacy.pipeline.stages import run_stages
+from torch_onnx_legacy.pipeline.stages import capture_call, run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
-from torch_onnx_legacy.signature.interface import Interface
+from torch_onnx_legacy.signature.images import checked_images
+from torch_onnx_legacy.signature.interface import Interface, checked_axes
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.verification import sarif
 
@@ -39,6 +41,8 @@ def export(
     output_names: Sequence[str] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     dynamic_shapes: Any = None,
+    outputs: Sequence[str] | None = None,
+    image_inputs: Mapping[str, Mapping[str, Any]] | None = None,
     capture: str | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = None,
@@ -82,6 +86,10 @@ def export(
         output_names: Names for the results. The rest are `output`, or `output_0`, `output_1` and so on.
         dynamic_axes: For an input's or output's name, the axes whose size may vary: `{0: "batch"}`, or `[0]`.
         dynamic_shapes: The same by argument, with `torch.export.Dim`, as `torch.export.export` takes it.
+        outputs: Cuts the model: the file's outputs are these modules' results, values of the uncut file such as
+            "/head/Concat_output_0", or the model's own outputs. What is cut off need not be exportable.
+        image_inputs: For an input's name, the form in which the file takes that image and how it normalizes it:
+            `uint8`, `channels_last` and `bgr`, and `mean`, `std` and `scale`. The example stays what the model takes.
         capture: "trace" runs the model under PyTorch's tracer, and "export" under `torch.export`. The default is
             "trace", but for what `torch.export` has made.
         export_params: With False, the `state_dict`'s tensors are inputs, and the file does not hold them.
@@ -151,15 +159,24 @@ def export(
             _require_small(model)
         signature = Signature.of(model)
         example = example_arguments(signature, args, kwargs)
-        interface = Interface(
-            example.names, example.leaves, input_names, output_names, dynamic_axes, bool(strict_names)
-        )
-        if dynamic_shapes is not None and dynamic_shapes is not False:
-            from torch_onnx_legacy.signature.dynamic_shapes import declare_shapes
 
-            declare_shapes(interface, dynamic_shapes, model, signature, example)
-        review = Review(model, example, verify, bool(op_level_debug), bool(verbose))
-        return run_stages(model, example, interface, options, review, f, external_data).program
+        def declared(names: Any, axes: Any) -> Interface:
+            interface = Interface(example.names, example.leaves, input_names, names, axes, bool(strict_names))
+            interface.images = checked_images(image_inputs, interface.input_names, example.leaves)
+            if dynamic_shapes is not None and dynamic_shapes is not False:
+                from torch_onnx_legacy.signature.dynamic_shapes import declare_shapes
+
+                declare_shapes(interface, dynamic_shapes, model, signature, example)
+            return interface
+
+        interface = declared(output_names, dynamic_axes) if outputs is None else declared(None, None)
+        review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose)), None
+        if outputs is not None:  # The outputs' names are known only once the cut is.
+            axes = checked_axes(dynamic_axes)
+            inputs = declared(None, {name: axes[name] for name in axes if name in interface.input_names})
+            cut = find_cut(outputs, output_names, model, example, inputs, options, capture_call)
+            interface = declared(cut.names, {name: axes[name] for name in axes if name not in cut.dropped})
+        return run_stages(model, example, interface, options, review, f, external_data, cut).program
 
 
 def _require_small(model: Any) -> None:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from torch_onnx_legacy.cli.input_specs import InputSpec, parse_inputs
+from torch_onnx_legacy.cli.input_specs import InputSpec, parse_images, parse_inputs
 from torch_onnx_legacy.cli.models import load_model, split_reference
 from torch_onnx_legacy.cli.text import plain, tell
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
@@ -78,6 +78,8 @@ def _options(flags: Namespace) -> dict[str, Any]:
         "assume_finite": flags.assume_finite,
         "capture": flags.capture,
         "output_names": flags.output_name,
+        "outputs": flags.outputs,
+        "image_inputs": parse_images(flags.image_input),
         "export_params": not flags.no_export_params,
         "keep_initializers_as_inputs": flags.keep_initializers_as_inputs,
         "do_constant_folding": not flags.no_constant_folding,

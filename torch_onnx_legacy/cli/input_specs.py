@@ -1,10 +1,11 @@
-"""Reads `--input`, without torch, so that a mistake is told at once."""
+"""Reads `--input` and `--image-input`, without torch, so that a mistake is told at once."""
 
 import dataclasses
 import difflib
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 
@@ -45,6 +46,23 @@ def parse_inputs(texts: Sequence[str]) -> list[InputSpec]:
             raise InvalidArgumentError(f"--input {text!r}: {error}") from None
         specs.append(spec)
     return specs
+
+
+def parse_images(texts: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """As `export` takes them, which checks the keys. A number without a key goes on with the list before it."""
+    images: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, _, items = text.rpartition(":")
+        form: dict[str, Any] = {}
+        try:
+            if not name or images.setdefault(name, form) is not form:
+                raise ValueError("each input is named once, as in x:uint8,channels_last,mean=0.5,0.4,0.3,std=0.2.")
+            for item in re.split(r",(?=\s*[A-Za-z])", items):
+                key, equals, numbers = item.strip().partition("=")
+                form[key.replace("-", "_")] = [_number(x, "float") for x in numbers.split(",")] if equals else True
+        except ValueError as error:
+            raise InvalidArgumentError(f"--image-input {text!r}: {error}") from None
+    return images
 
 
 def _parse(text: str) -> InputSpec:

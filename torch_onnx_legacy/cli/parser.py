@@ -76,6 +76,16 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--capture", choices=("trace", "export"), help="PyTorch's tracer (the default) or torch.export")
     add("--output-name", action="append", metavar="NAME", help="once for each result")
 
+    add = parser.add_argument_group("preparing for a device").add_argument
+    add("--outputs", action="extend", nargs="+", metavar="NAME", help="cut the model at these modules or values")
+    add(
+        "--image-input",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help='the form in which the file takes an input, such as "x:uint8,channels_last,bgr,mean=0.5,0.4,0.3,std=0.2"',
+    )
+
     add = parser.add_argument_group("the file").add_argument
     add("--opset", type=int, metavar="N", help="default: the target's highest, and 11 without one")
     add("--target", help=_TARGET)

@@ -13,7 +13,9 @@ from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import Number, Origin, Value
 from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
 from torch_onnx_legacy.lowering.context import GraphContext
+from torch_onnx_legacy.lowering.image_inputs import normalized
 from torch_onnx_legacy.lowering.tensor_lists import TensorList
+from torch_onnx_legacy.signature.images import Image
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
 from torch_onnx_legacy.support.naming import describe_axis
 from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
@@ -23,6 +25,8 @@ from torch_onnx_legacy.tensors.quantization import Grid
 class InputSpec(NamedTuple):
     name: str
     dynamic_axes: Mapping[int, str]
+    image: Image | None = None
+    """With one, `dynamic_axes` counts the file's axes."""
 
 
 class Edge(NamedTuple):
@@ -41,12 +45,16 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
         if isinstance(number, Dim) and number.symbol:
             number.symbol.axes, number.symbol.label = frozenset([f"the argument {spec.name!r}"]), spec.name
         return Edge(value), number
-    shape: list[Size] = list(var.hint.sizes)
+    order = spec.image.order if spec.image else range(len(var.hint.sizes))
+    shape: list[Size] = [var.hint.sizes[axis] for axis in order]
     for axis, label in spec.dynamic_axes.items():
         symbol = g.store.symbol()
-        symbol.label, symbol.example = label, var.hint.sizes[axis]
-        symbol.axes = frozenset([describe_axis(spec.name, axis, label)])
+        symbol.label, symbol.example = label, var.hint.sizes[order[axis]]
+        symbol.axes = frozenset([describe_axis(spec.name, order[axis], label)])
         shape[axis] = symbol.dim()
+    if spec.image:
+        pixels = g.store.leaf(torch.uint8 if spec.image.uint8 else var.hint.dtype, shape, Origin.DATA)
+        return Edge(pixels), normalized(g, pixels, spec.image)
     edge, value = leaf(g, var.hint, shape, Origin.DATA)
     g.store.finite.add(edge.value)
     return edge, value

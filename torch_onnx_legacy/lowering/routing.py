@@ -6,12 +6,15 @@ from typing import Any
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback, lower_call
+from torch_onnx_legacy.lowering.inner_values import INNER, inner_value
 from torch_onnx_legacy.options.settings import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node
 
 
 def lower_node(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
     """The values of the node's outputs."""
+    if node.operator is INNER:
+        return [inner_value(*args)]
     kind = g.options.operator_export_type
     if kind is OperatorExportTypes.ONNX:
         return _translated(g, node, args, fallback)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
@@ -40,6 +40,8 @@ from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES
 
+_NEED_NO_GUARDS = ("number::", "frozen::", "cut::")
+
 
 @dataclasses.dataclass
 class Lowered:
@@ -61,11 +63,25 @@ def lower(
     caller: str,
     probes: Sequence[Var] = (),
 ) -> Lowered:
+    with _lowering(graph, options, decompose, caller) as lowering:
+        return lowering.run(inputs, probes)
+
+
+def lower_past_refusals(
+    graph: Graph, inputs: Sequence[InputSpec], options: Options, decompose: Decompose
+) -> tuple[GraphContext, dict[Var, Any], set[Node]]:
+    """The nodes that could be built, each variable's value, and the operators whose results only stand in."""
+    with _lowering(graph, options, decompose, "") as lowering:
+        return lowering.g, *lowering.survey(inputs)
+
+
+@contextlib.contextmanager
+def _lowering(graph: Graph, options: Options, decompose: Decompose, caller: str) -> Iterator["_Lowering"]:
     lowering = _Lowering(graph, options, decompose, caller)
     token = CURRENT.set(lowering.g)
     try:
         with lowering.g.undo:
-            return lowering.run(inputs, probes)
+            yield lowering
     finally:
         CURRENT.reset(token)
 
@@ -110,6 +126,15 @@ class _Lowering:
             raise findings.frozen_error()
         self._name_stored()
         return Lowered(specs, inputs, outputs, findings, [*self._guards.added.values()], self._probes(probes), g)
+
+    def survey(self, specs: Sequence[InputSpec]) -> tuple[dict[Var, Any], set[Node]]:
+        values: dict[Var, Any] = {}
+        with contextlib.suppress(Refusal):
+            self._frozen.note_labels(specs, self._inputs(specs))
+        for node in self.graph.nodes:
+            self._lower(node)
+            values.update((var, self._values[var]) for var in node.outputs if var in self._values)
+        return values, {var.producer for var in self._stand_ins if var.producer is not None}
 
     def _forget_large_constants(self, node: Node) -> None:
         """After their last use. A loop that fills a table makes a new one for each write."""
@@ -227,7 +252,7 @@ class _Lowering:
         self._values.update(pair for pair in zip(node.outputs, results) if pair[1] is not MISSING)
 
     def _arguments(self, node: Node) -> list[Any]:
-        if self._guards.added and not self._depth and not node.operator.name.startswith(("number::", "frozen::")):
+        if self._guards.added and not self._depth and not node.operator.name.startswith(_NEED_NO_GUARDS):
             self._guards.hold_back(reads(node), self._values, node.outputs)
         return substitute(node.args, self._value)
 

@@ -9,10 +9,12 @@ from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.lowering import tensor_lists
 from torch_onnx_legacy.lowering.edges import InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered
+from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.options.targets.profile import ir_version_for
 from torch_onnx_legacy.passes.dead_nodes import live_nodes, remove_dead_nodes
 from torch_onnx_legacy.passes.fixed_values import place_constants, place_weights, record_grid
 from torch_onnx_legacy.passes.fold_batch_norm import fold_batch_norm
+from torch_onnx_legacy.passes.fold_images import fold_images
 from torch_onnx_legacy.passes.fold_weights import fold_weights
 from torch_onnx_legacy.passes.names import name_nodes, note_passed_over
 from torch_onnx_legacy.signature.interface import Axes
@@ -32,10 +34,7 @@ def assemble(lowered: Lowered, outputs: Mapping[str, Axes]) -> tuple[ir.Model, d
     sources, results = ([g.handle(e.value) for e in side] for side in (lowered.inputs, lowered.outputs))
     nodes = live_nodes(g.nodes, results)
     graph = ir.Graph(sources, results, nodes, "main_graph", {"": options.opset})
-    if options.do_constant_folding and not options.weights_are_inputs:
-        for rewrite in (fold_weights, remove_dead_nodes, fold_batch_norm):
-            rewrite(graph)
-    place_constants(graph, options)
+    run_passes(graph, options)
 
     labels = _Labels(inputs, [edge.value for edge in lowered.outputs], output_axes)
     for handle, edge, spec in zip(graph.inputs, lowered.inputs, inputs):
@@ -68,6 +67,13 @@ def assemble(lowered: Lowered, outputs: Mapping[str, Axes]) -> tuple[ir.Model, d
         metadata_props=dict(options.metadata),
     )
     return model, {name: weight for name, v in {**weights, **graph.initializers}.items() if (weight := weight_of(v))}
+
+
+def run_passes(graph: ir.Graph, options: Options) -> None:
+    if options.do_constant_folding and not options.weights_are_inputs:
+        for rewrite in (fold_weights, remove_dead_nodes, fold_batch_norm, fold_images):
+            rewrite(graph)
+    place_constants(graph, options)
 
 
 def _declare_domains(graph: ir.Graph, g: Builder, labels: "_Labels") -> list[ir.Function]:

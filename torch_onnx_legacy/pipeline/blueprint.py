@@ -15,6 +15,7 @@ from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered, lower
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.assembly import assemble
+from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.fingerprints import Fingerprints
 from torch_onnx_legacy.signature.interface import Axes, Interface
 from torch_onnx_legacy.source.graph import Var
@@ -32,9 +33,11 @@ class File:
 
 
 class Blueprint:
-    def __init__(self, captured: Captured, interface: Interface, options: Options, caller: str) -> None:
+    def __init__(
+        self, captured: Captured, interface: Interface, options: Options, caller: str, cut: Cut | None
+    ) -> None:
         self.captured = dataclasses.replace(captured, as_fx=None)  # That would keep the model alive.
-        self.interface, self.options = interface, options
+        self.interface, self.options, self.cut = interface, options, cut
         self.caller = caller
         """The stack of the call to `export`, for errors in a model that has no code of the user's."""
         self.fingerprints = Fingerprints(captured.graph)
@@ -45,12 +48,16 @@ class Blueprint:
         weakref.finalize(self, action).atexit = False
 
     def lower(self, options: Options, probes: Sequence[Var] = ()) -> Lowered:
-        names, axes = self.interface.input_names, self.interface.input_axes
-        inputs = [InputSpec(names[position], axes[position]) for position in self.captured.positions]
+        inputs = [self._spec(position) for position in self.captured.positions]
         with plain_torch():
             lowered = lower(self.captured.graph, inputs, options, decompose, self.caller, probes)
         self._when_dropped(functools.partial(_let_go, lowered.g.store.model_weights))
         return lowered
+
+    def _spec(self, position: int) -> InputSpec:
+        axes, image = self.interface.input_axes[position], self.interface.images.get(position)
+        axes = {image.inverse[axis]: label for axis, label in axes.items()} if image else axes
+        return InputSpec(self.interface.input_names[position], axes, image)
 
     def assemble(self, lowered: Lowered, outputs: Mapping[str, Axes] | None = None) -> File:
         """`outputs` has each output's name and dynamic axes, if they are not the interface's."""

@@ -13,6 +13,7 @@ from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
 from torch_onnx_legacy.pipeline.conversion import Conversion
+from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.program import Destination
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Interface
@@ -28,10 +29,11 @@ def run_stages(
     review: Callable[[Conversion], None],
     f: Destination | None = None,
     external_data: bool | None = None,
+    cut: Cut | None = None,
 ) -> Conversion:
     """`review` sees the result before anything is written, and may warn or raise."""
-    captured = capture_with_state(model, example, interface, options, capture_call)
-    blueprint = Blueprint(captured, interface, options, caller=format_stack(sys._getframe(1)))
+    captured = (cut.capture if cut else capture_with_state)(model, example, interface, options, capture_call)
+    blueprint = Blueprint(captured, interface, options, format_stack(sys._getframe(1)), cut)
     lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
     if captured.objection is not None:
         raise captured.objection

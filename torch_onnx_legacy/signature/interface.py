@@ -11,6 +11,7 @@ from typing import Any
 
 from torch_onnx_legacy.errors import Finding, InvalidArgumentError
 from torch_onnx_legacy.options.settings import is_text
+from torch_onnx_legacy.signature.images import Image
 from torch_onnx_legacy.signature.state import INPUT_PREFIX, OUTPUT_PREFIX, StateInput
 from torch_onnx_legacy.support.naming import Namer, describe_axis
 
@@ -46,8 +47,8 @@ class Interface:
         dynamic_axes: Any,
         is_strict: bool = True,
     ) -> None:
-        given = asked = _checked_names("input_names", input_names)
-        self._given_outputs = _checked_names("output_names", output_names)
+        given = asked = checked_names("input_names", input_names)
+        self._given_outputs = checked_names("output_names", output_names)
         self._is_strict = is_strict
         self.complaints: list[str] = []
         """What to warn of: names that were changed or ignored."""
@@ -57,7 +58,7 @@ class Interface:
             given = list(defaults[: len(given)])  # They name the arguments themselves, in another order.
         self._namer = Namer([*given, *self._given_outputs])
         self.input_names = given + [self._namer.unique(name) for name in defaults[len(given) :]]
-        self._axes = _checked_axes(dynamic_axes)
+        self._axes = checked_axes(dynamic_axes)
         for old, new in zip(asked, given):  # An input that gave its name up to an output has that one's axes too.
             if old in self._axes and old in self._given_outputs:
                 self._axes.setdefault(new, self._axes[old])
@@ -73,6 +74,10 @@ class Interface:
         """By its name in the file, each of the last inputs, which has its next value among the last outputs."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
+        self.images: dict[int, Image] = {}
+        """By position, the inputs that the file takes in another form than the model."""
+        self.cut_shapes: Sequence[Sequence[int]] | None = None
+        """After a cut, the outputs' shapes, which need not be those of what is captured."""
 
     def declared(self) -> dict[Place, Axis]:
         """The inputs' dynamic axes."""
@@ -122,9 +127,10 @@ class Interface:
 
     def add_outputs(self, shapes: Sequence[Sequence[int]]) -> None:
         count = len(shapes) - len(self.state)
+        if self.cut_shapes is not None:
+            shapes, count = [*self.cut_shapes, *shapes[count:]], len(self.cut_shapes)
         self._given_outputs = self._at_most("output", self._given_outputs, count)
-        defaults = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
-        defaults += [OUTPUT_PREFIX + item.name for item in self.state.values()]
+        defaults = default_output_names(count) + [OUTPUT_PREFIX + item.name for item in self.state.values()]
         self.output_names = self._given_outputs + [self._namer.unique(n) for n in defaults[len(self._given_outputs) :]]
         self._require_known(list(self._axes), [*self.input_names, *self.output_names])
         self.output_axes = [self._axes_of(name, shape) for name, shape in zip(self.output_names, shapes)]
@@ -191,11 +197,15 @@ class Interface:
                 del self._axes[name]
 
 
+def default_output_names(count: int) -> list[str]:
+    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+
+
 def _shape(leaf: Any) -> Sequence[int]:
     return tuple(getattr(leaf, "shape", ()))
 
 
-def _checked_names(option: str, names: Any) -> list[str]:
+def checked_names(option: str, names: Any) -> list[str]:
     if names is None:
         return []
     if isinstance(names, (str, bytes, set, frozenset)) or not isinstance(names, Iterable):
@@ -207,7 +217,7 @@ def _checked_names(option: str, names: Any) -> list[str]:
     return names
 
 
-def _checked_axes(dynamic_axes: Any) -> dict[str, Axes]:
+def checked_axes(dynamic_axes: Any) -> dict[str, Axes]:
     if dynamic_axes is None:
         return {}
     if not isinstance(dynamic_axes, Mapping):

@@ -62,14 +62,13 @@ def verify_conversion(
 
 def _search(conversion: Conversion, verifier: Verifier, settings: Settings) -> tuple[Search, str]:
     """On the first inputs that failed, else on the example. Returns also what to tell the user."""
-    arguments, subject = verifier.first_failing or conversion.example, verifier.subject
+    subject = verifier.subject
+    arguments = subject.on_pixels(verifier.first_failing or conversion.example)
     given = dict(zip(arguments.names, arguments.leaves))
     leaves = [given.get(name) for name in conversion.example.names]
     leaves += [item.start_for(given) for item in subject.calling.state.values()]
     try:
-        search = first_mismatch(
-            conversion.blueprint, leaves, subject.calling.feeds(arguments, subject.model.graph), settings
-        )
+        search = first_mismatch(conversion.blueprint, leaves, subject.feeds(arguments, with_weights=False), settings)
     except RunError as error:
         return Search(), f"The operators could not be compared. {error}"
     if search.mismatch is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,18 @@ import numpy as np
 import torch
 
 from torch_onnx_legacy import ir
+from torch_onnx_legacy.capture.eager.replay import UNKNOWN, replay
+from torch_onnx_legacy.capture.eager.running import without_effects
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.ir.parsing import parse_model
 from torch_onnx_legacy.options.settings import TrainingMode
+from torch_onnx_legacy.pipeline.blueprint import Blueprint
+from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.running import Calling, weight_feeds
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.images import Image, checked_images
 from torch_onnx_legacy.signature.state import INPUT_PREFIX, OUTPUT_PREFIX
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.tensors.comparison import RELATIVE, Tolerance
@@ -37,15 +42,20 @@ class Subject:
     calling: Calling
     weights: Mapping[str, torch.Tensor]
     """Those that are inputs."""
+    images: Mapping[str, Image] = dataclasses.field(default_factory=dict)
+    """By the arguments' names."""
+    blueprint: Blueprint | None = None
 
     @classmethod
     def of_program(cls, program: ONNXProgram) -> "Subject":
         program._require_unchanged()
-        file = program._model
-        return cls(file, file, program._calling, weight_feeds(file.graph, program._weights))
+        file, calling, interface = program._model, program._calling, program._blueprint.interface
+        by_input = {interface.input_names[position]: image for position, image in interface.images.items()}
+        images = {argument: by_input[name] for argument, name in calling.inputs.items() if name in by_input}
+        return cls(file, file, calling, weight_feeds(file.graph, program._weights), images, program._blueprint)
 
     @classmethod
-    def of(cls, exported: Any, model: Any, signature: Signature, example: Arguments) -> "Subject":
+    def of(cls, exported: Any, model: Any, signature: Signature, example: Arguments, image_inputs: Any) -> "Subject":
         if isinstance(exported, ONNXProgram):
             return cls.of_program(exported)
         if not isinstance(exported, (str, os.PathLike)):
@@ -61,17 +71,45 @@ class Subject:
         unused = {name for name in leaves if name not in names and name not in fixed}
         grids = {names[name]: Grid.of(leaves[name]) for name in names if getattr(leaves[name], "is_quantized", False)}
         calling = Calling(signature, names, fixed, Structure(), grids, (), TrainingMode.EVAL, unused)
-        return cls(file, Path(exported), calling, weights)
+        forms = checked_images(image_inputs, list(names.values()), [leaves[name] for name in names])
+        return cls(file, Path(exported), calling, weights, {list(names)[i]: image for i, image in forms.items()})
 
-    def feeds(self, arguments: Arguments) -> dict[str, torch.Tensor]:
-        return {**self.calling.feeds(arguments, self.model.graph), **self.weights}
+    def feeds(self, arguments: Arguments, with_weights: bool = True) -> dict[str, torch.Tensor]:
+        feeds = self.calling.feeds(self._with_images(arguments, Image.pixels), self.model.graph)
+        return {**feeds, **self.weights} if with_weights else feeds
+
+    def on_pixels(self, arguments: Arguments) -> Arguments:
+        """The nearest arguments that the file's image inputs can give to the model."""
+        return self._with_images(arguments, lambda image, x: image.normalized(image.pixels(x)))
+
+    def _with_images(self, arguments: Arguments, change: Callable[[Image, torch.Tensor], torch.Tensor]) -> Arguments:
+        leaves = dict(enumerate(arguments.leaves))
+        for position, name in enumerate(arguments.names):
+            if (image := self.images.get(name)) is not None:
+                leaves[position] = change(image, image.checked(name, leaves[position]))
+        return dataclasses.replace(arguments, leaves=list(leaves.values()))
+
+    @property
+    def cut(self) -> Cut | None:
+        return self.blueprint.cut if self.blueprint else None
+
+    def hidden_results(self, leaves: Sequence[Any]) -> dict[int, Any]:
+        """By position, the outputs of a cut that Python does not see. PyTorch runs the captured operators for them."""
+        hidden = [index for index, output in enumerate(self.cut.outputs if self.cut else ()) if not output.is_tap]
+        if not hidden or self.blueprint is None:
+            return {}
+        captured = self.blueprint.captured
+        with without_effects():
+            results = replay(captured.graph, [dict(enumerate(leaves)).get(i, UNKNOWN) for i in captured.positions])
+        return {index: results[index] for index in hidden}
 
     def dynamic_axes(self, argument: str, leaf: Any) -> dict[int, str]:
         name = self.calling.inputs.get(argument)
         shape = next((value.shape for value in self.model.graph.inputs if value.name == name), None) or ()
         sizes = zip(range(len(getattr(leaf, "shape", ()))), shape)
+        order = self.images[argument].order if argument in self.images else range(len(shape))
         return {
-            axis: size if isinstance(size, str) else f"{name}_dim_{axis}"
+            order[axis]: size if isinstance(size, str) else f"{name}_dim_{axis}"
             for axis, size in sizes
             if (not isinstance(size, int) or size < 0)
         }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.eager.replay import UNKNOWN
 from torch_onnx_legacy.capture.eager.running import run_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
@@ -43,6 +44,7 @@ def verify(
     runtime: str | os.PathLike[str] | None = None,
     training: Any = None,
     state: bool | None = None,
+    image_inputs: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> VerificationReport:
     """Compare a file in ONNX Runtime with eager PyTorch, on the example and at other sizes of each dynamic axis.
 
@@ -60,13 +62,14 @@ def verify(
         training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
         state: With False, compare first calls alone, as is the default for a program from `state=False`. Otherwise
             later calls must match too, and a file's `next_state.<name>` is fed back into its `state.<name>`.
+        image_inputs: For a file, what `export` was given. A program knows its own, and its cut.
     """
     model, args, kwargs = opened(model, args, kwargs)
     settings = Settings.checked(inputs, rtol, atol, runtime)
     signature = Signature.of(model)
     example = example_arguments(signature, args, kwargs)
     require_values_of(model, example.leaves)
-    subject = Subject.of(program_or_file, model, signature, example)
+    subject = Subject.of(program_or_file, model, signature, example, image_inputs)
     if training is not None:
         calling = dataclasses.replace(subject.calling, training=checked_training(training))
         subject = dataclasses.replace(subject, calling=calling)
@@ -95,6 +98,7 @@ class Settings:
 
 class Verifier:
     def __init__(self, subject: Subject, model: Any, example: Arguments, settings: Settings) -> None:
+        model = subject.cut.tapped(model) if subject.cut else model
         self.subject, self._model, self._example, self._settings = subject, model, example, settings
         self._outputs = [value.name for value in subject.model.graph.outputs]
         self._random, self._tolerances = subject.random_outputs(), subject.tolerances(settings.tolerance)
@@ -150,7 +154,7 @@ class Verifier:
 
     def _check(self, name: str, arguments: Arguments, broken_tie: str | None = None, earlier: int = 0) -> list[Check]:
         """Compares the call that comes after `earlier` others."""
-        calls = streams.before(arguments, earlier)
+        *calls, arguments = map(self.subject.on_pixels, (*streams.before(arguments, earlier), arguments))
         self._called = streams.after(calls, self._model) if calls else self._model
         feeds = [self.subject.feeds(each) for each in (*calls, arguments)]
         try:
@@ -173,7 +177,10 @@ class Verifier:
         return checks
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
-        return run_eager(self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed)
+        results = run_eager(self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed)
+        given = dict(zip(arguments.names, leaves))
+        hidden = self.subject.hidden_results([given.get(name) for name in self._example.names])
+        return [hidden.get(index, result) for index, result in enumerate(results)]
 
     def _run(self, name: str, arguments: Arguments, feeds: Any, expected: list[Any], optimize: bool) -> list[Check]:
         try:
@@ -203,6 +210,8 @@ class Verifier:
 
     def _judge(self, name: str, index: int, want: Any, got: torch.Tensor, again: Callable[..., Any]) -> Check:
         output = self._outputs[index]
+        if want is UNKNOWN:
+            return Check(name, output, "not verified", "PyTorch has no such value: it lies within one of its operators")
         if self._random[index]:
             if problem := form_problem(as_tensor(want, got), got, exact_sizes=False):
                 return Check(name, output, "failed", problem)

@@ -42,10 +42,13 @@ class Origins:
             outer, self.scope = (self.scope, self._written), self.inside(self.scope, id(module))
             is_graph = isinstance(module, fx.GraphModule) and id(module) in self._paths
             self._written = _WrittenGraph(module, self.scope) if is_graph else None
+            depth = len(own.module_stack)
             try:
                 return call_module(own, module, *args)
             finally:
                 self.scope, self._written = outer
+                while len(own.module_stack) > depth:  # Torch leaves it there after an exception, such as a cut's.
+                    own.module_stack.popitem()
 
         def create_marked(*args: Any, **kwargs: Any) -> Any:
             node = create_node(*args, **kwargs)

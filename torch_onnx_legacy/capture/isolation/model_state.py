@@ -30,6 +30,10 @@ class Around:
         """Modules that the model reaches only by calling them."""
 
 
+def innermost(model: Any) -> Any:
+    return innermost(model.__wrapped__) if isinstance(model, Around) else model
+
+
 class ModelState:
     def __init__(self, training: TrainingMode) -> None:
         self.paths: dict[int, str] = {}
@@ -42,7 +46,7 @@ class ModelState:
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
-        if isinstance(inner := model.__wrapped__ if isinstance(model, Around) else model, torch._C.ScriptMethod):
+        if isinstance(inner := innermost(model), torch._C.ScriptMethod):
             model = torch.jit._recursive.wrap_cpp_module(inner.owner)
         found = []
         for name, value in references(model):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torch_onnx_legacy.capture.isolation.model_state import is_plain_object, references
+from torch_onnx_legacy.capture.isolation.model_state import innermost, is_plain_object, references
 from torch_onnx_legacy.capture.isolation.script_state import is_scripted
 from torch_onnx_legacy.capture.recording.recorder import active, number_tensor
 from torch_onnx_legacy.signature.structure import flatten
@@ -143,9 +143,9 @@ class Attributes:
         self._saved: dict[str, dict[Any, tuple[Any, Any]]] = {}
         self.first: Marks = {}
         """The marks of each table when it was found."""
-        owner = getattr(model, "__self__", model)
-        if isinstance(model, torch._C.ScriptMethod):
-            owner = torch.jit._recursive.wrap_cpp_module(model.owner)
+        owner = getattr(inner := innermost(model), "__self__", inner)
+        if isinstance(inner, torch._C.ScriptMethod):
+            owner = torch.jit._recursive.wrap_cpp_module(inner.owner)
         self.add(owner, "", _FunctionTable(owner) if isinstance(owner, types.FunctionType) else None)
         for name, value in references(model):
             if isinstance(value, nn.Module):
