@@ -170,7 +170,7 @@ def export(
             return interface
 
         interface = declared(output_names, dynamic_axes) if outputs is None else declared(None, None)
-        review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose)), None
+        review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose), profile), None
         if outputs is not None:  # The outputs' names are known only once the cut is.
             axes = checked_axes(dynamic_axes)
             inputs = declared(None, {name: axes[name] for name in axes if name in interface.input_names})

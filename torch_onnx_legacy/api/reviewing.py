@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.errors import ExportWarning, Finding
+from torch_onnx_legacy.options.targets import Profile
 from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.source.location import users_stack_level
@@ -16,13 +17,19 @@ class Review:
     """Checks its arguments when it is made, before the model runs."""
 
     def __init__(
-        self, model: Any, example: Arguments, verify: Any, op_level_debug: bool, verbose: bool = False
+        self,
+        model: Any,
+        example: Arguments,
+        verify: Any,
+        op_level_debug: bool,
+        verbose: bool = False,
+        target: Profile | None = None,
     ) -> None:
         self._model, self._op_level_debug, self._verbose, self._settings = model, op_level_debug, verbose, None
         if verify is not False or op_level_debug:
             from torch_onnx_legacy.verification.during_export import checked_settings
 
-            self._settings = checked_settings(verify, op_level_debug)
+            self._settings = checked_settings(verify, op_level_debug, target)
         if self._settings is not None:
             require_values_of(model, example.leaves)
 

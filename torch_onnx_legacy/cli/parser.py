@@ -105,7 +105,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("verification").add_argument
     add("--verify", action="store_true", help="compare with eager PyTorch, and write nothing on a mismatch")
     add("--op-level-debug", action="store_true", help="verify, and find the first operator that differs")
-    add("--runtime", metavar="PYTHON", help="verify in the ONNX Runtime of another Python")
+    add("--runtime", metavar="PYTHON", help="verify in another Python's ONNX Runtime, or its --target tool chain")
     add("--rtol", type=float, help="verify with this relative tolerance")
     add("--atol", type=float, help="verify with this absolute tolerance")
     add("--report", metavar="FILE", help="write the findings as SARIF, even if the export fails")

@@ -46,6 +46,10 @@ class VerificationReport:
     """What no check has covered: an output, a dynamic axis, or inputs that you gave."""
     first_mismatch: OperatorMismatch | None = None
     """What `op_level_debug=True` found."""
+    tolerance: str | None = None
+    """That of the tool chain, if it has one of its own."""
+    on_cpu: tuple[str, ...] = ()
+    """The layers that an NPU has left to the CPU."""
 
     @property
     def status(self) -> Status:
@@ -82,6 +86,8 @@ class VerificationReport:
         if passed and not self.mismatches:
             inputs = "; ".join(dict.fromkeys(check.inputs for check in passed))
             lines.append(f"  Matched, within {max(check.max_error or 0 for check in passed):.3g}, on: {inputs}.")
+        lines += [f"  The tolerance is {self.tolerance}."] if self.tolerance else []
+        lines += _listing([f"left to the CPU: {layer}" for layer in self.on_cpu])
         return "\n".join(lines)
 
 

@@ -28,6 +28,8 @@ class Tolerance:
     is_quantized: bool = False
     step: float | None = None
     """For a float that is computed from quantized values, the scale of their grid, if it is known."""
+    of_largest: float | None = None
+    """In place of `rtol` and `atol`, the error to allow as a share of the largest expected magnitude."""
 
 
 class Outcome(NamedTuple):
@@ -94,6 +96,10 @@ def form_problem(expected: torch.Tensor, actual: torch.Tensor, exact_sizes: bool
 
 
 def _limits(expected: torch.Tensor, differing: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
+    if tolerance.of_largest is not None:
+        usual = _limits(expected, differing, dataclasses.replace(tolerance, of_largest=None))
+        allowed = tolerance.of_largest * float(expected.double().nan_to_num(0, 0, 0).abs().max())
+        return (0, allowed) if allowed > usual[1] else usual  # A quantized or bfloat16 model may need more.
     rtol = tolerance.rtol
     if rtol is None:
         rtol = max(RELATIVE.get(expected.dtype, 0), RELATIVE[tolerance.precision])

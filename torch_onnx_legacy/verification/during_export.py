@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_onnx_legacy.errors import ExportWarning, Finding, InvalidArgumentError, Location, RunError, VerificationError
+from torch_onnx_legacy.options.targets import Profile
 from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.support.verification_report import OperatorMismatch
@@ -16,11 +17,11 @@ from torch_onnx_legacy.verification.verifying import Settings, Verifier
 _OPTIONS = ("inputs", "rtol", "atol", "runtime")
 
 
-def checked_settings(verify: Any, op_level_debug: Any) -> Settings | None:
+def checked_settings(verify: Any, op_level_debug: Any, target: Profile | None = None) -> Settings | None:
     if isinstance(verify, Mapping):
         if unknown := [key for key in verify if key not in _OPTIONS]:
             raise InvalidArgumentError(f"verify has the key {unknown[0]!r}. Its keys are {', '.join(_OPTIONS)}.")
-        return Settings.checked(**verify)
+        return Settings.checked(**verify, target=target)
     if verify is not None and not isinstance(verify, int):
         raise InvalidArgumentError(f"verify must be True, False or a dict of options, not {verify!r}.")
     return Settings.checked() if verify or op_level_debug else None

@@ -1,77 +1,108 @@
-"""The ONNX Runtime to verify on: this process's, or another Python's."""
+"""What runs the file for verification: this process's ONNX Runtime, or the target's tool chain in another Python."""
 
-import itertools
-import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import files
+from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
-from torch_onnx_legacy.pipeline.running import Session, installed_runtime
+from torch_onnx_legacy.ir.parsing import parse_model
+from torch_onnx_legacy.options.targets import Profile
+from torch_onnx_legacy.pipeline.running import Session, from_arrays, installed_runtime
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.weights import Weight
+from torch_onnx_legacy.verification.tool_chains import Job, run_jobs, version_in
 
-_WORKER = Path(__file__).with_name("other_python_worker.py")
+_TITLES = {"onnxruntime": "ONNX Runtime", "opencv": "OpenCV", "openvino": "OpenVINO", "ncnn": "ncnn"}
+_OF_LARGEST = {"float32": 1e-3, "float16": 3e-2}
 
 
 class Runtime:
-    """Making it checks that the runtime is there."""
+    """Making it checks that the runtime is there. The target counts only together with a Python."""
 
-    def __init__(self, python: Any = None) -> None:
+    def __init__(self, python: Any = None, target: Profile | None = None) -> None:
         if python is not None and not isinstance(python, (str, os.PathLike)):
             raise InvalidArgumentError(f"runtime must be the path of a Python executable, not {python!r}.")
         self.python = None if python is None else os.path.expanduser(python)
+        target = target if self.python is not None else None
+        self.tool_chain, self.precision = (
+            (target.tool_chain, target.precision) if target else ("onnxruntime", "float32")
+        )
         if self.python is None:
             version = installed_runtime().__version__
         else:
             try:
-                version = _work(self.python) or "?"
+                version = version_in(self.python, self.tool_chain)
             except (OSError, ValueError, RunError) as error:
                 why = getattr(error, "strerror", None) or error
-                raise InvalidArgumentError(f"runtime={self.python!r} is no Python with onnxruntime: {why}.") from None
-        self.name = f"ONNX Runtime {version}"
+                hint = "" if target else " For another tool chain, name its target."
+                message = f"runtime={self.python!r} is no Python with {self.tool_chain}: {why}.{hint}"
+                raise InvalidArgumentError(message) from None
+        self.title = _TITLES.get(self.tool_chain, self.tool_chain.upper())
+        self.name = f"{self.title} {version}".strip()
+        self.on_cpu: dict[str, None] = {}
+        """The layers that an NPU has left to the CPU, in any run so far."""
+
+    @property
+    def of_largest(self) -> float | None:
+        """The error to allow, as a share of an output's largest magnitude. Other tool chains approximate functions."""
+        return None if (self.tool_chain, self.precision) == ("onnxruntime", "float32") else _OF_LARGEST[self.precision]
+
+    @property
+    def can_skip_optimizer(self) -> bool:
+        return self.tool_chain in ("onnxruntime", "opencv")
 
     def load(self, model: ir.Model | Path, optimize: bool) -> "Session | OtherSession":
-        return Session(model, optimize) if self.python is None else OtherSession(self.python, model, optimize)
+        return Session(model, optimize) if self.python is None else OtherSession(self, self.python, model, optimize)
 
 
 class OtherSession:
     """Each run is a process of its own, so that a runtime that crashes fails only that run."""
 
-    def __init__(self, python: str, model: ir.Model | Path, optimize: bool) -> None:
-        self._python, self._folder = python, tempfile.TemporaryDirectory()
-        path = model if isinstance(model, Path) else Path(self._folder.name, "model.onnx")
-        if not isinstance(model, Path):
-            files.save(model, path, external_data=None)
-        self._job = {"model": os.path.abspath(path), "optimize": optimize}
+    def __init__(self, runtime: Runtime, python: str, model: ir.Model | Path, optimize: bool) -> None:
+        self._runtime, self._python, self._optimize = runtime, python, optimize
+        if isinstance(model, Path):
+            self._path, self._graph = model, parse_model(read_model(model)).graph
+        else:
+            self._folder = tempfile.TemporaryDirectory()
+            self._path, self._graph = Path(self._folder.name, "model.onnx"), model.graph
+            files.save(model, self._path, external_data=None)
 
     def run(self, feeds: Mapping[str, torch.Tensor]) -> list[Any]:
-        folder = Path(self._folder.name)
-        (folder / "job.json").write_text(json.dumps({**self._job, "inputs": list(feeds)}), encoding="utf-8")
-        np.savez(folder / "inputs.npz", *(Weight.of(tensor).numpy() for tensor in feeds.values()))
+        runtime, graph = self._runtime, self._graph
+        inputs = {name: Weight.of(feeds[name]).numpy() for x in graph.inputs if (name := x.name or "") in feeds}
+        job = Job(self._path, inputs, [output.name or "" for output in graph.outputs], self._optimize)
         try:
-            _work(self._python, str(folder))
-            with np.load(folder / "outputs.npz") as arrays:
-                flat = (torch.from_numpy(arrays[f"arr_{index}"]) for index in itertools.count())
-                return [next(flat) if n < 0 else list(itertools.islice(flat, n)) for n in arrays["lengths"]]
+            [ran] = run_jobs(self._python, runtime.tool_chain, [job])
+            if isinstance(ran, str):
+                raise RunError(ran)
+            if len(results := [from_arrays(result) for result in ran.outputs]) != len(graph.outputs):
+                raise RunError(f"it gives {len(results)} of the file's {len(graph.outputs)} outputs")
         except (RunError, OSError, ValueError, TypeError) as error:
-            raise RunError(f"ONNX Runtime could not run the model: {error}") from None
+            raise RunError(f"{runtime.title} could not run the model: {error}") from None
+        runtime.on_cpu.update(dict.fromkeys(ran.on_cpu))
+        return results if runtime.tool_chain == "onnxruntime" else list(map(_as_declared, results, graph.outputs))
 
 
-def _work(python: str, *args: str) -> str:
-    """The worker's last line. -E keeps this Python's PYTHONPATH from the other."""
-    command = [python, "-E", str(_WORKER), *args]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    last = "".join((done.stderr if done.returncode else done.stdout).strip().splitlines()[-1:])
-    if done.returncode < 0:
-        raise RunError(f"it crashed with signal {-done.returncode}. {last}".strip())
-    if done.returncode:
-        raise RunError(last or f"it exited with status {done.returncode}")
-    return last
+def _as_declared(result: Any, output: ir.Value) -> Any:
+    """Undo what a tool chain does to every tensor: it adds or drops axes of size 1, and has few dtypes.
+
+    Any other difference stays, for the comparison to report.
+    """
+    if not torch.is_tensor(result):
+        return result
+    dtype = FROM_ONNX.get(output.dtype or 0, result.dtype)
+    if dtype.is_floating_point or torch.equal(result.to(dtype).double(), result.double()):
+        result = result.to(dtype)
+    if output.shape is None or (result.dim() == len(output.shape) and not all(type(x) is int for x in output.shape)):
+        return result
+    sizes, shape = [size for size in result.shape if size != 1], []
+    for size in reversed(output.shape):  # Of several dynamic axes, the batch is the one that is dropped.
+        shape.append(sizes.pop() if size != 1 and sizes else 1)
+    return result if sizes else result.reshape(shape[::-1])

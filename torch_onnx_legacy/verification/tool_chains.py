@@ -40,7 +40,9 @@ def version_in(python: str | Path, tool_chain: str) -> str:
     done = _call(python, tool_chain, [])
     if done.returncode:
         raise RunError(_last_line(done.stderr) or f"it exited with status {done.returncode}")
-    return next(line for line in done.stdout.splitlines() if line.startswith("version ")).removeprefix("version ")
+    if not (lines := [line for line in done.stdout.splitlines() if line.startswith("version ")]):
+        raise RunError("it does not run Python scripts")
+    return lines[-1].removeprefix("version ")
 
 
 def run_jobs(python: str | Path, tool_chain: str, jobs: Sequence[Job]) -> list[Ran | str]:
@@ -52,11 +54,11 @@ def run_jobs(python: str | Path, tool_chain: str, jobs: Sequence[Job]) -> list[R
 
 
 def _call(python: str | Path, tool_chain: str, folders: Sequence[Path]) -> "subprocess.CompletedProcess[str]":
-    """-I keeps this Python's packages from the other. OpenVINO needs the libpython of its environment."""
+    """-E keeps this Python's packages from the other. OpenVINO needs the libpython of its environment."""
     libraries = [str(Path(python).parent.parent / "lib")] * (tool_chain == "openvino")
     libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
     return subprocess.run(
-        [python, "-I", _WORKER, tool_chain, *folders],
+        [python, "-E", _WORKER, tool_chain, *folders],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

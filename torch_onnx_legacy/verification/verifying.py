@@ -16,7 +16,8 @@ from torch_onnx_legacy.capture.eager.running import run_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
-from torch_onnx_legacy.options.settings import checked_state, checked_training
+from torch_onnx_legacy.options.settings import checked_state, checked_target, checked_training
+from torch_onnx_legacy.options.targets import Profile
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten
@@ -29,7 +30,7 @@ from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 
 _LONGEST_REASON = 400
-_CANNOT_RUN = "ONNX Runtime could not run"
+_CANNOT_RUN = "could not run the model"
 
 
 def verify(
@@ -42,6 +43,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     runtime: str | os.PathLike[str] | None = None,
+    target: str | os.PathLike[str] | None = None,
     training: Any = None,
     state: bool | None = None,
     image_inputs: Mapping[str, Mapping[str, Any]] | None = None,
@@ -58,14 +60,18 @@ def verify(
         inputs: A list of further examples, each in the form of `args`.
         rtol: With `atol`, an element passes within `atol + rtol * abs(expected)`. The default follows the dtype.
         atol: The default is `rtol` times the output's mean magnitude, or three steps for a quantized model.
-        runtime: Another Python executable, whose own ONNX Runtime then runs the file.
+        runtime: Another Python executable, whose own ONNX Runtime, or the target's tool chain, then runs the file.
+        target: With `runtime`, the target whose tool chain that Python has. The default is a program's own.
         training: The mode in which the model runs. The default is a program's own, and evaluation for a file.
         state: With False, compare first calls alone, as is the default for a program from `state=False`. Otherwise
             later calls must match too, and a file's `next_state.<name>` is fed back into its `state.<name>`.
         image_inputs: For a file, what `export` was given. A program knows its own, and its cut.
     """
     model, args, kwargs = opened(model, args, kwargs)
-    settings = Settings.checked(inputs, rtol, atol, runtime)
+    if target is not None and runtime is None:
+        raise InvalidArgumentError("To verify on a target, pass the Python that has its tool chain as runtime.")
+    own = program_or_file._blueprint.options.target if isinstance(program_or_file, ONNXProgram) else None
+    settings = Settings.checked(inputs, rtol, atol, runtime, checked_target(target) or own)
     signature = Signature.of(model)
     example = example_arguments(signature, args, kwargs)
     require_values_of(model, example.leaves)
@@ -87,13 +93,22 @@ class Settings:
     runtime: Runtime
 
     @classmethod
-    def checked(cls, inputs: Any = (), rtol: Any = None, atol: Any = None, runtime: Any = None) -> "Settings":
+    def checked(
+        cls, inputs: Any = (), rtol: Any = None, atol: Any = None, runtime: Any = None, target: Profile | None = None
+    ) -> "Settings":
         if not isinstance(inputs, (list, tuple)):
             raise InvalidArgumentError(f"inputs must be a list of examples, not a {type(inputs).__name__}.")
         for name, value in (("rtol", rtol), ("atol", atol)):
             if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise InvalidArgumentError(f"{name} must be a finite number that is not negative, not {value!r}.")
-        return cls(inputs, Tolerance(rtol, atol), Runtime(runtime))
+        runtime = Runtime(runtime, target)
+        of_largest = runtime.of_largest if rtol is None and atol is None else None
+        return cls(inputs, Tolerance(rtol, atol, of_largest=of_largest), runtime)
+
+    def report(self, checks: Sequence[Check], gaps: Sequence[str]) -> VerificationReport:
+        runtime, share = self.runtime, self.tolerance.of_largest
+        tolerance = f"{share:g} of each output's largest magnitude, in {runtime.precision}" if share else None
+        return VerificationReport(runtime.name, tuple(checks), tuple(gaps), None, tolerance, tuple(runtime.on_cpu))
 
 
 class Verifier:
@@ -143,7 +158,7 @@ class Verifier:
             gaps += [
                 f"The input {x!r} is not verified at any other value." for x in numbers.values() if x not in covered
             ]
-        return VerificationReport(self._settings.runtime.name, tuple(checks), tuple(gaps))
+        return self._settings.report(checks, gaps)
 
     def _moved_in(self, arguments: Arguments, axes: Sequence[trials.Axes], numbers: Mapping[int, str]) -> Iterator[str]:
         leaves = dict(zip(arguments.names, arguments.leaves))
@@ -165,13 +180,15 @@ class Verifier:
             why = f"eager PyTorch rejects these inputs ({type(error).__name__}: {_brief(error)})"
             return [Check(name, None, "not verified", why)]
         checks = self._run(name, arguments, feeds, expected, optimize=True)
-        if broken_tie and checks[0].status == "failed" and checks[0].message.startswith(_CANNOT_RUN):
+        if broken_tie and checks[0].status == "failed" and _CANNOT_RUN in checks[0].message:
             # Eager code often pads or broadcasts its way through inputs that do not belong together.
             why = f"the file rejects these sizes, which break the example's {broken_tie}"
             return [Check(name, None, "not verified", why)]
         if self.first_failing is None and any(check.status == "failed" for check in checks):
             self.first_failing = arguments
-            if all(check.status != "failed" for check in self._run(name, arguments, feeds, expected, optimize=False)):
+            if self._settings.runtime.can_skip_optimizer and all(
+                check.status != "failed" for check in self._run(name, arguments, feeds, expected, optimize=False)
+            ):
                 note = " (it matches with the runtime's optimizer off)"
                 return [dataclasses.replace(c, message=c.message + note * (c.status == "failed")) for c in checks]
         return checks
