@@ -7,7 +7,7 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size
-from torch_onnx_legacy.builder.values import Scalar, python_type
+from torch_onnx_legacy.builder.values import Origin, Scalar, python_type
 from torch_onnx_legacy.lowering.promotion import result_type
 from torch_onnx_legacy.rewrites.algorithms.primitives import equal, maximum, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
@@ -122,4 +122,6 @@ def one_hot(g: GraphContext, labels: Value, classes: Size = -1) -> Value:
     if classes == -1:
         classes = g.as_size(g.call("aten::amax", labels, list(range(labels.rank)))) + 1
     dims.assume_at_least(classes, 1)
+    if g.has("OneHot") and not g.options.is_restricted and labels.rank and labels.origin > Origin.PARAMETER:
+        return g.assume_shape(g.op("OneHot", labels, g.tensor([classes]), g.constant([0, 1])), [*labels.shape, classes])
     return g.cast(equal(g.unsqueeze(labels, [-1]), g.arange(classes)), torch.int64)

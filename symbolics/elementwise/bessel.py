@@ -5,7 +5,17 @@ from collections.abc import Callable
 
 import torch
 
-from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, cos, equal, exp, log, sin, sqrt, where
+from torch_onnx_legacy.rewrites.algorithms.primitives import (
+    absolute,
+    cos,
+    equal,
+    exp,
+    log,
+    sin,
+    sqrt,
+    where,
+    where_infinite,
+)
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 from .chebyshev_fit import fitted, polynomial
@@ -104,7 +114,7 @@ for _order in (0, 1):
 
 @symbolic("aten::special_spherical_bessel_j0", promote=floating(0, wide=True))
 def spherical_j0(g: GraphContext, x: Value) -> Value:
-    return where(equal(x, 0), 1, where(g.op("IsInf", x), 0, sin(x) / x))
+    return where(equal(x, 0), 1, where_infinite(x, 0, sin(x) / x))
 
 
 _airy_near = fitted(_AIRY_SEAM, 1)(torch.special.airy_ai)
@@ -128,4 +138,4 @@ def airy_ai(g: GraphContext, x: Value) -> Value:
     far = where(x < 0, waves, _airy_decay(1 / x) * exp(-phase)) / sqrt(root)
     near = where(x < _AIRY_SEAM, _airy_first_waves(x), _airy_near(x))
     value = where((x > _AIRY_WAVES_FROM) & (x < 1), near, far)
-    return where((x > _AIRY_ZERO_FROM) & (x < math.inf), 0, where(g.op("IsInf", x), math.nan, value))
+    return where((x > _AIRY_ZERO_FROM) & (x < math.inf), 0, where_infinite(x, math.nan, value))

@@ -17,6 +17,8 @@ from torch_onnx_legacy.rewrites.algorithms.primitives import (
     negated_where,
     sqrt,
     where,
+    where_infinite,
+    where_nan,
 )
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
@@ -160,12 +162,13 @@ def hypot(g: GraphContext, a: Value, b: Value) -> Value:
     a, b = absolute(a), absolute(b)
     longer = g.op("Max", a, b)
     ratio = where(longer > 0, g.op("Min", a, b) / longer, 0)  # The squares themselves could overflow.
-    return where(g.op("IsInf", a) | g.op("IsInf", b), math.inf, longer * sqrt(ratio * ratio + 1))
+    return where_infinite(a, math.inf, where_infinite(b, math.inf, longer * sqrt(ratio * ratio + 1)))
 
 
 def _log_add_exp(log_of_base: float, g: GraphContext, a: Value, b: Value) -> Value:
     gap = absolute(a - b)
-    gap = where(gap > 0, gap, 0)  # Equal infinities give NaN.
+    if g.may_be_infinite(a) and g.may_be_infinite(b):
+        gap = where(gap > 0, gap, 0)  # Equal infinities give NaN.
     return g.op("Max", a, b) + g.scale(log1p(exp(gap * -log_of_base)), 1 / log_of_base)
 
 
@@ -174,7 +177,7 @@ symbolic("aten::logaddexp2", promote=floating(0, 1, wide=True))(partial(_log_add
 
 
 def _times_logarithm(logarithm: str, g: GraphContext, x: Value, y: Value) -> Value:
-    return where(equal(x, 0) & ~is_nan(y), 0, x * g.call(logarithm, y))
+    return where(equal(x, 0) & ~is_nan(y) if g.may_be_nan(y) else equal(x, 0), 0, x * g.call(logarithm, y))
 
 
 symbolic("aten::xlogy", "aten::special_xlogy", promote=floating(0, 1, wide=True))(
@@ -211,5 +214,5 @@ def nextafter(g: GraphContext, x: Value, toward: Value) -> Value:
     scale = where(absolute(x) < 1, g.constant(info.eps**-3, x.dtype), 1)
     step = g.op("Max", absolute(x * scale) * (info.eps / 2 * (1 + info.eps)), scale * (info.tiny * info.eps))
     moved = (x * scale + negated_where(toward < x, step)) / scale
-    moved = where(g.op("IsInf", x), g.clip(x, info.min, info.max), moved)
-    return where((x < toward) | (x > toward), moved, where(is_nan(x), x, toward))
+    moved = where_infinite(x, g.clip(x, info.min, info.max), moved)
+    return where((x < toward) | (x > toward), moved, where_nan(x, x, toward))

@@ -43,7 +43,8 @@ def isclose(
         return same
     a, b = (x if x.is_floating else g.cast(x, torch.get_default_dtype()) for x in (a, b))
     error = g.op("Abs", a - b)
-    return same | ((error < math.inf) & (error <= g.op("Abs", b * rtol) + atol))
+    is_near = error <= g.op("Abs", b * rtol) + atol
+    return same | ((error < math.inf) & is_near if g.may_be_infinite(error) else is_near)
 
 
 @symbolic(

@@ -56,8 +56,8 @@ def _register_chebyshev(kind: str, weight: Callable[[Value], Any], is_shifted: b
         value = _second_kind(g, point, n)
         if kind != "u":
             value = value + _second_kind(g, point, n - 1) * weight(point)
-        # At an infinity, PyTorch's recurrence reaches inf - inf from the degree 3 on.
-        value = where(g.op("IsInf", point) & (n < 3), g.op("Pow", point, n), value)
+        if g.may_be_infinite(x):  # There, PyTorch's recurrence reaches inf - inf from the degree 3 on.
+            value = where(g.op("IsInf", point) & (n < 3), g.op("Pow", point, n), value)
         return g.cast(where(n > 0, value, g.cast(n > -1, n.dtype)), x.dtype)
 
 

@@ -20,6 +20,7 @@ from torch_onnx_legacy.rewrites.algorithms.primitives import (
     sin,
     sqrt,
     where,
+    where_nan,
 )
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
@@ -94,9 +95,10 @@ for _name, _formula in _FORMULAS.items():
 def _logarithm(base: int, g: GraphContext, x: Value) -> Value:
     # The base's own powers must give whole numbers, or floor(log2(x)) would be off by one.
     estimate = log(x) / math.log(base)
-    whole = g.op("Floor", estimate + 0.5)
-    rest = log(x / g.op("Pow", g.constant(base, x.dtype), whole)) / math.log(base)
-    return where(absolute(rest) < 1, whole + rest, estimate)
+    info = torch.finfo(x.dtype)
+    least = info.tiny * info.eps if base == 2 else info.tiny * base  # Powers of 2 stay exact among the subnormals.
+    whole = g.op("Floor", g.clip(estimate + 0.5, round(math.log(least, base)), int(math.log(info.max / 1.5, base))))
+    return whole + log(x / g.op("Pow", g.constant(base, x.dtype), whole)) / math.log(base)
 
 
 for _base in (2, 10):
@@ -132,8 +134,9 @@ def frac(g: GraphContext, x: Value) -> Value:
 
 @symbolic("aten::sign", "aten::sgn")
 def sign(g: GraphContext, x: Value) -> Value:
-    # ONNX's Sign passes a NaN on, where PyTorch gives 0.
-    return x if x.dtype == torch.bool else g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
+    if g.may_be_nan(x):  # ONNX's Sign passes it on, where PyTorch gives 0.
+        return g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
+    return x if x.dtype == torch.bool else g.op("Sign", x)
 
 
 @symbolic("aten::signbit")
@@ -145,7 +148,7 @@ def signbit(g: GraphContext, x: Value) -> Value:
 def angle(g: GraphContext, x: Value) -> Value:
     # PyTorch's versions differ on whether -0.0 is negative here.
     is_negative = has_minus_sign(x) if torch.tensor(-0.0, device="cpu").angle() else x < 0
-    return where(g.op("IsNaN", x), x, g.cast(is_negative, x.dtype) * math.pi)
+    return where_nan(x, x, g.cast(is_negative, x.dtype) * math.pi)
 
 
 @symbolic("aten::square")
@@ -183,7 +186,7 @@ def nan_to_num(g: GraphContext, x: Value, nan: Scalar | None = None, posinf: Any
 def frexp(g: GraphContext, x: Value) -> tuple[Value, Value]:
     wide = g.cast(x, compute_dtype(x.dtype))
     size = absolute(wide)
-    is_ordinary = (size > 0) & (size < math.inf)
+    is_ordinary = (size > 0) & (size < math.inf) if g.may_be_infinite(x) else size > 0
     estimate = where(is_ordinary, g.op("Floor", log(size) / math.log(2) + 0.5), 0)
     half = g.op("Floor", estimate / 2)  # In two steps, since the whole power may overflow.
     scaled = wide * g.call("aten::exp2", -half) * g.call("aten::exp2", half - estimate)

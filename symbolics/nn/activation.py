@@ -99,7 +99,12 @@ def softplus(g: GraphContext, x: Value, beta: Scalar = 1, threshold: Scalar = 20
     return where(scaled > threshold, x, curve)
 
 
-symbolic("aten::log_sigmoid")(lambda g, x: -_softplus(g, -x))
+@symbolic("aten::log_sigmoid")
+def log_sigmoid(g: GraphContext, x: Value) -> Value:
+    is_lean = x.dtype == torch.float32 and g.options.assume_finite and not g.may_be_infinite(x)
+    return x - _softplus(g, x) if is_lean else -_softplus(g, -x)
+
+
 symbolic("aten::log_sigmoid_forward")(lambda g, x: (-_softplus(g, -x), exp(-absolute(x))))
 
 
@@ -135,7 +140,7 @@ def softshrink(g: GraphContext, x: Value, limit: Scalar = 0.5) -> Value:
 def gelu_9(g: GraphContext, x: Value, approximate: str = "none") -> Value:
     # In the order of operations that ONNX Runtime fuses back into one node.
     if approximate == "tanh":
-        gate = g.op("Tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * g.op("Pow", x, 3)))
+        gate = g.op("Tanh", x * math.sqrt(2 / math.pi) * (x * 0.044715 * x + 1))  # ncnn's Pow takes no negative base.
         return x * 0.5 * (gate + 1)
     if x.dtype == torch.float32 and "erf-of-nan" in g.options.faults:  # The product with x brings the NaN back.
         return x * (g.plain("Erf", x / math.sqrt(2)) + 1) * 0.5

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.builder.values import Unusable
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.values import Unusable, known_ints
 from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along
 from torch_onnx_legacy.rewrites.algorithms.stable_sort import owners
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
@@ -43,6 +44,10 @@ def embedding_bag(
 ) -> list[Value]:
     """Slower below opset 16 (18 for "max"), where it sorts. Opset 9 needs a static number of indices."""
     count = offsets.shape[0] - has_last_offset
+    others = [Unusable(g, indices.dtype, None, _ONLY_FIRST) for _ in range(3)]
+    if (length := _bag_length(offsets)) and length * count == indices.numel and padding is factors is None:
+        rows = g.op("Gather", weight, g.reshape(indices, [count, length]))
+        return [g.call(f"aten::{_MODES[mode]}", rows, [1]), *others]
     bounds = g.concat([g.cast(offsets, torch.int64), g.tensor([indices.numel])], 0)
     bags = owners(g, g.call("aten::diff", bounds), indices.numel)
     # One more bag takes the padding, and whatever follows the last offset.
@@ -55,7 +60,21 @@ def embedding_bag(
         rows = g.assume_shape(rows * g.unsqueeze(factors, [1]), rows.shape)
     empty = g.full([count + 1, weight.shape[1]], 0, weight.dtype)
     result = scatter_along(g, empty, 0, bags, rows, _MODES[mode], include_self=mode == 0)
-    return [g.narrow(result, 0, 0, count), *(Unusable(g, indices.dtype, None, _ONLY_FIRST) for _ in range(3))]
+    return [g.narrow(result, 0, 0, count), *others]
+
+
+def _bag_length(offsets: Value) -> Size | None:
+    """The step of offsets that are `arange(0, end, step)`, as PyTorch makes them for a matrix of indices."""
+    if offsets.const is not None:
+        step = int(offsets.const[1]) if offsets.const.numel() > 1 else 0
+        return step if offsets.const.tolist() == [step * index for index in range(offsets.const.numel())] else None
+    if offsets.producer is None or offsets.producer.op_type != "Mul":
+        return None
+    counter, step = offsets.producer.inputs
+    is_range = counter.producer and counter.producer.op_type == "Range"
+    if not is_range or [*map(known_ints, counter.producer.inputs[::2])] != [(0,), (1,)] or step.rank:
+        return None
+    return (known_ints(step) or [None])[0]
 
 
 @symbolic("aten::_embedding_bag", "aten::_embedding_bag_forward_only")

@@ -31,7 +31,8 @@ def grid_sample(g: GraphContext, x: Value, grid: Value, mode_code: int, padding_
     name = mode if g.opset >= 20 or mode == "nearest" else f"bi{mode}"
     result = g.op("GridSample", x, points, mode_s=name, padding_mode_s=padding, align_corners_i=align)
     result = g.assume_shape(result, [*x.shape[:2], *grid.shape[1:-1]])
-    if x.rank == 4 and padding == "zeros" and mode != "nearest":  # In PyTorch a point that is not finite gives NaN.
+    # In PyTorch a point that is not finite gives NaN.
+    if x.rank == 4 and padding == "zeros" and mode != "nearest" and not g.options.assume_finite:
         result = result + g.unsqueeze(g.reduce("ReduceSum", grid - grid, [-1]), [1])
     return result
 

@@ -69,9 +69,30 @@ def _scaled(g: GraphContext, size: Size, scale: float) -> Size:
     return g.call("number::trunc", g.call("number::mul", size, scale))
 
 
-def _resize(g: GraphContext, x: Value, axes: list[_Axis], **attributes: Any) -> Value:
+def _given_scales(g: GraphContext, axes: list[_Axis]) -> list[Any] | None:
+    """The caller's scale factors, if Resize gets PyTorch's sizes from them, in float32 and in float64.
+
+    Not for a target: many runtimes work the scales out anew from the sizes.
+    """
+    if g.options.target or g.opset < 11 or not all(a.factor and isinstance(a.before, int) for a in axes):
+        return None
+    scales = [np.float32(axis.factor) for axis in axes]
+    for axis, scale in zip(axes, scales):
+        sizes = {int(float(scale) * int(axis.before)), int(scale * np.float32(int(axis.before)))}
+        if sizes != {axis.after} or (axis.after == axis.before and scale != 1):  # PyTorch copies such an axis.
+            return None
+    return scales
+
+
+def _resize(g: GraphContext, x: Value, axes: list[_Axis], given: list[Any] | None = None, **attributes: Any) -> Value:
     factors, shape = [axis.whole_factor for axis in axes], [*x.shape[:2], *(axis.after for axis in axes)]
     nothing = g.constant([], torch.float32) if g.opset < 13 else None
+    are_exact = all(a.follows_sizes and a.factor and float(np.float32(a.factor)) == a.factor for a in axes)
+    if None in factors and are_exact and not isinstance(x.shape[0], int):  # The sizes would take nodes to compute.
+        given = _given_scales(g, axes)
+    if given is not None:
+        scales = g.constant([1, 1, *map(float, given)], torch.float32)
+        return g.assume_shape(g.op("Resize", x, nothing, scales, **attributes), shape)
     if None in factors:
         return g.op("Resize", x, nothing, nothing, shape, **attributes)
     scales = g.constant([1, 1, *factors], torch.float32)
@@ -89,10 +110,12 @@ def _nearest(offset: float, g: GraphContext, x: Value, sizes: list[Size] | None,
     elif not offset:
         axes = [_with_whole_factor_rule(g, axis, axes) for axis in axes]
     is_native = g.has("Resize" if g.opset >= 10 else "Upsample") and x.dtype != torch.float64
+    attributes = {"mode_s": "nearest", "coordinate_transformation_mode_s": "asymmetric", "nearest_mode_s": "floor"}
     if is_native and all(_resize_picks_alike(g, axis, offset) for axis in axes):
-        return _resize(
-            g, x, axes, mode_s="nearest", coordinate_transformation_mode_s="asymmetric", nearest_mode_s="floor"
-        )
+        return _resize(g, x, axes, None, **attributes)
+    given = _given_scales(g, axes) if is_native else None
+    if given and all(_resize_picks_alike(g, axis, offset, scale) for axis, scale in zip(axes, given)):
+        return _resize(g, x, axes, given, **attributes)
     for axis in axes:
         if axis.whole_factor != 1:
             x = g.op("Gather", x, _nearest_positions(g, axis, offset), axis_i=axis.index)
@@ -132,15 +155,16 @@ def _nearest_positions(g: GraphContext, axis: _Axis, offset: float) -> Value:
     return g.op("Min", positions, axis.before - 1)
 
 
-def _resize_picks_alike(g: GraphContext, axis: _Axis, offset: float) -> bool:
+def _resize_picks_alike(g: GraphContext, axis: _Axis, offset: float, scale: Any = None) -> bool:
     """PyTorch multiplies by a float32 step and runtimes divide by its inverse, which can round to other elements."""
     if not isinstance(axis.before, int) or not isinstance(axis.after, int):
         return axis.whole_factor in range(1, 33)
     if axis.whole_factor is None and g.opset < 11:
         return False
     wanted, outputs = _nearest_positions(g, axis, offset).const, np.arange(axis.after)
-    rounded = outputs.astype(np.float32) / (np.float32(axis.after) / np.float32(axis.before))
-    picks = (rounded.astype(np.int64), outputs * axis.before // axis.after)
+    rounded = outputs.astype(np.float32) / (scale or np.float32(axis.after) / np.float32(axis.before))
+    exact = (outputs / float(scale)).astype(np.int64) if scale else outputs * axis.before // axis.after
+    picks = (rounded.astype(np.int64), exact)
     return wanted is not None and all(wanted.tolist() == pick.tolist() for pick in picks)
 
 
@@ -152,10 +176,11 @@ def _smooth(
     if all(axis.whole_factor == 1 for axis in axes):
         return x
     is_plain = align_corners or all(axis.follows_sizes for axis in axes)
-    is_plain = is_plain and (x.rank == 4 or "resize-of-images-only" not in g.options.faults)
+    given = None if is_plain else _given_scales(g, axes)
+    is_plain = (is_plain or given is not None) and (x.rank == 4 or "resize-of-images-only" not in g.options.faults)
     if is_plain and g.opset >= 11 and g.has("Resize") and compute_dtype(x.dtype) == torch.float32:
         coordinates = "align_corners" if align_corners else "half_pixel"
-        return _resize(g, x, axes, mode_s=mode, coordinate_transformation_mode_s=coordinates)
+        return _resize(g, x, axes, given, mode_s=mode, coordinate_transformation_mode_s=coordinates)
     result = _as_floats(g, x)
     for axis in reversed(axes):
         result = result if axis.whole_factor == 1 else _interpolate_axis(g, result, axis, mode, align_corners)

@@ -34,8 +34,10 @@ def _reduced(g: GraphContext, losses: Value, reduction: int, divisor: Any = None
         return losses
     if reduction == _SUM:
         return _sum(g, losses)
+    if divisor is None:
+        return g.call("aten::mean", losses)
     total = _sum(g, g.cast(losses, compute_dtype(losses.dtype)))
-    return g.cast(total / g.tensor(losses.numel if divisor is None else divisor, total.dtype), losses.dtype)
+    return g.cast(total / g.tensor(divisor, total.dtype), losses.dtype)
 
 
 def _weighted(g: GraphContext, x: Value, weight: Value | None) -> Value:
@@ -77,7 +79,7 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     x, hits = (g.cast(tensor, compute_dtype(target.dtype)) for tensor in (x, target))
     emphasis = None if pos_weight is None else (g.cast(pos_weight, x.dtype) - 1) * hits + 1
-    losses = (1 - hits) * x - _weighted(g, g.call("aten::log_sigmoid", x), emphasis)
+    losses = (1 - hits) * x + _weighted(g, g.call("aten::softplus", -x, 1, math.inf), emphasis)
     return g.cast(_reduced(g, _weighted(g, losses, weight), reduction), target.dtype)
 
 
@@ -129,7 +131,22 @@ def _likelihood(
     return _reduced(g, where(is_ignored, 0, -scores), reduction, total), g.cast(total, log_p.dtype)
 
 
-symbolic("aten::nll_loss", "aten::nll_loss2d", "aten::nll_loss_nd")(lambda g, *args: _likelihood(g, *args)[0])
+def _in_one_node(
+    g: GraphContext, op_type: str, x: Value, target: Value, weight: Any, reduction: int, ignored: Any
+) -> Value | None:
+    """ONNX's own loss, where ONNX Runtime has it right: not on an empty batch, whose mean alone is not finite."""
+    is_filled = dims.at_least(x.numel, 1) or (g.options.assume_finite and reduction == _MEAN)
+    is_plain = x.dtype == torch.float32 and x.rank > 1 and target.dtype == torch.int64 and isinstance(ignored, int)
+    if not (is_filled and is_plain and g.has(op_type)) or g.options.is_restricted:
+        return None
+    loss = g.op(op_type, x, target, weight, ignore_index_i=ignored, reduction_s=("none", "mean", "sum")[reduction])
+    return g.assume_shape(loss, target.shape if reduction == _NONE else [])
+
+
+@symbolic("aten::nll_loss", "aten::nll_loss2d", "aten::nll_loss_nd")
+def nll_loss(g: GraphContext, *args: Any) -> Value:
+    loss = _in_one_node(g, "NegativeLogLikelihoodLoss", *args)
+    return _likelihood(g, *args)[0] if loss is None else loss
 
 
 @symbolic("aten::nll_loss_forward", "aten::nll_loss2d_forward")
@@ -145,6 +162,9 @@ def nll_loss_forward(
 def cross_entropy(
     g: GraphContext, x: Value, target: Value, weight: Any, reduction: int, ignored: Any, smoothing: float = 0
 ) -> Value:
+    loss = None if smoothing else _in_one_node(g, "SoftmaxCrossEntropyLoss", x, target, weight, reduction, ignored)
+    if loss is not None:
+        return loss
     log_p = g.call("aten::log_softmax", x, _class_axis(x))
     if not target.is_floating:
         return _likelihood(g, log_p, target, weight, reduction, ignored, smoothing)[0]

@@ -161,7 +161,10 @@ def group_norm(g: GraphContext, x: Value, groups: int, weight: Any, bias: Any, e
 
 
 def _grouped(g: GraphContext, x: Value, groups: int) -> Value:
-    return g.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    shape = [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])]
+    if dims.is_static(shape) and 0 not in shape and tuple(shape) != x.shape:  # As ncnn's converter knows it.
+        return g.op("Reshape", x, [0, groups, -1])
+    return g.reshape(x, shape)
 
 
 @symbolic("aten::native_group_norm")

@@ -60,6 +60,11 @@ def _native_max_pool(g: GraphContext, x: Value, axes: list[Slide]) -> Value:
     return g.op("MaxPool", x, **window_attributes(axes), dilations_i=None if set(dilations) == {1} else dilations)
 
 
+def _is_finite(g: GraphContext, x: Value) -> bool:
+    """Whether MaxPool reads `x` as PyTorch does: it may drop a NaN, and gives a finite number for a window of -inf."""
+    return has_native_layers(x) and not g.may_be_nan(x) and not g.may_be_infinite(x)
+
+
 @_pool("max_pool{}d")
 def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
     axes = _slides(x, *window)
@@ -72,9 +77,13 @@ def max_pool(g: GraphContext, x: Value, *window: Any) -> Value:
 
 @_pool("max_pool{}d_with_indices")
 def max_pool_with_indices(g: GraphContext, x: Value, *window: Any) -> tuple[Value, Value]:
-    """Takes as much memory as the result for each element of the kernel."""
-    tables, sizes = [], x.shape[2:]
-    for index, axis in enumerate(_slides(x, *window), 2):
+    """Without `assume_finite`, takes as much memory as the result for each element of the kernel."""
+    tables, sizes, axes = [], x.shape[2:], _slides(x, *window)
+    is_plain = _fit_attributes(axes) and all(axis.after < axis.width and axis.dilation == 1 for axis in axes)
+    if is_plain and _is_finite(g, x) and g.has("Mod") and not g.options.is_restricted:
+        places = g.op("MaxPool", x, **window_attributes(axes), outputs=2)[1]  # They count on through the channels.
+        return _native_max_pool(g, x, axes), g.op("Mod", places, dims.product(sizes))
+    for index, axis in enumerate(axes, 2):
         positions = axis.positions(g)
         if not axis.before == axis.after == 0:
             # A tap in the padding repeats the window's first real one, which changes neither maximum nor index.
@@ -191,18 +200,24 @@ def _adaptive_windows(g: GraphContext, size: Size, count: Size) -> tuple[Value, 
     return g.op("Where", inside, positions, starts), inside
 
 
+def _even_kernel(have: Sequence[Size], sizes: Sequence[Size]) -> list[Size] | None:
+    """The windows' size, if they are all alike."""
+    divides = dims.is_static((*have, *sizes)) and all(size and own % size == 0 for size, own in zip(sizes, have))
+    return [own // size for size, own in zip(sizes, have)] if divides else None
+
+
 @_pool("_adaptive_avg_pool{}d", (2, 3))
 @_pool("adaptive_avg_pool{}d")
 def adaptive_avg_pool(g: GraphContext, x: Value, sizes: list[Size]) -> Value:
     have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
     # To the size 1 PyTorch pools an empty axis too, which gives NaN. ONNX Runtime's pools reject that.
-    if has_native_layers(x) and all(size == 1 and dims.at_least(own, 1) for size, own in zip(sizes, have)):
+    are_filled = all(dims.at_least(own, 1) or (g.options.assume_finite and own != 0) for own in have)
+    if has_native_layers(x) and are_filled and all(size == 1 for size in sizes):
         return g.op("GlobalAveragePool", x)
     if all(size in (1, own) for size, own in zip(sizes, have)):  # As in `AdaptiveAvgPool2d((None, 1))`.
         pooled = [axis for axis, size in enumerate(sizes, 2) if size != x.shape[axis]]
         return g.call("aten::mean", x, pooled, True) if pooled else x
-    if dims.is_static((*have, *sizes)) and all(size and own % size == 0 for size, own in zip(sizes, have)):
-        kernel = [own // size for size, own in zip(sizes, have)]
+    if kernel := _even_kernel(have, sizes):
         return avg_pool(g, x, kernel, kernel, [0], False, False)
     tables, inside = map(list, zip(*(_adaptive_windows(g, own, size) for size, own in zip(sizes, have))))
     return _window_means(g, x, tables, inside, _tap_counts(g, inside))
@@ -213,12 +228,10 @@ def adaptive_max_pool(g: GraphContext, x: Value, sizes: list[Size]) -> tuple[Val
     have, sizes = x.shape[2:], per_axis(sizes, x.rank - 2)
     for own in have:
         dims.assume_at_least(own, 1)
+    if (kernel := _even_kernel(have, sizes)) and _is_finite(g, x):
+        window = kernel, kernel, [0], [1], False
+        return max_pool(g, x, *window), max_pool_with_indices(g, x, *window)[1]
     peaks, indices = _peaks(g, x, [_adaptive_windows(g, own, size)[0] for size, own in zip(sizes, have)], have)
-    # The indices are rarely used, and then no window is gathered.
-    divides = dims.is_static((*have, *sizes)) and all(size and own % size == 0 for size, own in zip(sizes, have))
-    if divides and has_native_layers(x) and not g.may_be_nan(x) and not g.may_be_infinite(x):
-        kernel = [own // size for size, own in zip(sizes, have)]
-        peaks = max_pool(g, x, kernel, kernel, [0], [1], False)
-    elif all(size == 1 for size in sizes):
+    if all(size == 1 for size in sizes):  # The indices are rarely used, and then no window is gathered.
         peaks = g.call("aten::amax", x, list(range(2, x.rank)), True)
     return peaks, indices

@@ -61,6 +61,8 @@ def _layers(
     for first in range(0, len(weights), directions):
         x = g.call("aten::dropout", x, dropout, train) if first else x
         own = [None if _is_zero(state) else g.narrow(state, 0, first, directions) for state in states]
+        if cell.op_type == "GRU" and states[0].const is not None:  # OpenCV needs the state, which here costs no node.
+            own = [g.narrow(states[0], 0, first, directions)]
         layer = _projected_layer if each % 2 else _layer
         steps, *final = layer(g, cell, x, lengths, weights[first : first + directions], own)
         width = directions * steps.shape[3]

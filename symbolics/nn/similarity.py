@@ -7,8 +7,9 @@ from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, sym
 
 @symbolic("aten::cosine_similarity", promote=floating(0, 1, wide=True))
 def cosine_similarity(g: GraphContext, a: Value, b: Value, dim: int = 1, eps: Scalar = 1e-8) -> Value:
-    # The norms are those after broadcasting.
-    a, b = (x / maximum(g.call("aten::linalg_vector_norm", x, 2, [dim], True), eps) for x in g.broadcast(a, b))
+    if a.rank != b.rank or not a.rank or a.shape[dim] != b.shape[dim]:  # The norms are those after broadcasting.
+        a, b = g.broadcast(a, b)
+    a, b = (x / maximum(g.call("aten::linalg_vector_norm", x, 2, [dim], True), eps) for x in (a, b))
     return g.call("aten::sum", a * b, [dim])
 
 

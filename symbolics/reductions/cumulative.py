@@ -41,7 +41,7 @@ def _running_extreme(g: GraphContext, x: Value, dim: int, *, op_type: str) -> tu
         return x, g.constant(0)
     values = scan(g, x, dim, functools.partial(g.op, op_type))
     # The index is that of the latest element to have equalled the running value.
-    is_record = g.op("Equal", x, values) | g.op("IsNaN", x) if x.is_floating else g.op("Equal", x, values)
+    is_record = g.op("Equal", x, values) | g.op("IsNaN", x) if g.may_be_nan(x) else g.op("Equal", x, values)
     records = g.assume_shape(g.op("Where", is_record, along(g, x.shape, dim), 0), x.shape)
     return values, scan(g, records, dim, functools.partial(g.op, "Max"))
 

@@ -71,7 +71,7 @@ def _median(g: GraphContext, x: Value, dim: int, keepdim: bool = False, *, skips
         return sort(g, x)
     axis = axis_of(x.rank, dim)
     middle = (x.shape[axis] - 1) // 2
-    if not x.is_floating:
+    if not (x.is_floating if skips_nan else g.may_be_nan(x)):
         return kthvalue(g, x, middle + 1, axis, keepdim)
     count = _count_numbers(g, x, axis)
     if skips_nan:
@@ -102,9 +102,10 @@ def _quantile(
 ) -> Value:
     q, lines = g.tensor(q, x.dtype), g.flatten(x) if dim is None else g.move_axis(with_axis(g, x), dim, -1)
     last = lines.rank - 1
-    count = _count_numbers(g, lines, last)
+    is_clean = not skips_nan and not g.may_be_nan(x)
+    count = g.full([*lines.shape[:-1], 1], lines.shape[-1], torch.int64) if is_clean else _count_numbers(g, lines, last)
     ranks = with_axis(g, q) * g.op("Relu", g.cast(count - 1, x.dtype))
-    if not skips_nan:
+    if not skips_nan and not is_clean:
         ranks = g.op("Where", count < lines.shape[last], lines.shape[last] - 1, ranks)
     ordered = sort(g, lines)[0]
 

@@ -47,7 +47,7 @@ def mean(
     g: GraphContext, x: Value, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
     count = reduced_count(x, axes)
-    if dims.at_least(count, 1):
+    if dims.at_least(count, 1) or (g.options.assume_finite and count != 0):
         return accumulate(g, x, dtype, lambda x: g.reduce("ReduceMean", x, axes or None, keepdim))
     # The mean of nothing is NaN, where ReduceMean gives 0.
     return accumulate(g, x, dtype, lambda x: sum_(g, x, axes, keepdim) / count)

@@ -17,10 +17,13 @@ def _spread(
     wide = g.cast(x, compute_dtype(x.dtype))
     centre = mean(g, wide, axes, True)
     deviations = wide - centre
-    freedom = g.tensor(reduced_count(x, axes), wide.dtype) - g.tensor(
-        1 if correction is None else correction, wide.dtype
-    )
-    spread = sum_(g, deviations * deviations, axes, keepdim) / g.op("Relu", freedom)
+    if correction == 0:
+        spread = mean(g, deviations * deviations, axes, keepdim)
+    else:
+        count = g.tensor(reduced_count(x, axes), wide.dtype)
+        freedom = count - g.tensor(1 if correction is None else correction, wide.dtype)
+        freedom = freedom if g.options.assume_finite else g.op("Relu", freedom)  # Too few elements give infinity.
+        spread = sum_(g, deviations * deviations, axes, keepdim) / freedom
     spread = g.cast(g.op("Sqrt", spread) if name.startswith("std") else spread, x.dtype)
     if not name.endswith("_mean"):
         return spread

@@ -6,6 +6,8 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.builder.schemas import INPUTS_SINCE
+from torch_onnx_legacy.builder.shape_inference import END
 from torch_onnx_legacy.rewrites.algorithms.stable_sort import owners
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
@@ -13,6 +15,9 @@ from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, s
 @symbolic("aten::flip")
 @parse_args("v", "is")
 def flip(g: GraphContext, x: Value, axes: list[int]) -> Value:
+    if len(axes) > 1 and g.opset >= INPUTS_SINCE["Slice"] and not g.options.is_restricted:
+        backward, axes = [-1] * len(axes), [axis_of(x.rank, axis) for axis in axes]
+        return g.assume_shape(g.op("Slice", x, backward, g.constant([-END] * len(axes)), axes, backward), x.shape)
     for axis in axes if x.rank else ():
         x = g.assume_shape(g.slice(x, axis, step=-1), x.shape)
     return x

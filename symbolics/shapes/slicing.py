@@ -46,7 +46,15 @@ def split(g: GraphContext, x: Value, each: Size, dim: int = 0) -> list[Value]:
     return g.split(x, _even_sizes(x.shape[dim], each, g.output_count), dim)
 
 
-@symbolic("aten::chunk", "aten::unsafe_chunk")
+@symbolic("aten::unsafe_chunk")
+@parse_args("v", "i", "i")
+def chunk_of_gates(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
+    """As PyTorch's recurrent cells cut their gates."""
+    each = x.shape[dim] // chunks
+    return g.split(x, [each] * chunks, dim) if each * chunks == x.shape[dim] else chunk(g, x, chunks, dim)
+
+
+@symbolic("aten::chunk")
 @parse_args("v", "i", "i")
 def chunk(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
     size = x.shape[dim]

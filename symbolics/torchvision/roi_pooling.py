@@ -5,6 +5,7 @@ import math
 import torch
 
 from torch_onnx_legacy.builder.values import Unusable
+from torch_onnx_legacy.rewrites.algorithms.primitives import where_nan
 from torch_onnx_legacy.rewrites.algorithms.roi_alignment import align, align_half_pixel
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
@@ -35,7 +36,7 @@ def roi_pool(g: GraphContext, x: Value, rois: Value, scale: float, height: int, 
     if x.dtype == torch.float64:
         refuse("ONNX Runtime pools regions in float32 only. Pass input.float() and boxes.float().")
     # torchvision skips NaN, starting from the least float32, and ONNX Runtime would pass it on.
-    x = g.op("Where", g.op("IsNaN", x), -math.inf, x)
+    x = where_nan(x, -math.inf, x)
     pooled = g.op("MaxRoiPool", x, rois, pooled_shape_i=[height, width], spatial_scale_f=scale)
     g.assume_shape(pooled, [rois.shape[0], x.shape[1], height, width])
     return pooled, Unusable(g, torch.int32, pooled.shape, _NO_POSITIONS)

@@ -5,6 +5,8 @@ and shape of its outputs. A node that the file cannot have goes to the rules tha
 """
 
 import contextlib
+import itertools
+import typing
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -18,7 +20,7 @@ from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.result_inference import contents_of, output_dtype
 from torch_onnx_legacy.builder.schemas import INPUTS_SINCE, Binding, bind, schema_at
 from torch_onnx_legacy.builder.shape_inference import END, infer_shapes
-from torch_onnx_legacy.builder.shortcuts import SHORTCUTS
+from torch_onnx_legacy.builder.shortcuts import SHORTCUTS, joined_piece
 from torch_onnx_legacy.builder.sizes import SizeEmitter
 from torch_onnx_legacy.builder.store import ValueStore, require_onnx_dtype
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, NodeSpec, Number, Origin, Scalar, Value, known_ints
@@ -335,7 +337,13 @@ class Builder:
             kept = [axis for axis in range(x.rank + len(added)) if axis not in added]
             earlier = x.producer.attributes.get("axes") or self.require_constant(x.producer.inputs[1])
             x, added = inner, sorted(added + [kept[axis] for axis in earlier])
+        if len(added) > 1 and x.origin is Origin.DATA and self._prefers_reshape(x):
+            sizes = iter(x.shape)  # OpenCV refuses several axes at once, and ncnn misplaces them.
+            return self.op("Reshape", x, [1 if axis in added else next(sizes) for axis in range(x.rank + len(added))])
         return self.versioned("Unsqueeze", x, {"axes_i": added})
+
+    def _prefers_reshape(self, x: Value) -> bool:
+        return self.takes_shortcuts and self.has("Reshape") and dims.is_static(x.shape) and 0 not in x.shape
 
     def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
         """Each of `axes` must have the size 1."""
@@ -424,6 +432,9 @@ class Builder:
         axis = axis_of(x.rank, axis)
         if len(sizes) == 1:
             return [x]
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        if None not in (pieces := [joined_piece(self, x, axis, *ends) for ends in bounds]):
+            return typing.cast(list[Value], pieces)
         if 0 not in sizes and (dims.is_static(sizes) or self.opset >= INPUTS_SINCE["Split"]):
             return list(self.versioned("Split", x, {"split_i": list(sizes)}, axis_i=axis, outputs=len(sizes)))
         return [self.narrow(x, axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
@@ -446,6 +457,8 @@ class Builder:
             end = -END if backward else END
         if (start, end, step) == (0, END, 1):
             return x
+        if step == 1 and (piece := joined_piece(self, x, axis, start, size if end == END else end)) is not None:
+            return piece
         if self.opset >= INPUTS_SINCE["Slice"]:
             ends = self.tensor([end])
             return self.op("Slice", x, [start], ends, [axis], None if step == 1 else [step])

@@ -109,6 +109,8 @@ def _pad_in_convolution(g: NodeBuilder, x: Value, *operands: Value | None, **att
     before, after = amounts[: x.rank], amounts[x.rank :]
     if any((*before[:2], *after[:2])) or 0 in source.shape:
         return None
+    if x.rank == 3 and before != after:  # OpenCV gives such a convolution the first amount at both ends.
+        return None
     added = (*before[2:], *after[2:])
     pads = tuple(a + b for a, b in zip(added, attributes.get("pads") or [0] * len(added)))
     _pass_over(x)
@@ -125,6 +127,20 @@ def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Val
     if g.options.has_faulty_target or (compact := without_repeats(indices.const)).shape == indices.shape:
         return None
     return g.expand(g.op("Gather", x, g.constant(compact), axis_i=0), shape)
+
+
+def joined_piece(g: NodeBuilder, x: Value, axis: int, start: dims.Size, end: dims.Size) -> Value | None:
+    """A cut of a Concat that is just one of its inputs -> that input. A write to one piece of a split leaves such."""
+    if not g.takes_shortcuts or _behind(g, x, "Concat") is None or x.contents is not None:
+        return None
+    assert x.producer is not None
+    place: dims.Size = 0
+    for piece in x.producer.inputs if x.producer.attributes["axis"] == axis else ():
+        if not piece.has_rank:
+            return None
+        if (place, place := place + piece.shape[axis]) == (start, end):
+            return piece
+    return None
 
 
 def _elementwise(op_type: str, g: NodeBuilder, a: Value, b: Value) -> Value | None:

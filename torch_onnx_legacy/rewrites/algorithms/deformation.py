@@ -9,6 +9,7 @@ import torch
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.rewrites.algorithms.coordinates import lined_up
+from torch_onnx_legacy.rewrites.algorithms.primitives import where_nan
 
 
 def as_pointwise(
@@ -60,5 +61,5 @@ def _bilinear(g: Builder, x: Value, rows: Value, columns: Value) -> Value:
 
 def _whole_and_part(g: Builder, position: Value) -> tuple[Value, Value]:
     """NaN goes to the fraction alone, so that the index stays valid."""
-    whole = g.op("Floor", g.op("Where", g.op("IsNaN", position), 0, position))
+    whole = g.op("Floor", where_nan(position, 0, position))
     return g.cast(whole, torch.int64), position - whole

@@ -11,6 +11,16 @@ def where(condition: Value, a: Any, b: Any) -> Value:
     return condition.builder.op("Where", condition, a, b)
 
 
+def where_nan(x: Value, a: Any, b: Value) -> Value:
+    """`a` where `x` is NaN, and otherwise `b`. Just `b` if `x` cannot be NaN."""
+    return where(is_nan(x), a, b) if x.builder.may_be_nan(x) else b
+
+
+def where_infinite(x: Value, a: Any, b: Value) -> Value:
+    """The same for an infinity of either sign."""
+    return where(x.builder.op("IsInf", x), a, b) if x.builder.may_be_infinite(x) else b
+
+
 def equal(a: Value, b: Any) -> Value:
     return a.builder.op("Equal", a, b)
 
@@ -33,9 +43,11 @@ absolute, exp, log, sqrt, sin, cos, floor, nearest, is_nan = map(
 
 
 def log1p(x: Value) -> Value:
-    # The quotient undoes the rounding of 1 + x.
+    # Each quotient undoes the rounding of 1 + x, which has none below 0.5.
     rounded = x + 1
     kept = rounded - 1
+    if not x.builder.may_be_infinite(x):
+        return log(rounded) + (x - kept) / maximum(rounded, 0.5)
     return where((absolute(kept) > 0) & (x < math.inf), log(rounded) * (x / kept), x)
 
 

@@ -91,7 +91,7 @@ def _mean(g: Builder, x: Value, axis: int, index: Value, source: Value, include_
 
 def _natively(g: Builder, x: Value, axis: int, index: Value, source: Value, how: str) -> Value:
     result = _scatter(g, x, axis, index, source, _REDUCTIONS[how].attribute)
-    if how in ("sum", "prod") or not x.is_floating:
+    if how in ("sum", "prod") or not (g.may_be_nan(x) or g.may_be_nan(source)):
         return result
     old, new = (g.cast(g.op("IsNaN", value), x.dtype) for value in (x, source))  # ONNX Runtime drops NaN.
     return g.op("Where", _scatter(g, old, axis, index, new, "add") > 0, math.nan, result)

@@ -31,6 +31,8 @@ def first_in_order(g: Builder, x: Value, axis: int, count: Size, descending: boo
 
 def _float_keys(g: Builder, x: Value) -> list[Value]:
     """Floating keys without NaN that sort as `x` does, the least significant first."""
+    if x.is_floating and not g.may_be_nan(x):
+        return [x]
     if x.dtype == torch.float64:
         is_nan = g.op("IsNaN", x)
         return [g.cast(is_nan, torch.float32), g.op("Where", is_nan, math.inf, x)]

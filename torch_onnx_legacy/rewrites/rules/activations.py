@@ -129,7 +129,7 @@ def _softmax(g: Builder, x: Value, axis: int | None = None, *, node: NodeSpec) -
 @rule("LogSoftmax", When.ALWAYS)
 def _log_softmax_with_nan(g: Builder, x: Value, axis: int | None = None, *, node: NodeSpec) -> Value | None:
     """ONNX Runtime's float64 kernel gives finite numbers beside a NaN."""
-    return _softmax(g, x, axis, node=node) if x.dtype == torch.float64 else None
+    return _softmax(g, x, axis, node=node) if x.dtype == torch.float64 and g.may_be_nan(x) else None
 
 
 @rule("Softmax LogSoftmax", When.OTHER_VERSION)

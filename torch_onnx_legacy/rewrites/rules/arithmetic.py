@@ -21,6 +21,7 @@ rule("Reciprocal")(lambda g, x: 1 / x)
 rule("Reciprocal")(lambda g, x: g.unfolded("Pow", x, g.constant(-1, x.dtype)))
 rule("Abs")(lambda g, x: g.op("Relu", x) + g.op("Relu", -x) if x.is_floating else None)
 rule("Abs")(lambda g, x: g.op("Max", x, -x) if x.dtype.is_signed else x)
+rule("Sqrt")(lambda g, x: None if g.may_be_infinite(x) else g.op("Pow", x, 0.5))
 rule("Sqrt")(lambda g, x: g.op("Pow", x, 0.5) + g.op("Relu", -x) * 0)  # Pow alone gives inf for -inf.
 rule("Neg", When.BEFORE_WIDENING)(lambda g, x: None if x.is_floating else 0 - x)
 rule("Sign")(lambda g, x: g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype))
@@ -105,7 +106,7 @@ def _power(g: Builder, x: Value, y: Value) -> Value | None:
         return None
     if abs(exponent) == 0.5:
         return g.op("Sqrt", x) if exponent > 0 else g.op("Reciprocal", g.op("Sqrt", x))
-    base = g.op("Where", x < torch.finfo(x.dtype).min, math.inf, x)
+    base = g.op("Where", x < torch.finfo(x.dtype).min, math.inf, x) if g.may_be_infinite(x) else x
     return _in_float64(g, g.op("Log", g.cast(base, torch.float64)), y, x.dtype)
 
 

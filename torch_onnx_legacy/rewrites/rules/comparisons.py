@@ -40,25 +40,22 @@ rule("Or")(lambda g, a, b: g.cast(g.cast(a, torch.float32) + g.cast(b, torch.flo
 @rule("LessOrEqual GreaterOrEqual", When.BEFORE_WIDENING)
 def _order_or_equal(g: Builder, a: Value, b: Value, node: NodeSpec) -> Value:
     strict, opposite = ("Less", "Greater") if node.op_type == "LessOrEqual" else ("Greater", "Less")
-    if a.is_floating:
+    if g.may_be_nan(a) or g.may_be_nan(b):
         return g.op(strict, a, b) | g.op("Equal", a, b)  # Negating the opposite would be true for NaN.
     return ~g.op(opposite, a, b)
 
 
 @rule("Equal", When.BEFORE_WIDENING)
 def _equal_of_floats(g: Builder, a: Value, b: Value) -> Value | None:
-    if not a.is_floating or g.opset >= 11:
-        return None
-    unordered = (g.op("IsNaN", x) for x in (a, b) if x.const is None or x.const.isnan().any())
-    return ~functools.reduce(operator.or_, unordered, (a < b) | (a > b))
+    return _equal(g, a, b) if a.is_floating and g.opset < 11 else None
 
 
 @rule("Equal")
 def _equal(g: Builder, a: Value, b: Value) -> Value:
     if a.dtype == torch.bool:
         return ~(a ^ b)
-    differs = (a < b) | (b < a)
-    return ~(differs | g.op("IsNaN", a) | g.op("IsNaN", b) if a.is_floating else differs)
+    unordered = (g.op("IsNaN", x) for x in (a, b) if g.may_be_nan(x))
+    return ~functools.reduce(operator.or_, unordered, (a < b) | (a > b))
 
 
 @rule("IsInf", When.BEFORE_WIDENING)
@@ -109,8 +106,7 @@ def _extreme_by_clip(g: Builder, x: Value, *others: Value, node: NodeSpec) -> Va
 def _extreme_by_where(g: Builder, *values: Value, node: NodeSpec) -> Value:
     def pick(a: Value, b: Value) -> Value:
         wins = a < b if node.op_type == "Max" else b < a
-        may_be_nan = b.is_floating and (b.const is None or bool(b.const.isnan().any()))
-        return g.op("Where", wins | g.op("IsNaN", b) if may_be_nan else wins, b, a)
+        return g.op("Where", wins | g.op("IsNaN", b) if g.may_be_nan(b) else wins, b, a)
 
     return functools.reduce(pick, values)
 
