@@ -55,7 +55,9 @@ def grid_samples(g: Builder, x: Value, grid: Value, *, mode: str, padding: str, 
     table = g.reshape(pixels, [dims.product(pixels.shape[:-1]), channels])
     strides = [dims.product(pixels.shape[axis + 1 : -1]) for axis in range(x.rank - 1)]
     images = g.unsqueeze(g.arange(batch) * strides[0], range(1, x.rank - 1))
-    if x.rank == 5 and padding == "zeros":  # In 3D a point that is not finite gives 0.
+    if x.rank == 5 and padding == "zeros" and g.options.assume_finite:
+        grid = g.clip(grid, -FAR_OUTSIDE, FAR_OUTSIDE)
+    elif x.rank == 5 and padding == "zeros":  # In 3D a point that is not finite gives 0.
         grid = g.op("Where", g.op("Abs", grid) < FAR_OUTSIDE, grid, FAR_OUTSIDE)
     by_axis = []
     for axis, size in enumerate(sizes):
@@ -85,6 +87,8 @@ def _taps(
         taps = [(below + shift if shift else below, w) for shift, w in _tap_weights(mode, places - below).items()]
 
     def index(place: Value) -> Value:
+        if padding == "zeros" and g.options.assume_finite:
+            return g.cast(g.clip(place + 1, 0, size + 1), torch.int64)
         if padding == "zeros":
             return g.cast(g.op("Where", is_within(place, size), place + 1, 0), torch.int64)
         return g.cast(_bring_inside(g, place, last, padding == "reflection" and mode == "cubic", align), torch.int64)
@@ -99,5 +103,7 @@ def _bring_inside(g: Builder, places: Value, last: Value, reflect: bool, align: 
         rest = distance - g.op("Floor", distance / period) * period
         places = g.op("Min", rest, period - rest)
         places = places if align else places - 0.5
+    if g.options.assume_finite and (not (reflect and align) or (last.const is not None and last.const > 0)):
+        return g.clip(places, 0, last)
     # Not Clip: a NaN, which an aligned axis of one pixel gives too, must become an index that exists.
     return g.op("Min", g.op("Where", places > 0, places, 0), last)
