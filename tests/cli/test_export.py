@@ -146,7 +146,7 @@ def test_a_bad_input(cli, spec, words):
         ("nets.py:Net -o m.onnx", "missing a required argument: 'x'"),
         ("nets.py:Net --input x:float32[2,3]", "required: -o"),
         ("nets.py:Net --input x:float32[2,3] -o nets.py", "would overwrite"),
-        (f"nets.py:Net {X} --opset 99", "from 7 to 20"),
+        (f"nets.py:Net {X} --opset 99", "from 7 to 2"),
         (f"nets.py:Net {X} --opset 13 --target onnxruntime-1.2", "supports opsets"),
         (f"nets.py:Net {X} --avoid Erff", "Erf"),
         (f"nets.py:Net {X} --metadata a", "KEY=VALUE"),

@@ -70,7 +70,7 @@ def test_ops_lists_by_opset_and_pattern(cli):
     names = [line.split()[0] for line in cli("ops max_pool?d").out.splitlines()]
     assert "aten::max_pool2d" in names and all(name.endswith("d") and "::max_pool" in name for name in names)
     assert cli("ops no_such_operator")[:2] == (1, "")
-    cli("ops --opset 3").assert_one_line("from 7 to 20")
+    cli("ops --opset 3").assert_one_line("from 7 to 2")
 
 
 def test_targets_lists_the_profiles(cli):

@@ -183,7 +183,7 @@ def test_an_input_keeps_its_name_when_a_weight_has_it_too():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"opset_version": 21}, "opset_version must be an integer from . to 20, not 21"),
+        ({"opset_version": 29}, "opset_version must be an integer from . to 2., not 29"),
         ({"opset_version": 6}, "opset_version"),
         ({"opset_version": "11"}, "not '11'"),
         ({"input_names": "x"}, "must be a list of strings"),

@@ -15,7 +15,7 @@ from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attri
 from torch_onnx_legacy.compat.torch_export import export
 from torch_onnx_legacy.foreign import builtin_exporter, registrations
 from torch_onnx_legacy.options import settings
-from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET, OperatorExportTypes, TrainingMode
+from torch_onnx_legacy.options.settings import MIN_OPSET, TORCHS_OPSET, OperatorExportTypes, TrainingMode
 
 _open: dict["Patch", None] = {}  # In the order in which they were opened.
 _undo = contextlib.ExitStack()
@@ -105,7 +105,7 @@ def _fill_gaps(undo: contextlib.ExitStack) -> None:
         if not hasattr(torch.onnx, name):
             set_attribute(undo, torch.onnx, name, member)
     if builtin_exporter.torch_module("symbolic_helper") is None:
-        for name in ("symbolic_helper", *(f"symbolic_opset{opset}" for opset in range(MIN_OPSET, MAX_OPSET + 1))):
+        for name in ("symbolic_helper", *(f"symbolic_opset{opset}" for opset in range(MIN_OPSET, TORCHS_OPSET + 1))):
             module = sys.modules[f"torch.onnx.{name}"] = types.ModuleType(f"torch.onnx.{name}")
             vars(module)["__getattr__"] = functools.partial(_stand_in, name)
             undo.callback(sys.modules.pop, module.__name__)

@@ -17,7 +17,7 @@ from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.foreign import helper_functions, opset_functions
 from torch_onnx_legacy.foreign.builtin_exporter import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.lowering.context import GraphContext
-from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
+from torch_onnx_legacy.options.settings import MIN_OPSET, TORCHS_OPSET
 
 # These touch no graph, or do so only through functions that are redirected.
 _KEPT = frozenset(
@@ -49,7 +49,7 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
     for name, function in _functions("symbolic_helper"):
         if name not in _KEPT:
             table[function] = helper_functions.HELPERS.get(name) or unsupported_call(f"symbolic_helper.{name}")
-    for opset in range(MIN_OPSET, MAX_OPSET + 1):
+    for opset in range(MIN_OPSET, TORCHS_OPSET + 1):
         for name, function in _functions(module := f"symbolic_opset{opset}"):
             table.setdefault(function, operator_call(module, name, inspect.signature(function)))
     for name, function in _functions("jit_utils"):

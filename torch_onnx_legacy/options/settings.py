@@ -6,13 +6,18 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import onnx
+
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.options.targets import Profile, load_profile, vocabulary
-from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS, NON_FINITE_FAULTS
+from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS, NON_FINITE_FAULTS, WITHOUT_KERNEL
 
 MIN_OPSET = 7
-MAX_OPSET = 20
+MAX_OPSET = min(28, onnx.defs.onnx_opset_version())
+"""The newest that ONNX Runtime 1.32 loads, if the installed `onnx` knows it."""
 DEFAULT_OPSET = 11
+TORCHS_OPSET = 20
+"""The default of `torch.onnx.export`, and the last for which it has a module of symbolics."""
 
 
 class TrainingMode(enum.Enum):
@@ -112,7 +117,8 @@ class Options:
         return bool(self.target or self.avoid_ops)
 
     def permits(self, op_type: str) -> bool:
-        return op_type not in self.avoid_ops and (self.target is None or self.target.has_operator(op_type))
+        is_there = self.target.has_operator(op_type) if self.target else self.opset < WITHOUT_KERNEL.get(op_type, 99)
+        return is_there and op_type not in self.avoid_ops
 
 
 def supported_opsets(target: Profile | None) -> range:

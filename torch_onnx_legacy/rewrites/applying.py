@@ -13,6 +13,7 @@ from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.schemas import Binding
 from torch_onnx_legacy.builder.shape_inference import infer_shapes
 from torch_onnx_legacy.builder.values import NodeSpec, Value
+from torch_onnx_legacy.options.targets.vocabulary import WITHOUT_KERNEL
 from torch_onnx_legacy.rewrites import rules, widening  # noqa: F401
 from torch_onnx_legacy.rewrites.table import RULES, When
 from torch_onnx_legacy.tensors.dtypes import dtype_name
@@ -101,6 +102,8 @@ def _give_up(g: Builder, op_type: str, binding: Binding | None, refusals: list[R
         obstacle = f"{op_type}, " + (
             "which is in avoid_ops" if op_type in g.options.avoid_ops else f"which {runtime} lacks"
         )
+        if not g.options.target and op_type not in g.options.avoid_ops:
+            obstacle += f" above opset {WITHOUT_KERNEL[op_type] - 1}"
         if isinstance(inner, _RuledOut):
             raise _RuledOut(f"It needs {obstacle}. Its exact form in other operators needs {inner.obstacle}.", obstacle)
         more = f" Its other form fails too: {inner.reason}" if inner else " No other operators give the same result."

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 # The lowest IR version for the opsets from each key on. Old runtimes refuse a higher one than they know.
-_IR_VERSIONS = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11}
+_IR_VERSIONS = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
 
 
 def ir_version_for(opset: int) -> int:

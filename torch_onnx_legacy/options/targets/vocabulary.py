@@ -41,6 +41,12 @@ FAULTS = {
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
 }
+WITHOUT_KERNEL = {
+    **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"), 22),
+    **dict.fromkeys(("Multinomial", "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 22),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"), 28),
+}
+"""The opset from which ONNX Runtime 1.32 cannot load each of these. A file without a target does not have them then."""
 DEFAULT_FAULTS = frozenset({"saturating-products", "quantized-float-operands"})
 """Those of today's ONNX Runtime, which an export without a target is for."""
 NON_FINITE_FAULTS = frozenset({"sqrt-of-infinity", "erf-of-nan", "extreme-of-nan", "top-k-of-nan"})
