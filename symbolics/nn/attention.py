@@ -1,6 +1,7 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and the rotary embedding of `torch.onnx.ops`."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -34,12 +35,10 @@ def scaled_dot_product_attention(
     scores = g.scale(g.op("MatMul", query, g.swap_axes(key, -1, -2)), scale)
     shape, sees_any = scores.shape, None
     mask = _built_in(g, mask) if mask is not None and g.options.assume_finite else mask
-    if is_causal:
-        past = g.arange(key.shape[-2]) <= g.unsqueeze(g.arange(query.shape[-2]), [1])
-        if mask is None:
-            scores = scores + _as_bias(g, past, scores.dtype)
-        else:
-            mask = mask & past if mask.dtype == torch.bool else g.op("Where", past, mask, -math.inf)
+    if is_causal and mask is None:
+        scores = scores + _as_bias(g, _causal(g, query, key, None), scores.dtype)
+    elif is_causal:
+        mask = _causal(g, query, key, mask)
     if mask is not None:
         bias, sees_any = _bias_and_live_rows(g, mask, scores.dtype)
         scores = scores + bias
@@ -48,6 +47,69 @@ def scaled_dot_product_attention(
     if sees_any is not None:
         result = g.assume_shape(result * sees_any, matmul_shape(shape, value.shape))
     return g.cast(result, dtype)
+
+
+@symbolic("aten::scaled_dot_product_attention", since=23)
+@parse_args("v", "v", "v", "v", "f", "b", "none", "b")
+def scaled_dot_product_attention_23(
+    g: GraphContext,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    dtype, added = query.dtype, [1] if query.rank == 3 and not enable_gqa else range(4 - query.rank)
+    q, k, v = operands = [g.unsqueeze(g.cast(x, compute_dtype(dtype)), added) for x in (query, key, value)]
+    if dropout_p or not g.has("Attention") or not _is_one_node(q, k, v, scale):
+        return scaled_dot_product_attention(g, query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+    batch = dims.broadcast_shapes(*(x.shape[:1] for x in operands))
+    query, key, value = (g.expand(x, [*batch, *x.shape[1:]]) for x in operands)
+    bias, sees_any = None, None
+    if mask is not None:
+        mask = _built_in(g, mask) if g.options.assume_finite else mask
+        mask = g.unsqueeze(mask, added) if mask.rank + len(added) == 4 else mask
+        mask = _causal(g, query, key, mask) if is_causal else mask
+        bias, sees_any = _bias_and_live_rows(g, mask, torch.float32)
+        # ONNX Runtime takes the least float for -inf, and so gives zeros for a row of it. One step up it does not.
+        bias = bias * (1 - 2**-24) if mask.is_floating else bias
+        bias = g.expand(bias, [*(1, 1, *bias.shape[:-2])[-2:], query.shape[2], key.shape[2]])
+    result = g.op("Attention", query, key, value, bias, is_causal_i=(is_causal and mask is None) or None, scale_f=scale)
+    shape = [*query.shape[:3], value.shape[3]]
+    result = g.assume_shape(result, shape)
+    return g.cast(g.squeeze(result if sees_any is None else g.assume_shape(result * sees_any, shape), added), dtype)
+
+
+def _is_one_node(query: Value, key: Value, value: Value, scale: Any) -> bool:
+    """ONNX Runtime's `Attention` takes no empty tensors, so it gets no size that depends on data."""
+    sizes = [*query.shape, *key.shape, *value.shape]
+    if 0 in sizes or not all(symbol.axes for size in sizes for symbol in dims.symbols_of(size)):
+        return False
+    if query.dtype != torch.float32 or not query.rank == key.rank == value.rank == 4:
+        return False
+    ours, keys, values = (x.shape[1] for x in (query, key, value))  # The heads.
+    is_grouped = keys == ours or (isinstance(ours, int) and isinstance(keys, int) and ours % keys == 0)
+    return keys == values and is_grouped and (scale is None or (isinstance(scale, (int, float)) and scale > 0))
+
+
+def _causal(g: GraphContext, query: Value, key: Value, mask: Value | None) -> Value:
+    """The mask, which then also hides the keys after each query's own place."""
+    past = g.arange(key.shape[-2]) <= g.unsqueeze(g.arange(query.shape[-2]), [1])
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == torch.bool else g.op("Where", past, mask, -math.inf)
+
+
+@symbolic("onnx::RotaryEmbedding", since=23)
+def rotary_embedding(
+    g: GraphContext, x: Value, cos: Value, sin: Value, positions: Value | None, *options: int
+) -> Value:
+    """Below opset 23 it exports as plain arithmetic."""
+    attributes: Any = dict(zip(("interleaved_i", "num_heads_i", "rotary_embedding_dim_i"), options))
+    return g.op("RotaryEmbedding", x, cos, sin, positions, **attributes)
 
 
 def _built_in(g: GraphContext, mask: Value) -> Value:

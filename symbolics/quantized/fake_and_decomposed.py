@@ -12,8 +12,6 @@ from torch_onnx_legacy.tensors.dtypes import limits
 
 from .dynamic_layers import value_range
 
-_BYTES = (torch.uint8, torch.int8)
-
 
 def _quantize(
     g: GraphContext, x: Value, scale: Any, zero_point: Any, axis: int | None, low: Any, high: Any, dtype: torch.dtype
@@ -40,9 +38,10 @@ def fake_quantize(
     g: GraphContext, x: Value, scale: Any, zero_point: Any, axis: int | None, low: int, high: int
 ) -> Value:
     g.require_quantization()
-    dtype = next((dtype for dtype in _BYTES if limits(dtype)[0] <= low and high <= limits(dtype)[1]), None)
+    dtype = next((dtype for dtype in g.quantized_types if limits(dtype)[0] <= low and high <= limits(dtype)[1]), None)
     if dtype is None:
-        refuse(f"ONNX quantizes to 8 bits at most, and the range {low} to {high} needs more. Narrow the range.")
+        bits = 8 * g.quantized_types[-1].itemsize
+        refuse(f"This opset quantizes to {bits} bits at most, and the range {low} to {high} needs more. Narrow it.")
     return g.cast(g.dequantize(_quantize(g, x, scale, zero_point, axis, low, high, dtype)), x.dtype)
 
 
@@ -120,7 +119,7 @@ def _from_steps(g: GraphContext, x: Value, scale: Value, zero_point: Value | Non
 def quantize(
     g: GraphContext, x: Value, scale: Any, zero_point: Any, axis: int | None, low: Any, high: Any, dtype: torch.dtype
 ) -> Value:
-    if dtype in _BYTES:
+    if dtype in g.quantized_types:
         return _quantize(g, x, scale, zero_point, axis, low, high, dtype).integers
     scale, zero_point = (_broadcastable(g, v, axis, x) for v in (scale, zero_point))
     return _to_steps(g, x, scale, zero_point, low, high, dtype)
@@ -144,7 +143,7 @@ def dequantize(
     out_dtype: torch.dtype | None = None,
 ) -> Value:
     zero_point = g.full(scale.shape, 0, torch.int64) if zero_point is None else zero_point
-    if x.dtype in (*_BYTES, torch.int32):
+    if x.dtype in (*g.quantized_types, torch.int32):
         return g.cast(g.dequantize(g.quantized(x, scale, zero_point, axis)), out_dtype)
     return _from_steps(g, x, _broadcastable(g, scale, axis, x), _broadcastable(g, zero_point, axis, x), out_dtype)
 

@@ -20,11 +20,24 @@ def cumsum(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = N
 @symbolic("aten::cumprod")
 @parse_args("v", "i")
 def cumprod(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    """Takes log2(n) passes over the tensor along an axis of size n, and 32 along a dynamic axis."""
+    """Takes log2(n) passes over the tensor along an axis of size n, and 32 along a dynamic axis, below opset 26."""
     # PyTorch multiplies in float64, where the product of a part cannot overflow although the running one does not.
     return accumulate(
         g, x, dtype, lambda x: scan(g, g.cast(x, torch.float64 if x.is_floating else None), dim, lambda a, b: a * b)
     )
+
+
+@symbolic("aten::cumprod", since=26)
+@parse_args("v", "i")
+def cumprod_26(g: GraphContext, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+    if not g.has("CumProd") or not x.rank:
+        return cumprod(g, x, dim, dtype=dtype)
+
+    def product(x: Value) -> Value:
+        wide = g.cast(x, torch.float64 if x.is_floating else torch.int64)
+        return g.assume_shape(g.op("CumProd", wide, g.constant(dim % x.rank)), x.shape)
+
+    return accumulate(g, x, dtype, product)
 
 
 @symbolic("aten::logcumsumexp", "aten::_logcumsumexp")

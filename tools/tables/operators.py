@@ -32,6 +32,8 @@ _SECTIONS = {
     "complex::": "Operators that take complex tensors",
     "quantized": "Quantizing and fake quantization",
     "quantized_tensor::": "Operators that take quantized tensors",
+    "torchao::": "`torch.ops.torchao`",
+    "onnx::": "`torch.onnx.ops`",
     "quantized::": "`torch.ops.quantized`",
     "quantized_decomposed::": "`torch.ops.quantized_decomposed`",
     "torchvision::": "`torchvision.ops`",

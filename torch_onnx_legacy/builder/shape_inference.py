@@ -100,7 +100,7 @@ def _same_shape(node: NodeSpec) -> Partial:
     return node.inputs[0].shape
 
 
-@_rule("BatchNormalization LayerNormalization")
+@_rule("BatchNormalization LayerNormalization RMSNormalization RotaryEmbedding")
 def _normalization(node: NodeSpec) -> Partial:
     if node.outputs > 1:
         raise _Unknown

@@ -85,12 +85,17 @@ class GraphContext(Builder):
         if self.opset < _QUANTIZED_SINCE:
             refuse("ONNX has no quantized operators at this opset.", since=_QUANTIZED_SINCE)
 
+    @property
+    def quantized_types(self) -> tuple[torch.dtype, ...]:
+        """What `QuantizeLinear` gives at this opset, narrowest first."""
+        return (torch.uint8, torch.int8, *((torch.int16, torch.uint16) if self.opset >= 21 else ()))
+
     def on_grid(self, integers: Value, grid: Grid) -> Quantized:
         return self.quantized(integers, self.constant(grid.scale), self.constant(grid.zero_point), grid.axis)
 
     def quantized(self, integers: Value, scale: Any, zero_point: Any, axis: int | None = None) -> Quantized:
         """`integers` read as a quantized tensor."""
-        if integers.dtype not in (torch.uint8, torch.int8, torch.int32):
+        if integers.dtype not in (*self.quantized_types, torch.int32):
             refuse(f"ONNX has no quantized {dtype_name(integers.dtype)} tensors at these opsets. Quantize to 8 bits.")
         axis = None if axis is None else axis_of(integers.rank, axis)
         return Quantized(integers, *self._grid(scale, zero_point, integers.dtype, axis), axis)
@@ -100,7 +105,7 @@ class GraphContext(Builder):
     ) -> Quantized:
         """`scale` and `zero_point` are numbers or tensors, and vectors along `axis` if that is given."""
         self.require_quantization()
-        if dtype not in (torch.uint8, torch.int8):
+        if dtype not in self.quantized_types:
             refuse(f"ONNX cannot quantize to {dtype_name(dtype)} at these opsets. Quantize to uint8 or int8.")
         x, axis = self.cast(x, torch.float32), None if axis is None else axis_of(x.rank, axis)
         scale, zero_point = self._grid(scale, zero_point, dtype, axis)

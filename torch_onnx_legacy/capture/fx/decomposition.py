@@ -47,7 +47,7 @@ def _decompose(operator: Operator, args: tuple[Any, ...], *_: Any) -> Graph | se
                 silence(undo)
                 warnings.simplefilter("ignore")  # Until `undo` closes. The user has not called this code.
                 forget_symbols(undo)
-                graph, constrained = _trace(call, args, sizes, may_equate)
+                graph, constrained = _trace(call, args, sizes, may_equate, operator.name.startswith("onnx::"))
         except Exception:
             outcome = outcome or set(free) or None  # As when it reads values, or has no kernel for symbolic sizes.
             continue
@@ -64,6 +64,8 @@ def _definition(overload: Any) -> Callable[..., Any] | None:
 
     if not isinstance(overload, torch._ops.OpOverload):
         return None
+    if overload.namespace == "onnx":  # The operators of `torch.onnx.ops`, which a model itself calls.
+        return torch.onnx.ops.aten_decompositions().get(overload)
     if overload in decomposition_table:
         return decomposition_table[overload]
     return overload.decompose if overload._can_decompose() else None
@@ -93,9 +95,9 @@ def _filled(arg: Any, fill: Callable[[Any], Any]) -> Any:
 
 
 def _trace(
-    call: Callable[[Any], Any], args: tuple[Any, ...], sizes: dict[int, int], may_equate: bool
+    call: Callable[[Any], Any], args: tuple[Any, ...], sizes: dict[int, int], may_equate: bool, is_coarse: bool
 ) -> tuple[Graph, set[int]]:
-    """The graph, and the free integers on which it sets conditions."""
+    """The graph, and the free integers on which it sets conditions. A coarse one keeps composite operators whole."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.source import ConstantSource
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -121,7 +123,7 @@ def _trace(
 
     with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher():
         _filled(args, add_input)
-        module = make_fx(function, decomposition_table=_primitives_as_aten(), tracing_mode="symbolic")(*inputs)
+        module = make_fx(function, _primitives_as_aten(), "symbolic", pre_dispatch=is_coarse)(*inputs)
     conditions = [guard.expr for guard in environment.guards if not _is_harmless(guard.expr, may_equate)]
     constrained = {n for n, symbol in symbols.items() if any(symbol in c.free_symbols for c in conditions)}
     return _read(module), constrained

@@ -5,6 +5,7 @@ from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
     arithmetic,
     comparisons,
     composites,
+    fusions,
     indexing,
     integer_fusions,
     layers,
