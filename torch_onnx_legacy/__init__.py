@@ -27,6 +27,7 @@ from torch_onnx_legacy.version import __version__
 
 if TYPE_CHECKING:
     from torch_onnx_legacy import expressions, symbolic_helper
+    from torch_onnx_legacy.api.converting import convert
     from torch_onnx_legacy.api.exporting import export
     from torch_onnx_legacy.capture.script.archives import save_archive
     from torch_onnx_legacy.compat.dynamo_export import (
@@ -76,6 +77,7 @@ __all__ = [
     "WeightsChangedError",
     "WriteError",
     "__version__",
+    "convert",
     "dynamo_export",
     "enable_fake_mode",
     "export",
@@ -96,6 +98,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 _BY_MODULE = {
+    "api.converting": "convert",
     "api.exporting": "export",
     "capture.script.archives": "save_archive",
     "compat.dynamo_export": "dynamo_export export_without_kwargs export_without_parameters_and_buffers",

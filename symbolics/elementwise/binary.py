@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.values import Scalar
+from torch_onnx_legacy.rewrites.algorithms.bits import integer_power
 from torch_onnx_legacy.rewrites.algorithms.primitives import (
     absolute,
     equal,
@@ -22,8 +23,6 @@ from torch_onnx_legacy.rewrites.algorithms.primitives import (
 )
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, floating, is_constant, refuse, symbolic
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, compute_dtype
-
-from .bitwise import integer_power
 
 
 @symbolic("aten::add", promote=common(0, 1))

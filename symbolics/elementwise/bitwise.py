@@ -1,11 +1,11 @@
-"""Bitwise operators, shifts, powers and divisors of integers, all without passing through floats."""
+"""Bitwise operators, shifts and divisors of integers, all without passing through floats."""
 
 import functools
 import math
 
 import torch
 
-from torch_onnx_legacy.rewrites.algorithms.bits import left_shift, power_of_two, right_shift, width
+from torch_onnx_legacy.rewrites.algorithms.bits import left_shift, right_shift, width
 from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, symbolic
 
@@ -24,32 +24,6 @@ symbolic("aten::bitwise_right_shift", promote=common(0, 1))(right_shift)
 @symbolic("aten::bitwise_not")
 def bitwise_not(g: GraphContext, x: Value) -> Value:
     return ~x if x.dtype == torch.bool else -1 - x
-
-
-def integer_power(g: GraphContext, base: Value, exponent: Value) -> Value:
-    """By squaring, since runtimes compute Pow in floats."""
-    if base.dtype == torch.bool:
-        return base | ~exponent
-    if exponent.const is not None and not exponent.rank and exponent.const >= 0:
-        return _fixed_power(g, base, int(exponent.const))
-    if base.const is not None and not base.rank and base.const == 2:
-        return power_of_two(g, exponent, width(base))
-    # A negative power is 0, but for the bases 1 and -1, where only its parity counts.
-    rest = where(exponent < 0, g.op("Mod", exponent, 2), exponent)
-    places = width(base) if rest.const is None or not rest.numel else int(rest.const.max()).bit_length()
-    result, square = g.cast((exponent >= 0) | equal(absolute(base), 1), base.dtype), base
-    for _ in range(places):
-        half = rest / 2
-        result = where(rest > half + half, result * square, result)
-        rest, square = half, square * square
-    return result
-
-
-def _fixed_power(g: GraphContext, base: Value, exponent: int) -> Value:
-    if exponent < 2:
-        return base if exponent else g.full(base.shape, 1, base.dtype)
-    even = _fixed_power(g, base * base, exponent // 2)
-    return even * base if exponent % 2 else even
 
 
 @symbolic("aten::gcd", promote=common(0, 1))

@@ -97,8 +97,10 @@ def test_operators_whose_form_changed_are_restated(own, body, opset):
 
 
 def test_what_cannot_be_restated_is_refused():
-    registry = holding(function(13, "F (x) => (y) { y = Hardmax <axis = 1> (x) }"), "aten", "sin")
-    assert_refused(torch.sin, *SIZES, onnx_registry=registry, match="Hardmax differs.*opset_version=13")
+    registry = holding(
+        function(12, "F (x) => (y) { y = MaxPool <kernel_shape = [1], dilations = [2]> (x) }"), "aten", "sin"
+    )
+    assert_refused(torch.sin, *SIZES, opset=9, onnx_registry=registry, match="MaxPool differs.*opset_version=12")
     registry = holding(function(13, "F (a, b) => (y) { y = Add (a, b) }"), "aten", "add", "Tensor")
     assert_matches_eager(lambda x: x + 2, *SIZES, onnx_registry=registry)
     assert_refused(lambda x: x.add(x, alpha=2), *SIZES, onnx_registry=registry, match="argument 'alpha'")

@@ -12,6 +12,7 @@ from torch_onnx_legacy.errors import ExportError, FrozenValueError, UnsupportedO
 
 _HOMES = {
     "export": "exporting",
+    "convert": "converting",
     "inspect": "inspection",
     "check": "listings",
     "ops": "listings",

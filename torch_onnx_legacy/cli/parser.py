@@ -35,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
     _add_export_flags(command("export", "export a model to an ONNX file"))
+    _add_convert_flags(command("convert", "take an ONNX file to another opset or to a target"))
     check = command("check", "list what a target cannot run in any exporter's file")
     check.add_argument("file")
     check.add_argument("--target", required=True, help=_TARGET)
@@ -53,6 +54,35 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--state", action=argparse.BooleanOptionalAction, help=_STATE_HELP)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
     return parser
+
+
+def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="any exporter's ONNX file")
+    add("-o", "--output", required=True, metavar="FILE", help="the file to write, which may be the model's own")
+    add("--opset", type=int, metavar="N", help="default: the target's highest, and 11 without one")
+    add("--target", help=_TARGET)
+    add("--avoid", action="append", default=[], metavar="OP,...", help="ONNX operators that the file must not have")
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help='fix an input\'s sizes, as in "x[1,3,224,224]" or "x[1,3,?,?]", or those of a named axis, as in "batch=1"',
+    )
+    add("--assume-finite", action="store_true", help=_FINITE_HELP)
+    add(
+        "--keep-initializers-as-inputs",
+        action=argparse.BooleanOptionalAction,
+        help="whether weights that are also inputs stay so; by default they do, unless there is a target",
+    )
+    add("--metadata", action="append", default=[], metavar="KEY=VALUE", help="text to add to the file")
+    add("--external-data", action="store_true", help="write the weights to FILE.data")
+    add("--verbose", action="store_true", help="print the graph")
+    add("--verify", action="store_true", help="compare with the old file, and write nothing on a mismatch")
+    add("--runtime", metavar="PYTHON", help="verify in the runtime of another Python")
+    add("--rtol", type=float, help="verify with this relative tolerance")
+    add("--atol", type=float, help="verify with this absolute tolerance")
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:

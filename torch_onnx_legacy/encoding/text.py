@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import onnx
+
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding.writer import initializers
 from torch_onnx_legacy.tensors.weights import Weight
@@ -49,6 +51,8 @@ def _nodes(graph: ir.Graph, indent: str) -> Iterator[str]:
 
 
 def _value_type(value: ir.Value) -> str:
+    if value.type is not None:
+        return str(value.type.WhichOneof("value")).removesuffix("_type")
     return "sequence of " * value.is_sequence + _type(value.dtype, value.shape)
 
 
@@ -73,6 +77,8 @@ def _attribute(value: Any) -> str:
         return _type(value.dtype, value.sizes) + elements
     if isinstance(value, ir.ProtoTensor):
         return _attribute(list(value.proto.string_data)) if value.proto.string_data else _type(value.dtype, value.sizes)
+    if isinstance(value, onnx.AttributeProto):
+        return "..."
     if isinstance(value, bytes):
         return _quoted(value.decode(errors="backslashreplace"))
     if isinstance(value, (list, tuple)):

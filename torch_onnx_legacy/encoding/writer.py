@@ -87,10 +87,13 @@ def without_weights(model: ir.Model) -> onnx.ModelProto:
 def _sections(model: ir.Model) -> tuple[onnx.ModelProto, onnx.GraphProto, onnx.GraphProto, onnx.ModelProto]:
     """The fields before the graph, the graph's before and after its initializers, and those after the graph."""
     graph = model.graph
-    head = onnx.ModelProto(
-        ir_version=model.ir_version, producer_name=model.producer_name, producer_version=model.producer_version
+    fields = "ir_version producer_name producer_version domain model_version doc_string".split()
+    head = onnx.ModelProto(**{name: getattr(model, name) for name in fields})
+    nodes, edges, tail = (
+        onnx.GraphProto(name=graph.name),
+        onnx.GraphProto(doc_string=graph.doc_string),
+        onnx.ModelProto(),
     )
-    nodes, edges, tail = onnx.GraphProto(name=graph.name), onnx.GraphProto(), onnx.ModelProto()
     serializing.add_nodes(nodes.node, graph)
     serializing.add_inner_values(edges.value_info, graph)
     for field, values in ((edges.input, graph.inputs), (edges.output, graph.outputs)):

@@ -27,6 +27,8 @@ class Value:
     shape: Sequence[int | str | None] | None = None
     """A size is a number, a label, or unknown."""
     is_sequence: bool = False
+    type: onnx.TypeProto | None = None
+    """The whole type, for one that the fields above cannot tell, such as a map."""
     const_value: Tensor | None = None
     doc_string: str | None = None
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -102,6 +104,7 @@ class Graph:
     ) -> None:
         self.inputs, self.outputs, self.name = list(inputs), list(outputs), name
         self.opset_imports = dict(opset_imports or {})
+        self.doc_string: str | None = None
         self.initializers: dict[str, Value] = {}
         self._nodes: dict[Node, None] = {}
         self.set_nodes(nodes)
@@ -128,6 +131,8 @@ class Graph:
     def bypass(self, node: Node, replacement: Value) -> None:
         """Remove a node of one output, and put `replacement` wherever that was."""
         [old] = node.outputs
+        if "name" in old.meta:
+            replacement.meta["name"] = old.meta["name"]
         for reader, index in list(old.uses):
             reader.set_input(index, replacement)
         if old.is_graph_output:
@@ -155,4 +160,7 @@ class Model:
     functions: Sequence[Function] = ()
     producer_name: str = ""
     producer_version: str = ""
+    domain: str | None = None
+    model_version: int | None = None
+    doc_string: str | None = None
     metadata_props: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -28,6 +28,8 @@ def add_attributes(field: Any, attributes: Iterable[Attr]) -> None:
         proto = field.add(name=name, type=kind)
         if reference:
             proto.ref_attr_name = reference
+        elif isinstance(value, onnx.AttributeProto):
+            proto.MergeFrom(value)
         elif kind == AttributeType.INT:
             proto.i = value
         elif kind == AttributeType.INTS:
@@ -51,7 +53,9 @@ def add_attributes(field: Any, attributes: Iterable[Attr]) -> None:
 
 def add_value(field: Any, value: Value) -> None:
     proto = field.add(name=value.name, doc_string=value.doc_string)
-    if value.dtype is None:
+    if value.type is not None:
+        proto.type.CopyFrom(value.type)
+    if value.type is not None or value.dtype is None:
         return
     tensor = (proto.type.sequence_type.elem_type if value.is_sequence else proto.type).tensor_type
     tensor.elem_type = value.dtype
@@ -65,7 +69,7 @@ def add_inner_values(field: Any, nodes: Iterable[Node]) -> None:
     """The types of other domains' results, which a runtime may be unable to infer."""
     for node in nodes:
         for value in node.outputs if node.domain else ():
-            if value.dtype is not None and not value.is_graph_output:
+            if value.name and value.dtype is not None and not value.is_graph_output:
                 add_value(field, value)
 
 

@@ -23,7 +23,7 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
             place_constants(inner, options)
         for index, value in enumerate(node.inputs):
             weight = weight_of(value)
-            if value is None or weight is None or not weight.is_constant:
+            if value is None or weight is None or not weight.is_constant or "is_initializer" in value.meta:
                 continue
             if options.opset < _ANY_CONSTANT_SINCE and not weight.torch_dtype.is_floating_point:
                 continue

@@ -2,6 +2,8 @@
 
 A node is `/module/submodule/OpType`, and its outputs are that plus `_output_0` and so on. A module's second call,
 and a second node of one type in one call, add `_1`.
+
+What comes from a converted file keeps its name, and a new node is named after the one that it is part of.
 """
 
 from collections.abc import Sequence
@@ -25,6 +27,12 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
             prefixes[key] = scopes.unique(_path(scope))
         return nodes.unique(f"{prefixes[key]}/{op_type}")
 
+    for node in ir.walk(graph):  # First, so that no new name takes one of them.
+        node.name = nodes.unique(node.meta["name"]) if "name" in node.meta else None
+        for value in (*node.outputs, *(value for inner in node.subgraphs() for value in inner.inputs)):
+            if node.graph is not graph or not value.is_graph_output or value.producer is None:
+                value.name = values.unique(value.meta["name"]) if "name" in value.meta else None
+
     counted = 0
     for node in ir.walk(graph):
         for earlier in (*node.meta.get("passed_over", ()), node):
@@ -33,16 +41,18 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
                 counted += 1
             if earlier is not node:
                 name(earlier.meta["scope"], earlier.op_type)
-        node.name = name(node.meta["scope"], node.op_type)
+        if node.name is None:
+            part_of = node.meta.get("part_of")
+            node.name = nodes.unique(f"{part_of}/{node.op_type}") if part_of else name(node.meta["scope"], node.op_type)
         for index, output in enumerate(node.outputs):
-            if not output.is_graph_output or node.graph is not graph:
-                output.name = values.unique(f"{node.name}_output_{index}")
+            if not output.meta.get("is_absent"):
+                output.name = output.name or values.unique(f"{node.name}_output_{index}")
         if "guard" in node.meta:
             node.name = nodes.unique(f"guard:{node.meta['guard'].condition}")
         for inner in node.subgraphs():
-            inner.name = f"{node.name}/{inner.name}"
+            inner.name = inner.name if "part_of" in node.meta else f"{node.name}/{inner.name}"
             for index, value in enumerate(inner.inputs):
-                value.name = values.unique(f"{node.name}_input_{index}")
+                value.name = value.name or values.unique(f"{node.name}_input_{index}")
 
 
 def note_passed_over(built: Sequence[ir.Node]) -> None:

@@ -145,6 +145,13 @@ class Session:
         except Exception as error:
             raise RunError(f"ONNX Runtime could not run the model: {error}") from error
 
+    def run_arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """As the runtime takes and gives them, which includes strings, sequences and maps."""
+        try:
+            return self._session.run(None, feeds)
+        except Exception as error:
+            raise RunError(f"ONNX Runtime could not run the model: {error}") from error
+
     def _to_runtime(self, tensor: torch.Tensor) -> Any:
         array = Weight.of(tensor).numpy()
         if tensor.dtype == torch.bfloat16:
@@ -197,7 +204,15 @@ def _same(value: Any, fixed: Any) -> bool:
 
 
 def from_arrays(result: Any) -> Any:
-    return [from_arrays(item) for item in result] if isinstance(result, list) else torch.from_numpy(result.copy())
+    if isinstance(result, list):
+        return [from_arrays(item) for item in result]
+    return torch.from_numpy(result.copy()) if isinstance(result, np.ndarray) and result.dtype.kind in "biuf" else result
+
+
+def to_arrays(x: Any) -> Any:
+    if isinstance(x, list):
+        return [to_arrays(item) for item in x]
+    return Weight.of(x).numpy() if isinstance(x, torch.Tensor) else x
 
 
 def _to_torch(value: Any) -> torch.Tensor:

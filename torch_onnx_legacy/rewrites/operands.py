@@ -18,7 +18,7 @@ def ints(g: Builder, operand: Any) -> Any:
 def fixed_ints(operand: Any) -> Any:
     """The same, for a version of the operator that cannot take them from a tensor's elements."""
     if isinstance(operand, Value) and (operand := known_ints(operand)) is None:
-        refuse("Its ONNX function computes axes or bounds from values, which only its own opset can take.")
+        refuse("Its axes or bounds are computed at run time, and at this opset they must be fixed.")
     return operand
 
 

@@ -27,7 +27,7 @@ class When(enum.Enum):
     """When a rule is tried, in order of precedence. Among rules of one kind, the one defined first wins."""
 
     OTHER_VERSION = enum.auto()
-    """The node was written for another version of its operator, whose opset is `node.opset`."""
+    """The node comes from a file or a function, and is written for `node.opset`: see `versions.py`."""
     ALWAYS = enum.auto()
     """For every node, since the runtime or this opset's version of the operator would get some of them wrong."""
     BEFORE_WIDENING = enum.auto()

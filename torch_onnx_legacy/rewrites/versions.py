@@ -1,83 +1,125 @@
-"""Builds a node that was written for another opset, such as one in the body of an ONNX function.
+"""Builds a node that was written for any opset: one of another exporter's file, or of an ONNX function's body.
 
 Most versions of an operator differ only in dtypes or in new options, and then the node carries over. The others need a
-rule for `When.OTHER_VERSION`.
+rule for `When.OTHER_VERSION`, which gets every attribute of the node's own version, defaults included.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 import torch
 
+from torch_onnx_legacy.builder import unchecked
 from torch_onnx_legacy.builder.builder import Builder
-from torch_onnx_legacy.builder.refusal import refuse
+from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.schemas import schema_at
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.options.settings import MAX_OPSET
 from torch_onnx_legacy.rewrites import rules  # noqa: F401
 from torch_onnx_legacy.rewrites.table import RULES, When
 from torch_onnx_legacy.tensors import attributes as attrs
 
-# The versions at which an operator's meaning changed although its inputs and attributes did not show it.
+# The versions at which an operator's meaning changed although its inputs and attributes need not show it.
 _SILENT_CHANGES = {
-    **dict.fromkeys(("GatherElements", "Scatter", "OneHot", "Compress", "ConvTranspose", "Conv"), (11,)),
-    **dict.fromkeys(("AveragePool", "MaxPool", "LpPool"), (11, 19, 22)),
-    "Hardmax": (13,),
-    "Resize": (11, 13),
+    **dict.fromkeys(("Gather", "Scatter", "OneHot", "Resize", "Slice"), (11,)),
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13,)),
+    "PRelu": (7,),
+    "Tile": (6,),
+    "BatchNormalization": (7, 14),
+    "Dropout": (7, 10, 12),
     "RoiAlign": (16,),
     "GridSample": (20,),
-    "GroupNormalization": (21,),
-    "BatchNormalization": (7, 9, 14),
-    "Dropout": (7, 10, 12),
     "DFT": (20,),
+    "GroupNormalization": (21,),
+    "BitShift": (28,),
+    **dict.fromkeys(("HammingWindow", "MeanVarianceNormalization"), (29,)),
 }
-_NEW_CHOICES = {("mode", "wrap"): 19, ("reduction", "max"): 18, ("reduction", "min"): 18}
+_NEW_CHOICES = {
+    ("mode", "wrap"): 19,
+    ("coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    ("reduction", "max"): 18,
+    ("reduction", "min"): 18,
+}
 _CONSTANTS = {"value_float": torch.float32, "value_int": torch.int64}
+_SPELLED_OUT = ("axis", "group", "keepdims", "mode", "epsilon", "alpha", "beta")
+"""Attributes that stay in the file although they have their default, since some tools know no default."""
+_NEGATIVE_AXES_SINCE = 11
+
+
+@functools.cache
+def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """Unlike `schema_at`, a deprecated one too."""
+    return onnx.defs.get_schema(op_type, opset, "") if onnx.defs.has(op_type, opset, "") else None
 
 
 def restate(g: Builder, node: NodeSpec) -> Sequence[Value]:
-    """The outputs of a node as `node.opset` defines it."""
-    (op_type, inputs, attributes, count), opset = node[:4], node.opset or g.opset
+    """The outputs of a node as `node.opset` defines it, or as its rule does if ONNX has no such operator."""
+    op_type, inputs, given, count = node[:4]
     if op_type == "Constant":
-        ((name, value),) = attributes.items()
+        ((name, value),) = given.items()
         return [g.constant(list(value) if isinstance(value, tuple) else value, _CONSTANTS.get(name.removesuffix("s")))]
-    if op_type == "CastLike" and inputs[1].dtype is not None:
-        return [g.cast(inputs[0], inputs[1].dtype)]
-    if (own := schema_at(op_type, opset)) is None:
-        refuse(f"Its ONNX function uses {op_type}, which opset {opset} does not have.")
-    # Where this opset lacks the operator, the rules take its newest version.
-    theirs, ours = own.onnx_schema, (schema_at(op_type, g.opset) or schema_at(op_type, MAX_OPSET) or own).onnx_schema
-    if theirs.since_version == ours.since_version:
-        return g.node(op_type, inputs, attributes, count)
-    attributes = {**_defaults(theirs), **attributes}
-    for rule in RULES[When.OTHER_VERSION].get(op_type, ()):
-        if (results := rule.apply(g, node._replace(attributes=attributes))) is not None:
-            return results
-    if (kept := _same_meaning(theirs, ours, inputs, attributes)) is None:
-        why = f"Its ONNX function is written for opset {opset}, where {op_type} differs from this opset's."
-        refuse(why, since=opset if opset > g.opset else None)
-    return g.node(op_type, inputs, kept, count)
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
+    theirs = schema_of(op_type, node.opset or g.opset)
+    given = {name: value for name, value in given.items() if name != "consumed_inputs"}  # Only a hint, before opset 6.
+    node = node._replace(inputs=inputs, attributes={**_defaults(theirs), **given}, opset=node.opset or g.opset)
+    objection = None
+    if not any(map(unchecked.is_untyped, inputs)) or _same_meaning(g, node, given) is None:
+        for rule in RULES[When.OTHER_VERSION].get(op_type, ()):
+            try:
+                if (results := rule.apply(g, node)) is not None and len(results) >= count:
+                    return results[:count]
+            except Refusal as refusal:
+                objection = refusal
+    if (objection is None or g.has(op_type)) and (kept := _same_meaning(g, node, given)) is not None:
+        return g.node(op_type, inputs, kept, count)
+    if objection is not None:
+        raise objection
+    if theirs is None:
+        refuse(f"{op_type} has no form in this case." if has_rule(op_type) else f"Opset {node.opset} has no {op_type}.")
+    assert node.opset is not None
+    why = f"It is written for opset {node.opset}, where {op_type} differs from this opset's."
+    refuse(why, since=node.opset if node.opset > g.opset else None)
 
 
+def has_rule(op_type: str) -> bool:
+    """Whether `restate` knows an operator that is not ONNX's own, such as `com.microsoft::Gelu`."""
+    return op_type in RULES[When.OTHER_VERSION]
+
+
+@functools.cache
 def _defaults(schema: Any) -> dict[str, Any]:
-    return {name: attrs.from_proto(x.default_value) for name, x in schema.attributes.items() if x.default_value.type}
+    declared = schema.attributes if schema else {}
+    return {name: attrs.from_proto(x.default_value) for name, x in declared.items() if x.default_value.type}
 
 
-def _same_meaning(theirs: Any, ours: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> dict[str, Any] | None:
+def _same_meaning(g: Builder, node: NodeSpec, given: dict[str, Any]) -> dict[str, Any] | None:
     """The attributes for our version, if it differs only by dtypes and by options that the node does not use."""
+    if (theirs := schema_of(node.op_type, node.opset)) is None:
+        return None
+    # Where this opset lacks the operator, the rules take its newest version.
+    own = schema_at(node.op_type, g.opset) or schema_at(node.op_type, onnx.defs.onnx_opset_version())
+    if own is None or not (ours := own.onnx_schema).min_input <= len(node.inputs) <= ours.max_input:
+        return None
     low, high = sorted((theirs.since_version, ours.since_version))
-    changes = [version for version in _SILENT_CHANGES.get(theirs.name, ()) if low < version <= high]
-    is_plain = attributes.get("auto_pad") in ("NOTSET", "VALID") and not attributes.get("ceil_mode")
-    if (changes and not is_plain) or "broadcast" in theirs.attributes:
+    if (
+        any(low < version <= high for version in _SILENT_CHANGES.get(node.op_type, ()))
+        or node.outputs > ours.max_output
+    ):
         return None
-    if not ours.min_input <= len(inputs) <= ours.max_input:
+    if any(given.get(name) == choice and low < since for (name, choice), since in _NEW_CHOICES.items()):
         return None
-    if any(attributes.get(name) == choice and low < since for (name, choice), since in _NEW_CHOICES.items()):
+    kept = {}
+    for name, value in node.attributes.items():
+        if name not in ours.attributes:
+            if value != _defaults(theirs).get(name):
+                return None
+        elif name not in _defaults(ours) or value != _defaults(ours)[name] or (name in given and name in _SPELLED_OUT):
+            kept[name] = value
+    if any(attribute.required and name not in kept for name, attribute in ours.attributes.items()):
         return None
-    defaults = _defaults(theirs)
-    if any(name not in ours.attributes and value != defaults.get(name) for name, value in attributes.items()):
-        return None
-    kept = {name: value for name, value in attributes.items() if name in ours.attributes}
-    if kept.get("axis", 0) < 0 and theirs.name != "OneHot":  # Older versions count axes only from the front.
-        kept["axis"] += inputs[0].rank
+    is_negative = kept.get("axis", 0) < 0 and node.op_type != "OneHot"  # Its axis is one of the result.
+    if is_negative and (node.inputs[0].has_rank or g.opset < _NEGATIVE_AXES_SINCE):
+        kept["axis"] += node.inputs[0].rank
     return kept

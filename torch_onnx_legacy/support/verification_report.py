@@ -50,6 +50,8 @@ class VerificationReport:
     """That of the tool chain, if it has one of its own."""
     on_cpu: tuple[str, ...] = ()
     """The layers that an NPU has left to the CPU."""
+    reference: str = "eager PyTorch"
+    """What the file was compared with."""
 
     @property
     def status(self) -> Status:
@@ -74,8 +76,8 @@ class VerificationReport:
     def __str__(self) -> str:
         passed = [check for check in self.checks if check.status == "passed"]
         headline = {
-            "passed": "The file matches eager PyTorch",
-            "failed": "The file does not match eager PyTorch",
+            "passed": f"The file matches {self.reference}",
+            "failed": f"The file does not match {self.reference}",
             "not verified": "The file is not verified" + " in full" * bool(passed),
         }[self.status]
         counts = f"{len(passed)} passed, {len(self.mismatches)} failed, {len(self.not_verified)} not verified"

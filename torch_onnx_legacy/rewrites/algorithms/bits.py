@@ -1,4 +1,4 @@
-"""Bitwise and, and shifts, in integer arithmetic."""
+"""Bitwise and, shifts and powers, in integer arithmetic."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import torch
 
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import Value
-from torch_onnx_legacy.rewrites.algorithms.primitives import equal, where
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, where
 
 _DIGIT_BITS = 4
 _BASE = 1 << _DIGIT_BITS
@@ -67,3 +67,29 @@ def right_shift(g: Builder, x: Value, places: Value) -> Value:
         return g.floor_divide(x, divisor)
     only_sign = equal(divisor, 0)
     return where(only_sign, -g.cast(x < 0, x.dtype), g.floor_divide(x, where(only_sign, 1, divisor)))
+
+
+def integer_power(g: Builder, base: Value, exponent: Value) -> Value:
+    """By squaring, since runtimes compute Pow in floats."""
+    if base.dtype == torch.bool:
+        return base | ~exponent
+    if exponent.const is not None and not exponent.rank and exponent.const >= 0:
+        return _fixed_power(g, base, int(exponent.const))
+    if base.const is not None and not base.rank and base.const == 2:
+        return power_of_two(g, exponent, width(base))
+    # A negative power is 0, but for the bases 1 and -1, where only its parity counts.
+    rest = where(exponent < 0, g.op("Mod", exponent, 2), exponent)
+    places = width(base) if rest.const is None or not rest.numel else int(rest.const.max()).bit_length()
+    result, square = g.cast((exponent >= 0) | equal(absolute(base), 1), base.dtype), base
+    for _ in range(places):
+        half = rest / 2
+        result = where(rest > half + half, result * square, result)
+        rest, square = half, square * square
+    return result
+
+
+def _fixed_power(g: Builder, base: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return base if exponent else g.full(base.shape, 1, base.dtype)
+    even = _fixed_power(g, base * base, exponent // 2)
+    return even * base if exponent % 2 else even

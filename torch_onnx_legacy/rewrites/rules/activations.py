@@ -132,8 +132,18 @@ def _log_softmax_with_nan(g: Builder, x: Value, axis: int | None = None, *, node
     return _softmax(g, x, axis, node=node) if x.dtype == torch.float64 and g.may_be_nan(x) else None
 
 
-@rule("Softmax LogSoftmax", When.OTHER_VERSION)
-def _softmax_of_any_version(g: Builder, x: Value, axis: int, node: NodeSpec) -> Value:
+@rule("Softmax LogSoftmax Hardmax", When.OTHER_VERSION)
+def _softmax_of_any_version(g: Builder, x: Value, axis: int, node: NodeSpec) -> Value | None:
+    if axis == -1 and not x.has_rank and g.opset >= 11:
+        return g.op(node.op_type, x, axis_i=-1)
     if (node.opset or g.opset) >= 13:
         return g.softmax(node.op_type, x, axis)
-    return g.reshape(g.softmax(node.op_type, g.flatten(x, axis), -1), x.shape)
+    return g.reshape(g.softmax(node.op_type, g.flatten(x, axis), -1), x.shape) if g.opset >= 13 else None
+
+
+@rule("PRelu", When.OTHER_VERSION)
+def _prelu_of_any_version(g: Builder, x: Value, slope: Value, node: NodeSpec) -> Value | None:
+    """Before opset 7, a vector has a slope for each channel."""
+    if (node.opset or g.opset) >= 7:
+        return None
+    return g.op("PRelu", x, g.along(slope, 1, x.rank) if slope.rank == 1 else slope)

@@ -1,6 +1,8 @@
 """Rules for elementwise arithmetic."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value
+from torch_onnx_legacy.rewrites.algorithms.bits import integer_power
 from torch_onnx_legacy.rewrites.operands import inputs_of, is_fixed
 from torch_onnx_legacy.rewrites.table import When, rule
 
@@ -185,3 +188,40 @@ def _without_broadcasting(g: Builder, a: Value, b: Value, node: NodeSpec) -> Val
 def _is_per_channel(x: Value, other: Value, batch: dims.Size) -> bool:
     shape = (1,) * (other.rank - x.rank) + x.shape
     return other.rank in (2, 4) and shape == (batch, other.shape[1], *[1] * (other.rank - 2))
+
+
+@rule("Add Sub Mul Div Pow And Or Xor Equal Less Greater", When.OTHER_VERSION)
+def _with_old_broadcasting(
+    g: Builder, a: Value, b: Value, broadcast: int = 0, axis: Any = None, *, node: NodeSpec
+) -> Any:
+    """Before opset 7, `axis` is where the second operand's axes begin."""
+    if not broadcast and axis is None:
+        return None
+    lines_up = axis is None or not broadcast
+    return g.op(node.op_type, a, b if lines_up else g.unsqueeze(b, range(b.rank, a.rank - axis % a.rank)))
+
+
+@rule("Pow", When.OTHER_VERSION)
+def _power_of_any_dtypes(g: Builder, x: Value, y: Value, **_: int) -> Value | None:
+    """From opset 12 the base may be an integer, and the exponent may have another dtype."""
+    if x.is_floating and (x.dtype == y.dtype or (y.const is not None and torch.equal(y.const.to(x.dtype), y.const))):
+        return g.op("Pow", x, g.cast(y, x.dtype))
+    if g.opset >= 12:
+        return None
+    if not x.is_floating and not y.is_floating:
+        return g.cast(integer_power(g, g.cast(x, torch.int64), g.cast(y, torch.int64)), x.dtype)
+    return g.cast(g.op("Pow", g.cast(x, torch.float64), g.cast(y, torch.float64)), x.dtype)
+
+
+@rule("Mod", When.OTHER_VERSION)
+def _floored_mod_of_floats(g: Builder, a: Value, b: Value, fmod: int) -> Value | None:
+    """Opset 28 allows it. The result has the divisor's sign, and so has a zero."""
+    if fmod or not a.is_floating:
+        return None
+    rest = g.op("Mod", a, b, fmod_i=1)
+    moved = g.op("Where", ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return g.op("Abs", moved) * g.op("Sign", b)
+
+
+rule("Sum")(lambda g, *terms: functools.reduce(operator.add, terms) if len(terms) > 1 else None)
+rule("Mean", rounds=True)(lambda g, *terms: functools.reduce(operator.add, terms) / len(terms))

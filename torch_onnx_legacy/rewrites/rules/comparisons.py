@@ -111,7 +111,13 @@ def _extreme_by_where(g: Builder, *values: Value, node: NodeSpec) -> Value:
     return functools.reduce(pick, values)
 
 
-rule("Clip", When.OTHER_VERSION)(lambda g, x, min=None, max=None: g.clip(x, min, max))
+@rule("Clip", When.OTHER_VERSION)
+def _clip_of_any_version(g: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
+    if min is None and max is None:
+        return x
+    low, high = (end if end is None else g.sizes.with_rank(g.tensor(end, x.dtype), 0) for end in (min, max))
+    are_fixed = low is not None and high is not None and low.const is not None and high.const is not None
+    return g.clip(x, g.op("Min", low, high) if are_fixed else low, high)  # Older kernels reject crossed bounds.
 
 
 @rule("Clip", When.BEFORE_WIDENING)

@@ -9,6 +9,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value
+from torch_onnx_legacy.rewrites.algorithms.stable_sort import first_in_order
 from torch_onnx_legacy.rewrites.operands import is_fixed
 from torch_onnx_legacy.rewrites.table import When, rule
 
@@ -60,7 +61,9 @@ def _trilu(g: Builder, x: Value, k: Value | None = None, upper: int = 1) -> Valu
 
 @rule("Gather", When.OTHER_VERSION)
 def _gather_of_any_version(g: Builder, x: Value, index: Value, axis: int) -> Value:
-    return g.gather(x, axis, g.wrap_index(index, x.shape[axis]) if g.opset < 11 else index)
+    if x.has_rank and index.const is not None and isinstance(size := x.shape[axis], int):  # Some tools need that.
+        index = g.constant(index.const + size * (index.const < 0), index.dtype) if (index.const < 0).any() else index
+    return g.gather(x, axis, index) if x.has_rank or g.opset < 11 else g.op("Gather", x, index, axis_i=axis)
 
 
 @rule("Gather")
@@ -144,3 +147,24 @@ def _top_k_with_nan(g: Builder, x: Value, *k: Value, axis: int = -1, node: NodeS
     keys = g.op("Where", g.op("IsNaN", x), math.inf, g.op("Min", x, torch.finfo(x.dtype).max))
     indices = g.write(node._replace(inputs=(keys, *k)))[1]
     return g.op("GatherElements", x, indices, axis_i=axis), indices
+
+
+@rule("TopK", When.OTHER_VERSION)
+def _top_k_of_any_version(g: Builder, x: Value, k: Any, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+    if not x.is_floating and g.opset < 11:
+        return first_in_order(g, x, axis % x.rank, g.as_size(g.tensor(k)), bool(largest))
+    return g.top_k(x, g.as_size(g.tensor(k)), axis, bool(largest))
+
+
+@rule("OneHot", When.OTHER_VERSION)
+@rule("OneHot")
+def _one_hot(g: Builder, indices: Value, depth: Value, values: Value, axis: int = -1, *, node: NodeSpec) -> Value:
+    """Never the operator itself, for which runtimes have only a few combinations of dtypes."""
+    count, axis, indices = (
+        g.as_size(g.cast(depth, torch.int64)),
+        axis % (indices.rank + 1),
+        g.cast(indices, torch.int64),
+    )
+    indices = g.wrap_index(indices, count) if (node.opset or g.opset) >= 11 else indices
+    is_hot = g.op("Equal", g.unsqueeze(indices, [axis]), g.along(g.arange(count), axis, indices.rank + 1))
+    return g.op("Where", is_hot, g.gather(values, 0, 1), g.gather(values, 0, 0))

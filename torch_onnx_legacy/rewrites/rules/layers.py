@@ -12,6 +12,7 @@ from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.operands import hidden, inputs_of
 from torch_onnx_legacy.rewrites.table import When, rule
+from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, compute_dtype
 
 
 @rule("Gemm", rounds=True)
@@ -113,3 +114,106 @@ def _upsample_with_attributes(
     g: Builder, x: Value, factors: Value | None = None, mode: str = "nearest", **_: Any
 ) -> Value | None:
     return None if factors is None else g.op("Upsample", x, scales_f=g.require_constant(factors), mode_s=mode)
+
+
+@rule("Gemm", When.OTHER_VERSION)
+def _gemm_of_any_version(
+    g: Builder, a: Value, b: Value, c: Any = None, broadcast: int = 0, **options: Any
+) -> Value | None:
+    """Opset 29 allows `a` any rank."""
+    if a.has_rank and a.rank != 2:
+        a = g.swap_axes(a, -1, -2) if options.pop("transA") and a.rank > 1 else a
+        return _gemm(g, a, b, c if options["beta"] else None, **options)
+    if c is None and g.opset < 11:
+        c = g.constant([0], a.dtype)
+    return g.node("Gemm", [a, b, c], options, 1)[0]
+
+
+@rule("LayerNormalization", When.OTHER_VERSION)
+def _layer_norm_of_any_version(
+    g: Builder,
+    x: Value,
+    gain: Value,
+    bias: Any = None,
+    *,
+    node: NodeSpec,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Any:
+    """ONNX Runtime has had it since opset 1. The further outputs are the mean and the inverse deviation."""
+    if g.has("LayerNormalization") and (node.outputs > 1 or stash_type != 1):
+        return g.node("LayerNormalization", [x, gain, bias], node.attributes, node.outputs)
+    result = g.op("LayerNormalization", x, gain, bias, axis_i=axis, epsilon_f=epsilon)
+    if node.outputs == 1:
+        return result
+    wide, axes = g.cast(x, FROM_ONNX[stash_type]), range(axis % x.rank, x.rank)
+    centred = wide - (mean := g.reduce("ReduceMean", wide, axes, keepdim=True))
+    return (
+        result,
+        mean,
+        g.op("Reciprocal", g.op("Sqrt", g.reduce("ReduceMean", centred * centred, axes, True) + epsilon)),
+    )
+
+
+@rule("BatchNormalization", When.OTHER_VERSION)
+def _batch_norm_of_any_version(
+    g: Builder, x: Value, *vectors: Value, node: NodeSpec, epsilon: float, momentum: float, **flags: int
+) -> Any:
+    gain, bias, mean, variance = (g.cast(vector, x.dtype) for vector in vectors)
+    if not flags.get("spatial", 1) and gain.rank > 1:
+        return (x - mean) / g.op("Sqrt", variance + epsilon) * gain + bias
+    if not flags.get("training_mode") and node.outputs == 1:
+        return g.op("BatchNormalization", x, gain, bias, mean, variance, epsilon_f=epsilon)
+    if not flags.get("training_mode") or g.opset >= 14:
+        return None
+    wide, axes = g.cast(x, compute_dtype(x.dtype)), [0, *range(2, x.rank)]
+    centred = wide - g.along(own_mean := g.reduce("ReduceMean", wide, axes), 1, x.rank)
+    own = own_mean, g.reduce("ReduceMean", centred * centred, axes)
+    result = g.op("BatchNormalization", x, gain, bias, *(g.cast(vector, x.dtype) for vector in own), epsilon_f=epsilon)
+    return result, *(old * momentum + g.cast(new, old.dtype) * (1 - momentum) for old, new in zip(vectors[2:], own))
+
+
+@rule("GroupNormalization", When.OTHER_VERSION)
+@rule("GroupNormalization", rounds=True)
+def _group_norm(
+    g: Builder,
+    x: Value,
+    gain: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: NodeSpec,
+) -> Value | None:
+    """Before opset 21, the gain and the bias have an element for each group, and from then on for each channel."""
+    is_by_group = (node.opset or 21) < 21
+    if not is_by_group and g.has("GroupNormalization") and not g.replacing:
+        return None
+    groups = g.reshape(x, [x.shape[0], num_groups, dims.product(x.shape[1:]) // num_groups])
+    own = (gain, bias) if is_by_group else (g.full([num_groups], fill, x.dtype) for fill in (1, 0))
+    result = g.reshape(g.op("InstanceNormalization", groups, *own, epsilon_f=epsilon), x.shape)
+    return result if is_by_group else result * g.along(gain, 1, x.rank) + g.along(bias, 1, x.rank)
+
+
+@rule("Dropout", When.OTHER_VERSION)
+def _dropout_of_any_version(
+    g: Builder, x: Value, ratio: Any = None, is_training: Any = None, *, node: NodeSpec, **_: Any
+) -> Any:
+    """Outside training it does nothing. Before opset 12, runtimes never train."""
+    if is_training is not None and (is_training.const is None or is_training.const.any()):
+        return None
+    return x if node.outputs == 1 else (x, g.full(x.shape, 1, torch.bool if (node.opset or 10) >= 10 else x.dtype))
+
+
+@rule("GRU LSTM RNN", When.OTHER_VERSION)
+def _recurrent_of_any_version(g: Builder, *inputs: Any, node: NodeSpec, **given: Any) -> Sequence[Value]:
+    """With `layout=1`, the batch comes first in the input, the states and the results."""
+    given = {name: value for name, value in given.items() if name not in ("layout", "output_sequence") and value != 0}
+    given.setdefault("hidden_size", int(inputs[2].shape[2]))
+    if not node.attributes.get("layout"):
+        return g.node(node.op_type, inputs, given, node.outputs)
+    swapped = [g.swap_axes(x, 0, 1) if x is not None and place in (0, 5, 6) else x for place, x in enumerate(inputs)]
+    sequence, *states = g.node(node.op_type, swapped, given, node.outputs)
+    return [g.transpose(sequence, [2, 0, 1, 3]), *(g.swap_axes(state, 0, 1) for state in states)]

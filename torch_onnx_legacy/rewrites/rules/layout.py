@@ -31,15 +31,55 @@ def _flatten(g: Builder, x: Value, axis: int = 1) -> Value:
     return g.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
+rule("Identity", When.OTHER_VERSION)(lambda g, x: x)
+rule("Size", When.OTHER_VERSION)(lambda g, x: g.tensor(x.numel))
+rule("Transpose", When.OTHER_VERSION)(lambda g, x, perm=(): g.transpose(x, perm or range(x.rank)[::-1]))
+rule("Concat", When.OTHER_VERSION)(lambda g, *parts, axis=1: g.concat(parts, axis))
+
+
 @rule("Shape", When.OTHER_VERSION)
 def _shape_of_any_version(g: Builder, x: Value, start: int = 0, end: int | None = None) -> Value:
-    return g.tensor(list(x.shape[start:end]), torch.int64)
+    return g.tensor(list(x.shape[start:end]), torch.int64) if x.has_rank else g.slice(g.op("Shape", x), 0, start, end)
 
 
 @rule("Squeeze Unsqueeze", When.OTHER_VERSION)
 def _axes_of_any_version(g: Builder, x: Value, axes: Any = None, *, node: NodeSpec) -> Value:
-    change = g.squeeze if node.op_type == "Squeeze" else g.unsqueeze
-    return g.op("Squeeze", x) if axes is None else change(x, [int(axis) for axis in fixed_ints(axes)])
+    if not (chosen := g.require_constant(fixed_ints(axes))) and node.op_type == "Squeeze":
+        if not x.has_rank or not all(isinstance(size, int) or dims.at_least(size, 2) for size in x.shape):
+            return g.op("Squeeze", x)
+        chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
+    if not x.has_rank and (g.opset >= 11 or min(chosen) >= 0):
+        return g.versioned(node.op_type, x, {"axes_i": chosen})
+    return (g.squeeze if node.op_type == "Squeeze" else g.unsqueeze)(x, chosen)
+
+
+@rule("Reshape", When.OTHER_VERSION)
+def _reshape_of_any_version(g: Builder, x: Value, shape: Any, allowzero: int = 0) -> Value | None:
+    sizes = known_ints(shape) if isinstance(shape, Value) else shape
+    if allowzero and (sizes is None or not dims.is_static(sizes) or 0 in sizes):
+        return None if sizes is None and g.opset >= 14 else g.reshape(x, ints(g, shape))
+    if sizes is None or not x.has_rank:
+        return g.op("Reshape", x, shape)
+    # A 0 copies the axis, and needs no nodes that compute its size.
+    spelled = [
+        0 if isinstance(size, dims.Dim) and x.shape[axis:][:1] == (size,) else size for axis, size in enumerate(sizes)
+    ]
+    target = reshaped(x.shape, [x.shape[axis] if size == 0 else size for axis, size in enumerate(spelled)])
+    return x if target == x.shape else g.op("Reshape", x, g.tensor(spelled, torch.int64))
+
+
+@rule("ConstantOfShape", When.OTHER_VERSION)
+def _constant_of_known_shape(g: Builder, shape: Value, value: torch.Tensor | None = None) -> Value | None:
+    element = torch.zeros(()) if value is None else value.reshape(())
+    return None if (sizes := known_ints(shape)) is None else g.full(sizes, g.constant(element), element.dtype)
+
+
+@rule("Expand", When.OTHER_VERSION)
+def _expand_to_known_shape(g: Builder, x: Value, shape: Value) -> Value | None:
+    if (sizes := known_ints(shape)) is None:
+        return None
+    is_needless = len(sizes) <= x.rank and all(size in (1, own) for size, own in zip(sizes[::-1], x.shape[::-1]))
+    return x if is_needless else None
 
 
 @rule("Squeeze")
@@ -148,7 +188,13 @@ def _range(g: Builder, start: Value, end: Value, step: Value) -> Value | None:
 
 
 @rule("Split", When.OTHER_VERSION)
-def _split_of_any_version(g: Builder, x: Value, split: Any = None, *, axis: int, node: NodeSpec, **_: int) -> Any:
+def _split_of_any_version(g: Builder, x: Value, split: Any = None, *, axis: int = 0, node: NodeSpec, **_: int) -> Any:
+    if not x.has_rank and (sizes := fixed_ints(split)):
+        return (
+            list(g.versioned("Split", x, {"split_i": list(sizes)}, axis_i=axis, outputs=node.outputs))
+            if node.outputs > 1
+            else x
+        )
     each, others = (x.shape[axis] + node.outputs - 1) // node.outputs, node.outputs - 1
     return g.split(x, fixed_ints(split) or [*[each] * others, x.shape[axis] - each * others], axis)
 
@@ -164,8 +210,10 @@ def _slice_of_any_version(
     g: Builder, x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None, *, node: NodeSpec
 ) -> Value | None:
     if min(node.opset or g.opset, g.opset) >= 11:
+        if axes is None and isinstance(starts.shape[0], int):  # The rules for a runtime's faults look at the axes.
+            return g.op("Slice", x, starts, ends, g.constant(list(range(starts.shape[0])), starts.dtype), steps)
         return None
-    starts, ends, axes, steps = map(fixed_ints, (starts, ends, axes, steps))
+    (starts, ends), (axes, steps) = (ints(g, starts), ints(g, ends)), map(fixed_ints, (axes, steps))
     for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
         x = g.slice(x, int(axis), start, end, step)
     return x
@@ -194,14 +242,54 @@ def _slice(g: Builder, x: Value, starts: Any, ends: Any, axes: Any = None, steps
     return x
 
 
+@rule("Pad", When.OTHER_VERSION)
+def _pad_of_any_version(
+    g: Builder, x: Value, pads: Any = None, value: Any = None, axes: Any = None, *, mode: str, paddings: Any = None
+) -> Value | None:
+    amounts, is_native = pads if paddings is None else paddings, mode != "wrap" or g.opset >= 19
+    value = g.sizes.with_rank(value, 0) if isinstance(value, Value) and value.numel == 1 else value
+    if axes is not None:
+        given, chosen = ints(g, amounts), [axis % x.rank for axis in g.require_constant(fixed_ints(axes))]
+        sides = [dict(zip(chosen, given[half * len(chosen) :])) for half in (0, 1)]
+        amounts = [side.get(axis, 0) for side in sides for axis in range(x.rank)]
+    known = known_ints(amounts) if isinstance(amounts, Value) else amounts
+    if is_native and known is not None and all(dims.at_least(amount, 0) for amount in known):
+        return g.pad(x, known[: len(known) // 2], known[len(known) // 2 :], mode, 0 if value is None else value)
+    return (
+        g.op("Pad", x, amounts, value, mode_s=mode) if is_native and g.opset >= 11 else _pad(g, x, amounts, value, mode)
+    )
+
+
 @rule("Pad")
-def _pad(g: Builder, x: Value, pads: Any, value: Any = None, mode: str = "constant") -> Value | None:
+def _pad(g: Builder, x: Value, pads: Any, value: Any = None, mode: str = "constant") -> Value:
+    """A negative amount cuts elements off, which the other end then does not copy."""
     amounts, element = ints(g, pads), g.tensor(0 if value is None else value, x.dtype)
-    if mode == "wrap" or any(dims.at_least(-1, amount) for amount in amounts):
-        return None
-    for axis, (before, after) in enumerate(zip(amounts, amounts[x.rank :])):
-        x = x if before == after == 0 else g.pad_axis(x, axis, before, after, mode, element)
+    for axis, both in enumerate(zip(amounts, amounts[x.rank :])):
+        (before, after), cuts = (dims.maximum(n, 0) for n in both), [dims.maximum(-n, 0) for n in both]
+        if mode != "constant":
+            x = g.narrow(x, axis, cuts[0], x.shape[axis] - sum(cuts))
+        if mode == "wrap" and (before, after) != (0, 0):
+            reads = g.op("Mod", g.arange(x.shape[axis] + before + after) - before, x.shape[axis])
+            x = g.op("Gather", x, reads, axis_i=axis)
+        elif (before, after) != (0, 0):
+            x = g.pad_axis(x, axis, before, after, mode, element)
+        if mode == "constant":
+            x = g.narrow(x, axis, cuts[0], x.shape[axis] - sum(cuts))
     return x
+
+
+@rule("DepthToSpace SpaceToDepth", When.OTHER_VERSION)
+def _blocks_of_any_version(g: Builder, x: Value, blocksize: int, mode: str = "DCR", *, node: NodeSpec) -> Value | None:
+    since, rearrange = (11, _depth_to_space) if node.op_type == "DepthToSpace" else (28, _space_to_depth)
+    return rearrange(g, x, blocksize, mode) if mode == "CRD" and g.opset < since else None
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(g: Builder, x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    blocks = g.reshape(x, [batch, channels, height, blocksize, width, blocksize])
+    moved = g.transpose(blocks, [0, 1, 3, 5, 2, 4] if mode == "CRD" else [0, 3, 5, 1, 2, 4])
+    return g.reshape(moved, [batch, channels * blocksize**2, height, width])
 
 
 @rule("DepthToSpace")

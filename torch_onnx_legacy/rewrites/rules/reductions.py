@@ -17,9 +17,26 @@ from torch_onnx_legacy.rewrites.table import When, rule
     " ".join(f"Reduce{x}" for x in "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare".split()), When.OTHER_VERSION
 )
 def _of_any_version(g: Builder, x: Value, axes: Any = None, *, node: NodeSpec, **flags: int) -> Value | None:
-    if not (chosen := fixed_ints(axes)) and flags.get("noop_with_empty_axes"):
-        return x if node.op_type.removeprefix("Reduce") in ("Sum", "Mean", "Max", "Min", "Prod") else None
-    return g.reduce(node.op_type, x, [int(axis) for axis in chosen or range(x.rank)], bool(flags["keepdims"]))
+    is_empty = isinstance(axes, Value) and axes.has_rank and axes.numel == 0
+    chosen = [] if is_empty else g.require_constant(fixed_ints(axes) or ())
+    if not chosen and flags.get("noop_with_empty_axes"):
+        return g.reduce(node.op_type, x, [])
+    if not x.has_rank and (g.opset >= 11 or min(chosen, default=0) >= 0):
+        return g.versioned(node.op_type, x, {"axes_i": chosen or None}, keepdims_i=flags["keepdims"])
+    if x.dtype == torch.bool:  # Of no elements, the maximum is false and the minimum true.
+        flip = (lambda x: ~x) if node.op_type == "ReduceMin" else (lambda x: x)
+        return flip(g.reduce("ReduceSum", g.cast(flip(x), torch.int64), chosen or None, bool(flags["keepdims"])) > 0)
+    return g.reduce(node.op_type, x, chosen or None, bool(flags["keepdims"]))
+
+
+@rule("ArgMax ArgMin", When.OTHER_VERSION)
+def _position_of_any_version(
+    g: Builder, x: Value, axis: int, keepdims: int, select_last_index: int = 0, *, node: NodeSpec
+) -> Value | None:
+    if not select_last_index or g.opset >= 12:
+        return None
+    first = g.op(node.op_type, g.slice(x, axis, step=-1), axis_i=axis % x.rank, keepdims_i=keepdims)
+    return g.tensor(x.shape[axis] - 1) - first
 
 
 def _reduction(op_type: str, when: When = When.LACKING, *, rounds: bool = False) -> Callable[[Any], Any]:
