@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.rewrites.algorithms.coordinates import true_positions, with_axis
 from torch_onnx_legacy.rewrites.algorithms.scatter_reductions import scatter_along
@@ -26,6 +27,8 @@ def scatter_reduce(
     source = g.tensor(source, x.dtype)
     for other, size in enumerate(index.shape if source.rank else ()):
         source = g.narrow(source, other, 0, size)
+    if how is None and not source.rank and not dims.is_static(index.shape):  # One Shape, for any number of axes.
+        source = g.assume_shape(g.op("Expand", source, g.op("Shape", index)), index.shape)
     source = g.expand(source, index.shape)
     if how is not None:
         index = _as_slices(g, target, axis, index)

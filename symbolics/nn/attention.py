@@ -125,13 +125,16 @@ def _built_in(g: GraphContext, mask: Value) -> Value:
 
 def _as_bias(g: GraphContext, allowed: Value, dtype: torch.dtype) -> Value:
     if g.options.assume_finite:
-        return (g.cast(allowed, dtype) - 1) * _far(dtype)
+        return _far_if_negative(g, g.cast(allowed, dtype) - 0.5)
     return g.op("Where", allowed, g.constant(0, dtype), -math.inf)
 
 
-def _far(dtype: torch.dtype) -> float:
-    """Takes a key's weight to 0 as infinity does, but gives 0 when it is multiplied by 0."""
-    return torch.finfo(dtype).max / 2
+def _far_if_negative(g: GraphContext, halves: Value) -> Value:
+    """0 for 0.5, and for -0.5 a bias that leaves a key no weight.
+
+    No factor is 0, which would give NaN where a runtime computes in float16 and so reads the other as infinity.
+    """
+    return g.op("Min", halves * torch.finfo(halves.dtype).max, 0)
 
 
 def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tuple[Value, Value | None]:
@@ -144,7 +147,7 @@ def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tup
         allowed = g.cast(mask, dtype)
         sees_any = g.reduce("ReduceMax", allowed, [-1], keepdim=True)
         sees_any = sees_any if not mask.rank or dims.at_least(mask.shape[-1], 1) else g.op("Relu", sees_any)
-        return (allowed - sees_any) * _far(dtype), None if _is_always(g, sees_any, 1) else sees_any
+        return _far_if_negative(g, allowed - (sees_any - 0.5)), None if _is_always(g, sees_any, 1) else sees_any
     bias = _as_bias(g, mask, dtype) if mask.dtype == torch.bool else g.cast(mask, dtype)
     if not g.may_be_infinite(bias):
         return bias, None

@@ -172,9 +172,19 @@ def avg_pool(
 def _native_avg_pool(g: GraphContext, x: Value, axes: list[Slide], count_padding: bool) -> Value:
     padding = [0, 0, *(axis.before for axis in axes)]
     if count_padding and any(axis.after != axis.before for axis in axes):  # What `ceil_mode` adds never counts.
+        if any(padding) and dims.is_static(x.shape[2:]):  # NPUs and ncnn misread a pool that pads only its far ends.
+            return _rescaled_avg_pool(g, x, axes)
         x, count_padding = g.pad(x, padding, padding), False
         axes = [dataclasses.replace(axis, before=0, after=axis.after - axis.before) for axis in axes]
     return g.op("AveragePool", x, **window_attributes(axes), count_include_pad_i=count_padding and any(padding))
+
+
+def _rescaled_avg_pool(g: GraphContext, x: Value, axes: list[Slide]) -> Value:
+    """The mean over all padding, with a factor for the last windows, which have fewer elements that count."""
+    padded = g.pad(x, [0, 0, *(axis.before for axis in axes)], [0, 0, *(axis.after for axis in axes)])
+    mean = g.op("AveragePool", padded, **window_attributes([dataclasses.replace(a, before=0, after=0) for a in axes]))
+    counts = _tap_counts(g, [axis.positions(g) < axis.size + axis.before for axis in axes])
+    return mean * g.cast(dims.product(axis.width for axis in axes) / g.cast(counts, torch.float32), x.dtype)
 
 
 def _tap_counts(g: GraphContext, counted: list[Value]) -> Value:

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torch_onnx_legacy
 from tests.harness import assert_matches_eager, export, op_types, randn
 from tests.tables import cases, tied
-from torch_onnx_legacy import InvalidArgumentError
+from torch_onnx_legacy import InvalidArgumentError, VerificationError
 
 attend = F.scaled_dot_product_attention
 SELECTING = {"IsNaN", "IsInf", "Where", "Less", "Greater", "Equal", "Not", "And", "Or"}
@@ -30,11 +31,46 @@ def lean(model, *examples, **options):
         (lambda x: x.clamp(min=0.5), "Clip"),
         (lambda x: F.adaptive_max_pool2d(x, 1), "MaxPool"),
         (lambda x: F.adaptive_max_pool2d(x, (2, 3)), "MaxPool"),
+        (lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), "MaxPool MaxPool Mod"),
+        (lambda x: F.adaptive_max_pool2d(x, (2, 3), return_indices=True), "MaxPool MaxPool Mod"),
+        (lambda x: x.sign(), "Sign"),
+        (lambda x: x >= 1, "Less Not"),
+        (lambda x: x.mean(), "ReduceMean"),
+        (lambda x: F.logsigmoid(x * 60), "Mul Softplus Sub"),
         (lambda x: torch._safe_softmax(x, -1), "Softmax"),
     ],
 )
 def test_only_the_operator_itself_is_left(model, nodes):
     assert lean(model, tied(2, 3, 4, 6), tied(1, 3, 4, 6)) == nodes.split()
+
+
+SERVING_NAN = {
+    "sort": lambda x: x.sort(stable=True),
+    "median": lambda x: (x.median(1)[0], x.quantile(0.3, 2)),
+    "cummax": lambda x: x.cummax(1),
+    "scatter": lambda x: x.scatter_reduce(1, (x > 0).long(), x * 2, "amax"),
+    "equal": lambda x: (x == 1, x.isclose(x * x), x.angle(), x.hypot(x + 1), x.xlogy(x * x)),
+    "windows": lambda x: F.adaptive_max_pool1d(x, 3, return_indices=True),
+}
+
+
+@cases(SERVING_NAN, 9, 18)
+def test_no_node_looks_for_nan(model, opset):
+    assert not {"IsNaN", "IsInf"} & set(lean(model, tied(2, 3, 4), opset=opset))
+
+
+def test_log1p_keeps_its_digits_without_comparisons():
+    x = torch.tensor([-1, -0.75, -1e-4, 0, 1e-30, 1e-8, 1e-3, 2, 1e30])
+    assert not SELECTING & set(lean(torch.log1p, x, rtol=1e-6, atol=0))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("sizes", [(3, 4), (1, 4), (2, 3, 4)])
+def test_grid_sample_needs_no_comparisons(padding, sizes):
+    grid = torch.randn(2, *[3] * len(sizes), len(sizes)) * 1.5
+    grid[0, 0] *= 1 if padding == "reflection" else 1e20
+    nodes = lean(lambda x, grid: F.grid_sample(x, grid, "bilinear", padding, True), (torch.randn(2, 2, *sizes), grid))
+    assert (padding, sizes[0]) == ("reflection", 1) or not SELECTING & set(nodes)
 
 
 def hide(x):
@@ -102,6 +138,24 @@ def test_a_fixed_mask_may_leave_a_query_no_key(mask):
 def test_a_finite_float_mask_is_only_added():
     nodes = lean(lambda x, mask: attend(x, x, x, mask * -1e4), (torch.randn(2, 2, 5, 4), torch.ones(5, 5).triu()))
     assert sorted(nodes) == sorted("Mul Transpose MatMul Mul Add Softmax MatMul".split())
+
+
+def test_an_input_whose_example_has_infinity_is_a_mask():
+    lean(
+        attend, (*randn(*[(2, 8, 4)] * 3), PAST.float().log()), (*randn(*[(2, 8, 4)] * 3), PAST.tril(-1).float().log())
+    )
+
+
+def test_verification_leaves_out_made_up_inputs_that_lead_to_nan():
+    def model(x):
+        return torch.cat([x.mean(0), x.std(0)]).argmax()  # The deviation of one row is NaN.
+
+    options = {"dynamic_axes": {"x": {0: "batch"}}, "assume_finite": True}
+    report = torch_onnx_legacy.export(model, torch.randn(4, 3), verify=True, **options).verification
+    assert report.passed
+    assert [(check.inputs, "aten::std" in check.message) for check in report.not_verified] == [("batch=1", True)]
+    with pytest.raises(VerificationError, match=r"aten::std.* gives NaN or infinity there, which assume_finite"):
+        torch_onnx_legacy.export(model, torch.randn(4, 3), verify={"inputs": [torch.randn(1, 3)]}, **options)
 
 
 def test_the_option_is_a_bool():

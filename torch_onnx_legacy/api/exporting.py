@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_onnx_legacy.api.reviewing import Review
+from torch_onnx_legacy.builder import finiteness
 from torch_onnx_legacy.capture.models import checked_capture, opened
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.foreign.registrations import Registered
@@ -163,6 +164,7 @@ def export(
         def declared(names: Any, axes: Any) -> Interface:
             interface = Interface(example.names, example.leaves, input_names, names, axes, bool(strict_names))
             interface.images = checked_images(image_inputs, interface.input_names, example.leaves)
+            interface.masks = finiteness.masks_among(example.leaves) if options.assume_finite else ()
             if dynamic_shapes is not None and dynamic_shapes is not False:
                 from torch_onnx_legacy.signature.dynamic_shapes import declare_shapes
 

@@ -1,13 +1,19 @@
 """Which values may hold NaN or infinity. Without `assume_finite`, any floating value that is not a constant may.
 
 With it, NaN comes from constants alone, and infinity from what the model itself writes, as in
-`scores.masked_fill(hidden, -inf)`. Such a mask is followed through the nodes that can pass it on.
+`scores.masked_fill(hidden, -inf)`, or from an input whose example has one. Such a mask is followed through the
+nodes that can pass it on.
 """
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torch_onnx_legacy.builder.store import ValueStore
 from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.tensors.absence import is_absent
 from torch_onnx_legacy.tensors.weights import absent_names, weight_of
 
 # After these an infinity is gone, or it is no mask any more but a result that the option does not cover.
@@ -15,6 +21,12 @@ _ENDS_MASKS = frozenset(
     "AveragePool BatchNormalization Conv ConvTranspose Cos DequantizeLinear Einsum Elu Erf GRU Gemm GlobalAveragePool "
     "HardSigmoid InstanceNormalization LSTM LayerNormalization MatMul RNN Sigmoid Sign Sin Softmax Tanh".split()
 )
+
+
+def masks_among(leaves: Sequence[Any]) -> set[int]:
+    """The positions of the example's tensors that hold an infinity, as an additive attention mask does."""
+    dense = {index: x for index, x in enumerate(leaves) if torch.is_tensor(x) and x.layout is torch.strided}
+    return {index for index, x in dense.items() if not is_absent(x) and not x.is_nested and _has_infinity(x)}
 
 
 def may_be_infinite(store: ValueStore, x: Value) -> bool:
@@ -47,4 +59,6 @@ def _is_source(x: Value) -> bool:
 
 
 def _has_infinity(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 0 and any(bool(end.isinf()) for end in tensor.aminmax())
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.dtype.itemsize == 1:
+        return False
+    return not all(map(math.isfinite, tensor.detach().aminmax()))  # A NaN could hide one.

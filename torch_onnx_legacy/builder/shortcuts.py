@@ -117,7 +117,7 @@ def _pad_in_convolution(g: NodeBuilder, x: Value, *operands: Value | None, **att
     return g.node("Conv", [source, *operands], {**attributes, "pads": pads}, 1)[0]
 
 
-def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Value | None:
+def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int) -> Value | None:
     """Many copies of a weight's row, as for token types that are all 0 -> one copy, expanded."""
     if indices.const is None or axis or x.const is not None or x.origin > Origin.PARAMETER or not folds(g.options, [x]):
         return None
@@ -127,6 +127,22 @@ def _gather_once(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Val
     if g.options.has_faulty_target or (compact := without_repeats(indices.const)).shape == indices.shape:
         return None
     return g.expand(g.op("Gather", x, g.constant(compact), axis_i=0), shape)
+
+
+def _gather_all(g: NodeBuilder, x: Value, indices: Value, axis: int) -> Value | None:
+    """Every element in its order, as transformers read their masks -> Reshape."""
+    if indices.const is None or not x.has_rank or not g.has("Reshape"):
+        return None
+    axis = dims.axis_of(x.rank, axis)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if indices.rank < 2 or indices.numel != x.shape[axis] or not dims.is_static(shape) or 0 in shape:
+        return None
+    is_in_order = indices.const.flatten().tolist() == list(range(indices.const.numel()))
+    return _leave_out(g, "Gather", g.op("Reshape", x, list(shape))) if is_in_order else None
+
+
+def _gather(g: NodeBuilder, x: Value, indices: Value, axis: int = 0) -> Value | None:
+    return (_gather_all if x.origin is Origin.DATA else _gather_once)(g, x, indices, axis)
 
 
 def joined_piece(g: NodeBuilder, x: Value, axis: int, start: dims.Size, end: dims.Size) -> Value | None:
@@ -186,6 +202,6 @@ SHORTCUTS: dict[str, Callable[..., Value | None]] = {
     **{name: functools.partial(_elementwise, name) for name in _NEUTRAL},
     "Cast": _cast_back,
     "Conv": _pad_in_convolution,
-    "Gather": _gather_once,
+    "Gather": _gather,
 }
 """By operator type. Each takes `g` and the node's inputs and attributes, and gives None if it has no shorter form."""

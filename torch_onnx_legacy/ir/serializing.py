@@ -21,6 +21,15 @@ def add_nodes(field: Any, nodes: Iterable[Node]) -> None:
         )
         if node.attributes:
             add_attributes(proto.attribute, node.attributes.values())
+        if node.op_type == "Constant" and any(user.op_type == "Pad" and i == 1 for user, i in node.outputs[0].uses):
+            _spell_out(proto.attribute[0].t)
+
+
+def _spell_out(amounts: onnx.TensorProto) -> None:
+    """RKNN's converter writes into a Pad's amounts, and fails where they are stored as raw bytes."""
+    if amounts.raw_data:
+        amounts.int64_data.extend(onnx.numpy_helper.to_array(amounts).flatten().tolist())
+        amounts.ClearField("raw_data")
 
 
 def add_attributes(field: Any, attributes: Iterable[Attr]) -> None:

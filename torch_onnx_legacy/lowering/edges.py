@@ -27,6 +27,8 @@ class InputSpec(NamedTuple):
     dynamic_axes: Mapping[int, str]
     image: Image | None = None
     """With one, `dynamic_axes` counts the file's axes."""
+    is_mask: bool = False
+    """Whether the example holds an infinity, which even `assume_finite` must then allow for."""
 
 
 class Edge(NamedTuple):
@@ -54,9 +56,11 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
         shape[axis] = symbol.dim()
     if spec.image:
         pixels = g.store.leaf(torch.uint8 if spec.image.uint8 else var.hint.dtype, shape, Origin.DATA)
+        g.store.finite.add(pixels)
         return Edge(pixels), normalized(g, pixels, spec.image)
     edge, value = leaf(g, var.hint, shape, Origin.DATA)
-    g.store.finite.add(edge.value)
+    if not spec.is_mask:
+        g.store.finite.add(edge.value)
     return edge, value
 
 

@@ -57,7 +57,7 @@ class Blueprint:
     def _spec(self, position: int) -> InputSpec:
         axes, image = self.interface.input_axes[position], self.interface.images.get(position)
         axes = {image.inverse[axis]: label for axis, label in axes.items()} if image else axes
-        return InputSpec(self.interface.input_names[position], axes, image)
+        return InputSpec(self.interface.input_names[position], axes, image, position in self.interface.masks)
 
     def assemble(self, lowered: Lowered, outputs: Mapping[str, Axes] | None = None) -> File:
         """`outputs` has each output's name and dynamic axes, if they are not the interface's."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch_onnx_legacy.errors import Finding, InvalidArgumentError
@@ -72,6 +72,8 @@ class Interface:
         """By position, the Python numbers that the user wants as inputs, each with whether it must be one."""
         self.state: dict[str, StateInput] = {}
         """By its name in the file, each of the last inputs, which has its next value among the last outputs."""
+        self.masks: Collection[int] = ()
+        """The positions of the inputs whose example holds an infinity. Only `assume_finite` asks."""
         self.output_names: list[str] = []
         self.output_axes: list[Axes] = []
         self.images: dict[int, Image] = {}

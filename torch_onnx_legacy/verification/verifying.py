@@ -25,7 +25,7 @@ from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.support.verification_report import Check, VerificationReport
 from torch_onnx_legacy.tensors.comparison import Tolerance, as_tensor, compare, form_problem, nudged
 from torch_onnx_legacy.tensors.edges import to_edge
-from torch_onnx_legacy.verification import streams, trials
+from torch_onnx_legacy.verification import finiteness, streams, trials
 from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
 
@@ -147,9 +147,9 @@ class Verifier:
             gaps = [f"{_sentence(check)} is not verified." for check in checks if check.status == "not verified"]
             for trial in generated:
                 arguments = dataclasses.replace(example, leaves=trial.make())
-                checks += (found := self._check(trial.name, arguments, trial.breaks))
+                checks += (found := self._check(trial.name, arguments, trial))
                 if follows_calls and calling.state and _any_passed(found):
-                    checks += self._check(f"call 3 in a row at {trial.name}", arguments, trial.breaks, earlier=2)
+                    checks += self._check(f"call 3 in a row at {trial.name}", arguments, trial, earlier=2)
                 covered.update(trial.moved if _any_passed(found) else ())
                 advance(1)
         if _any_passed(checks):
@@ -167,7 +167,9 @@ class Verifier:
             if position in numbers and leaves[name] != leaf:
                 yield numbers[position]
 
-    def _check(self, name: str, arguments: Arguments, broken_tie: str | None = None, earlier: int = 0) -> list[Check]:
+    def _check(
+        self, name: str, arguments: Arguments, trial: trials.Trial | None = None, earlier: int = 0
+    ) -> list[Check]:
         """Compares the call that comes after `earlier` others."""
         *calls, arguments = map(self.subject.on_pixels, (*streams.before(arguments, earlier), arguments))
         self._called = streams.after(calls, self._model) if calls else self._model
@@ -180,10 +182,15 @@ class Verifier:
             why = f"eager PyTorch rejects these inputs ({type(error).__name__}: {_brief(error)})"
             return [Check(name, None, "not verified", why)]
         checks = self._run(name, arguments, feeds, expected, optimize=True)
-        if broken_tie and checks[0].status == "failed" and _CANNOT_RUN in checks[0].message:
+        if trial and trial.breaks and checks[0].status == "failed" and _CANNOT_RUN in checks[0].message:
             # Eager code often pads or broadcasts its way through inputs that do not belong together.
-            why = f"the file rejects these sizes, which break the example's {broken_tie}"
+            why = f"the file rejects these sizes, which break the example's {trial.breaks}"
             return [Check(name, None, "not verified", why)]
+        if (culprit := self._not_finite(arguments, checks)) is not None:
+            why = f"{culprit} gives NaN or infinity there, which assume_finite leaves open"
+            if trial:
+                return [Check(name, c.output, "not verified", why) if c.status == "failed" else c for c in checks]
+            checks = [dataclasses.replace(c, message=c.message + f" ({why})" * (c.status == "failed")) for c in checks]
         if self.first_failing is None and any(check.status == "failed" for check in checks):
             self.first_failing = arguments
             if self._settings.runtime.can_skip_optimizer and all(
@@ -192,6 +199,13 @@ class Verifier:
                 note = " (it matches with the runtime's optimizer off)"
                 return [dataclasses.replace(c, message=c.message + note * (c.status == "failed")) for c in checks]
         return checks
+
+    def _not_finite(self, arguments: Arguments, checks: Sequence[Check]) -> str | None:
+        """After a mismatch, the operator that takes these inputs beyond what an export with `assume_finite` covers."""
+        blueprint = self.subject.blueprint
+        if not (blueprint and blueprint.options.assume_finite and any(check.status == "failed" for check in checks)):
+            return None
+        return finiteness.first_not_finite(self._called, arguments, self.subject.calling.training)
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
         results = run_eager(self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed)
