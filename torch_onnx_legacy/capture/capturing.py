@@ -10,6 +10,7 @@ from torch_onnx_legacy.capture.models import program_of
 from torch_onnx_legacy.capture.other_inputs import objection
 from torch_onnx_legacy.capture.other_sides import drop_harmless_branches
 from torch_onnx_legacy.capture.trace import capturing as tracer
+from torch_onnx_legacy.capture.transforms import UsesTransforms, needs_grad_mode
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.arguments import Arguments
@@ -23,6 +24,19 @@ _LARGE_GRAPH = 2000  # Nodes.
 
 def capture(model: Any, example: Arguments, interface: Interface, options: Options, foresee: Foresee) -> Captured:
     """A graph without in-place writes or dead code. `interface` learns of the model's outputs."""
+    try:
+        return _checked(model, example, interface, options, foresee)
+    except UsesTransforms:
+        options = dataclasses.replace(options, capture="export", has_transforms=True)
+    try:
+        return _checked(model, example, interface, options, foresee)
+    except CaptureError as error:
+        if not needs_grad_mode(error.__cause__):
+            raise
+    return _checked(model, example, interface, dataclasses.replace(options, needs_grad_mode=True), foresee)
+
+
+def _checked(model: Any, example: Arguments, interface: Interface, options: Options, foresee: Foresee) -> Captured:
     stand_ins = StandIns(model, example.leaves)
     with stand_ins.in_place():
         example = dataclasses.replace(example, leaves=stand_ins.leaves)

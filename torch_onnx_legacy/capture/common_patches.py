@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,8 +11,6 @@ import torch.onnx
 
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.libraries.transformer_encoder import patch_encoder
-from torch_onnx_legacy.errors import CaptureError
-from torch_onnx_legacy.source.location import format_stack, user_location
 
 DATA: Any = torch._C.TensorBase.data
 """PyTorch's own descriptor for `Tensor.data`."""
@@ -38,22 +35,6 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
 def _is_same_size(input: torch.Tensor, other: torch.Tensor) -> Any:
     """PyTorch's own compares the sizes out of a capture's sight."""
     return functools.reduce(operator.and_, map(operator.eq, input.shape, other.shape), input.dim() == other.dim())
-
-
-def refuse_autograd(undo: ExitStack, is_recording: Callable[[], Any]) -> None:
-    """Autograd's formulas would be recorded with the example's sizes and saved tensors as constants."""
-
-    def differentiate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if is_recording():
-            raise CaptureError(
-                "The model calls autograd in forward, which cannot be captured.\n"
-                f"  {user_location(format_stack(sys._getframe())) or '(no Python line is known)'}\n"
-                "  Write the derivative with torch's operators, or differentiate outside the exported model."
-            )
-        return original(*args, **kwargs)
-
-    for function in (torch.autograd.grad, torch.autograd.backward, torch.autograd.forward_ad.make_dual):
-        replace_body(undo, function, differentiate)
 
 
 def patch_data(undo: ExitStack, is_recorded: Callable[[Any], Any], assign: Callable[[Any, Any], None]) -> None:

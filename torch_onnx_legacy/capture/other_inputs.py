@@ -76,7 +76,8 @@ def _other_leaves(leaves: Sequence[Any], moved: Mapping[Place, Any], changes_val
         if torch.is_tensor(leaf):
             sizes = {axis: size for (at, axis), size in moved.items() if at == position and axis is not None}
             leaf = resized(leaf, sizes, generator) if sizes else leaf
-            others.append(_with_other_values(leaf.detach(), generator) if changes_values else leaf)
+            leaf = _with_other_values(leaf.detach(), generator) if changes_values else leaf
+            others.append(leaf.detach().requires_grad_() if leaves[position].requires_grad else leaf)
         else:
             others.append(moved.get((position, None), leaf))
     return others

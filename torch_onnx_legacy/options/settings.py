@@ -79,6 +79,10 @@ class Options:
     is_probe: bool = False
     """Whether a capture only answers a question about the model, so that its graph needs no checks."""
     capture: str = "trace"
+    has_transforms: bool = False
+    """Set by capture, once the model has called autograd or `torch.func`: see `capture/transforms.py`."""
+    needs_grad_mode: bool = False
+    """The same, once it has failed under `no_grad`."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     operator_export_type: OperatorExportTypes = OperatorExportTypes.ONNX
     custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import assert_matches_eager
-from torch_onnx_legacy import CaptureError, FrozenValueError, FrozenValueWarning, UnsupportedOperatorError, export
+from torch_onnx_legacy import FrozenValueError, FrozenValueWarning, UnsupportedOperatorError, export
 
 captures = pytest.mark.parametrize("capture", ["trace", "export"])
 
@@ -194,20 +194,6 @@ def test_a_generator_is_refused_and_left_as_it_was(capture):
     with pytest.raises(UnsupportedOperatorError, match=r"cannot follow a torch\.Generator"):
         export(lambda x: x + torch.rand(4, generator=generator), torch.ones(4), capture=capture)
     assert torch.equal(generator.get_state(), state)
-
-
-@captures
-@pytest.mark.parametrize("derive", [lambda y, x: torch.autograd.grad(y, x)[0], lambda y, x: y.backward() or x.grad])
-def test_autograd_in_forward_is_refused(capture, derive):
-    layer = nn.Linear(4, 4)
-
-    @torch.enable_grad()
-    def model(x):
-        return derive(layer(x := x.detach().requires_grad_()).tanh().sum(), x)
-
-    with pytest.raises(CaptureError, match=r"(?s)calls autograd.*lambda y, x"):
-        export(model, torch.rand(4), capture=capture)
-    assert layer.weight.grad is None
 
 
 @pytest.mark.parametrize("capture", ["trace", "export"])

@@ -24,6 +24,7 @@ from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
 from torch_onnx_legacy.capture.eager.seeding import seeded_draw
 from torch_onnx_legacy.capture.eager.workers import Workers
+from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarning
@@ -48,6 +49,7 @@ _FUSED = (
     "To export what it computes in training, call torch.backends.mha.set_fastpath_enabled(False)."
 )
 _THREADED = "Run this in the calling thread, at least where `torch.onnx.is_in_onnx_export()`."
+_ACCUMULATED = "Call zero_grad() in forward before backward(), or use torch.autograd.grad."
 _SEEDED = (
     "A file draws new numbers in each run. Draw these once and keep them in a buffer, pass them in as an input, or "
     "leave the seeding out of forward."
@@ -89,6 +91,8 @@ def _fault(
         return "The model sets the seed of its random numbers, which a file cannot do.", stack, _SEEDED
     if stand_ins or any(stored.tensor.is_meta for stored in captured.graph.stored.values()):
         return None
+    if options.has_transforms and trials["the example"].reads_earlier_gradients():
+        return "The model reads a parameter's .grad, which adds up from call to call.", "", _ACCUMULATED
     if (leaves := _less_plain(example.leaves, captured.graph)) is not None:
         near = dataclasses.replace(example, leaves=leaves)
         trials["values near the example's"] = _Runs(model, near, captured, options)
@@ -146,6 +150,21 @@ class _Runs:
             leaves = example.leaves if leaves is None else leaves
             return run_eager(self._model, leaves, example.structure, self._options.training, is_export=True, **settings)
         return None
+
+    def reads_earlier_gradients(self) -> bool:
+        """Whether the results change with what the parameters' `.grad` held before the call."""
+        modules = reachable_modules(self._model)
+        parameters = {x for _, module in modules for x in module.parameters(recurse=False) if x.requires_grad}
+
+        def results(fill: Callable[[torch.Tensor], Any]) -> list[Any]:
+            with contextlib.ExitStack() as undo:
+                for x in parameters:
+                    undo.callback(setattr, x, "grad", x.grad)
+                    x.grad = fill(x)
+                return self.eager(seed=0) or []
+
+        pairs = zip(results(lambda _: None), results(torch.ones_like)) if parameters else ()
+        return any(_problem(a, b, Tolerance()) for a, b in pairs)
 
     def _replayed(self, blanks: Blanks | None = None, observe: Observer | None = None) -> list[Any]:
         leaves = [self._example.leaves[position] for position in self._captured.positions]

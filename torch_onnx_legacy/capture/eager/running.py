@@ -16,6 +16,7 @@ from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, replace_
 from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
+from torch_onnx_legacy.capture.transforms import needs_grad_mode, patch_functional_call, unfuse_flex_attention
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.structure import Structure, flatten
 
@@ -36,8 +37,27 @@ def run_eager(
     """The model's flattened results, on the host. `settings` are those of `without_effects`.
 
     With `is_export`, the model sees that it is being exported, although nothing is recorded. `patch` may change
-    more for the time of the call.
+    more for the time of the call. Gradients are off, unless the model fails without them.
     """
+    run = functools.partial(_run, model, leaves, structure, training, is_export, patch, settings)
+    try:
+        return run(False)
+    except RuntimeError as error:
+        if not needs_grad_mode(error):
+            raise
+    return run(True)
+
+
+def _run(
+    model: Any,
+    leaves: Sequence[Any],
+    structure: Structure,
+    training: TrainingMode,
+    is_export: bool,
+    patch: Callable[[contextlib.ExitStack], None],
+    settings: dict[str, Any],
+    has_gradients: bool,
+) -> list[Any]:
     state, thread = ModelState(training), threading.get_ident()
 
     def adopt(module: torch.nn.Module, _: Any) -> None:
@@ -57,17 +77,21 @@ def run_eager(
         quietly(undo)
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
         patch(undo)
+        if unfuse_flex_attention(undo):
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        patch_functional_call(undo, lambda: threading.get_ident() == thread, state.adopt_template)
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
             undo.enter_context(torch.jit.optimized_execution(False))  # Optimizing a script takes longer than this run.
         # `torch.cond` compiles its branches, and Dynamo gives up on them for good once it has met the journal.
         replace_body(undo, torch.compile, uncompiled)
-        args, kwargs = structure.fill(_own(x) if isinstance(x, torch.Tensor) else x for x in leaves)
+        args, kwargs = structure.fill(_own(x, has_gradients) if isinstance(x, torch.Tensor) else x for x in leaves)
         with without_effects(**settings) as journal:
             journal.watch_untraced_writes(undo)
             patch_data(undo, lambda _: False, functools.partial(assign_data, journal))
             state.adopt_model(model)
-            results = flatten(model(*args, **kwargs))[0]
+            with torch.set_grad_enabled(has_gradients):
+                results = flatten(model(*args, **kwargs))[0]
             # Copies, since a result may be a buffer that is about to be put back.
             return [x.detach().cpu().clone() if isinstance(x, torch.Tensor) else x for x in results]
 
@@ -79,8 +103,9 @@ def is_slice(x: Any) -> bool:
     return bool(x.storage_offset()) or x.stride() != x.detach().clone().stride()
 
 
-def _own(x: torch.Tensor) -> torch.Tensor:
-    return x.detach() if is_slice(x) else x.detach().clone()  # The journal undoes writes to a slice.
+def _own(x: torch.Tensor, needs_grad: bool) -> torch.Tensor:
+    own = x.detach() if is_slice(x) else x.detach().clone()  # The journal undoes writes to a slice.
+    return own.requires_grad_() if x.requires_grad and needs_grad else own
 
 
 class _EagerJournal(WriteJournal):

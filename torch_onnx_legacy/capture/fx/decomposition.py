@@ -72,7 +72,7 @@ def _definition(overload: Any) -> Callable[..., Any] | None:
 
 
 @functools.cache
-def _primitives_as_aten() -> dict[Any, Callable[..., Any]]:
+def primitives_as_aten() -> dict[Any, Callable[..., Any]]:
     """Many definitions end in PyTorch's primitives, each of which knows its ATen form."""
     import torch._prims
 
@@ -123,7 +123,7 @@ def _trace(
 
     with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher():
         _filled(args, add_input)
-        module = make_fx(function, _primitives_as_aten(), "symbolic", pre_dispatch=is_coarse)(*inputs)
+        module = make_fx(function, primitives_as_aten(), "symbolic", pre_dispatch=is_coarse)(*inputs)
     conditions = [guard.expr for guard in environment.guards if not _is_harmless(guard.expr, may_equate)]
     constrained = {n for n, symbol in symbols.items() if any(symbol in c.free_symbols for c in conditions)}
     return _read(module), constrained

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -14,17 +15,19 @@ import torch.fx.experimental._config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
-from torch_onnx_legacy.capture.common_patches import patch_modes, refuse_autograd
+from torch_onnx_legacy.capture.common_patches import patch_modes
 from torch_onnx_legacy.capture.fx.cache_cleanup import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.fx.cond_strides import merged_results
 from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.transforms import stop_at_transforms
 
 
-def patch_for_export(undo: ExitStack) -> None:
+def patch_for_export(undo: ExitStack, has_transforms: bool) -> None:
     thread = threading.get_ident()
     patch_modes(undo, lambda: threading.get_ident() == thread)
-    refuse_autograd(undo, lambda: threading.get_ident() == thread)
+    if not has_transforms:
+        stop_at_transforms(undo, lambda: threading.get_ident() == thread and not _is_in_an_operator())
     # Without this, sizes count as 2 or more: an example of size 1 is fixed, and `n == 1` is silently false.
     undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
     # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.
@@ -37,6 +40,11 @@ def patch_for_export(undo: ExitStack) -> None:
     # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
     set_attribute(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
     silence(undo)
+
+
+def _is_in_an_operator() -> bool:
+    """Torch's own steps for `torch.cond` and its like may use transforms."""
+    return any("_higher_order_ops" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
 
 
 def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from torch_onnx_legacy.capture.bytecode import call_model
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.fx.autograd_functions import keep_functions
+from torch_onnx_legacy.capture.fx.below_transforms import record_below_transforms
 from torch_onnx_legacy.capture.fx.example_sizes import Examples
 from torch_onnx_legacy.capture.fx.export_patches import patch_for_export, unrecorded
 from torch_onnx_legacy.capture.fx.guards import Guards
@@ -25,6 +27,7 @@ from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.transforms import patch_functional_call
 from torch_onnx_legacy.errors import CaptureError, ExportError, FrozenValueError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.interface import Place
@@ -87,16 +90,21 @@ def run_export(
             raise CaptureError(f'torch.export cannot take {path!r}, which is TorchScript. Pass capture="trace".')
     positions = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) or i in numbers]
     inputs = tuple(_example(position, leaves[position], other_sizes) for position in positions)
+    for position, x in zip(positions, inputs) if options.has_transforms else ():
+        if getattr(leaves[position], "requires_grad", False):
+            x.requires_grad_()
     shapes = tuple(_shapes(position, leaves[position], guards.declared) for position in positions)
     state, autocasts = ModelState(options.training), any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         _running.is_active = True
         undo.callback(setattr, _running, "is_active", False)
-        undo.enter_context(torch.no_grad())
+        undo.enter_context(torch.set_grad_enabled(options.needs_grad_mode))
         undo.enter_context(torch.random.fork_rng([]))
         stored = _adopt(undo, state, model)
         flat = _FlatModel(model, leaves, structure, positions, guards)
-        patch_for_export(undo)
+        patch_for_export(undo, options.has_transforms)
+        if options.has_transforms:
+            record_below_transforms(undo, bool(guards.declared))
         patch_python(undo)
         quietly(undo)
         for function in {type(module).forward for module in flat.roots.modules()} | {model}:
@@ -110,6 +118,8 @@ def run_export(
             raise
         except Exception as error:
             raise _as_capture_error(error) from error
+    if options.has_transforms:
+        guards.note_merged_sizes()
     if options.decompositions:
         program = _decomposed(program, options.decompositions)
     variables, examples = [input_for(leaves[position]) for position in positions], Examples()
@@ -143,9 +153,15 @@ def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tu
         """For a module that a function reaches only by calling it."""
         is_dynamos = isinstance(module, torch.fx.GraphModule) and not module.state_dict()
         if not (is_dynamos or isinstance(module, _FlatModel) or hasattr(module, "_export_root")):
-            with unrecorded():
+            with unrecorded(), temporarily_clear_interpreter_stack():
                 take_in(state.adopt, module, type(module).__name__)
 
+    def adopt_template(module: nn.Module) -> None:
+        with unrecorded(), temporarily_clear_interpreter_stack():
+            take_in(state.adopt_template, module)
+
+    thread = threading.get_ident()
+    patch_functional_call(undo, lambda: threading.get_ident() == thread, adopt_template)
     undo.callback(state.restore)
     undo.callback(journal.undo)
     take_in(state.adopt_model, model)

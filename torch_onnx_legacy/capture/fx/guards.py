@@ -110,6 +110,16 @@ class Guards:
             if not any(_outcome(equation, {**example, symbol: example[symbol] * factor}) for factor in (2, 64))
         }
 
+    def note_merged_sizes(self) -> None:
+        """Sizes that torch took to be equal must be. A derivative would sum over one that was broadcast from 1."""
+        first: dict[Any, Any] = {}
+        for symbol, place in self._places.items():
+            other = first.setdefault(merged := _resolved(symbol, self._environment.replacements), symbol)
+            labels = {getattr(self.declared.get(at), "label", None) or at for at in (place, self._places[other])}
+            if len(labels) > 1 and not merged.is_number:
+                places = {own: [self._places[own]] for own in (other, symbol)}
+                self.conditions.append(Condition(sympy.Eq(other, symbol), True, places, "", None))
+
     def pin(self, size: Any) -> None:
         """A size that is 1 on the example must stay so."""
         if (place := self._places.get(size.node.expr)) is not None:

@@ -1,6 +1,5 @@
 """Gives Python code under `torch.export` the answers that it gets in eager PyTorch, where export's would differ."""
 
-import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -71,10 +70,12 @@ def _formatted(number: Any, form: str) -> str:
 
 def _is_recorded(x: Any) -> bool:
     """Whether export is running the model's code on it, and not one of its own steps."""
-    return isinstance(x, FakeTensor) and _recorder() is not None and not torch.compiler.is_dynamo_compiling()
+    return isinstance(x, FakeTensor) and _is_recording() and not torch.compiler.is_dynamo_compiling()
 
 
-_recorder = functools.partial(torch._ops._get_dispatch_mode_pre_dispatch, torch._C._TorchDispatchModeKey.PROXY)
+def _is_recording() -> bool:
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return (torch._ops._get_dispatch_mode_pre_dispatch(key) or torch._C._get_dispatch_mode(key)) is not None
 
 
 def _assign_data(x: torch.Tensor, value: torch.Tensor) -> None:

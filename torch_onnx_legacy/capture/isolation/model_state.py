@@ -42,6 +42,7 @@ class ModelState:
         self._training = training
         self._seen: dict[int, Any] = {}
         self._contents: list[tuple[Any, Any]] = []
+        self._gradients: list[tuple[torch.Tensor, bool, torch.Tensor | None]] = []
         self._named_roots: set[str] = set()
 
     def adopt_model(self, model: Any) -> list[Stored]:
@@ -56,7 +57,12 @@ class ModelState:
                 found.append(Stored(value, name, isinstance(value, nn.Parameter)))
         return found
 
-    def adopt(self, root: nn.Module, prefix: str) -> list[Stored]:
+    def adopt_template(self, module: nn.Module) -> list[Stored]:
+        """For `functional_call`, whose module needs no weights of its own."""
+        found = self.adopt(module, type(module).__name__, may_be_meta=True)
+        return [stored for stored in found if not stored.tensor.is_meta]
+
+    def adopt(self, root: nn.Module, prefix: str, may_be_meta: bool = False) -> list[Stored]:
         """Take in a module and all below it, unless that has been done. Returns the tensors not seen before."""
         if id(root) in self.paths:
             return []
@@ -67,7 +73,7 @@ class ModelState:
         self._named_roots.add(prefix)
         modules = [(path, module) for path, module in root.named_modules(prefix=prefix) if id(module) not in self.paths]
         for path, module in modules:
-            _require_traceable(module, path)
+            _require_traceable(module, path, may_be_meta)
             self.paths[id(module)], self._seen[id(module)] = path, module
         found = self._new_registered_tensors(modules)
         for path, module in modules:
@@ -94,6 +100,11 @@ class ModelState:
 
     def restore(self) -> None:
         self.scripts.restore()
+        for tensor, requires_grad, gradient in self._gradients:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
         for container, contents in self._contents:
             if isinstance(container, dict):
                 if not _same(container, contents) or not _same(container.values(), contents.values()):
@@ -106,6 +117,8 @@ class ModelState:
     def _is_new(self, value: Any) -> bool:
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
+        if is_new and isinstance(value, torch.Tensor) and value.is_leaf:
+            self._gradients.append((value, value.requires_grad, value.grad))
         return is_new
 
     def _remember(self, start: Any, path: str, found: list[Stored]) -> None:
@@ -174,12 +187,12 @@ def _uncompile(module: nn.Module) -> None:
         vars(module)["forward"] = original
 
 
-def _require_traceable(module: nn.Module, path: str) -> None:
+def _require_traceable(module: nn.Module, path: str, may_be_meta: bool) -> None:
     where = f"The module {path!r}" if path else "The model"
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{where} has not initialized its {name!r} yet. Call the model once before the export.")
-        if tensor is not None and tensor.is_meta:
+        if tensor is not None and tensor.is_meta and not may_be_meta:
             raise CaptureError(f"{where} has its {name!r} on the meta device. Make it a submodule of the model.")
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from torch_onnx_legacy.capture import bytecode
-from torch_onnx_legacy.capture.common_patches import patch_modes, refuse_autograd
+from torch_onnx_legacy.capture.common_patches import patch_modes
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, shadow_builtins
 from torch_onnx_legacy.capture.libraries.torchvision import patch_detectors
 from torch_onnx_legacy.capture.recording.recorder import active, in_tracing_thread
 from torch_onnx_legacy.capture.trace.layer_patches import patch_layers
 from torch_onnx_legacy.capture.trace.number_methods import BUILTINS
+from torch_onnx_legacy.capture.transforms import patch_functional_call, stop_at_transforms
 from torch_onnx_legacy.source.graph import Scope
 
 _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
@@ -25,7 +26,8 @@ _LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
 def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
     patch_modes(undo, in_tracing_thread)
-    refuse_autograd(undo, active)
+    stop_at_transforms(undo, active)
+    patch_functional_call(undo, active, _adopt)
     patch_layers(undo)
     patch_detectors(undo)
     replace_body(undo, torch._check_with, _check)
@@ -57,6 +59,11 @@ def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwarg
         return module.forward(*args, **kwargs)
     finally:
         recorder.switch_scope(outer)
+
+
+def _adopt(module: nn.Module) -> None:
+    if (recorder := active()) is not None:
+        recorder.adopt(lambda: recorder.state.adopt_template(module))
 
 
 def _check(original: Callable[..., None], error_type: type, cond: Any, *args: Any, **kwargs: Any) -> None:

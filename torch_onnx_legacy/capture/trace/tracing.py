@@ -26,6 +26,7 @@ from torch_onnx_legacy.capture.trace.operator_calls import patch_operator_calls
 from torch_onnx_legacy.capture.trace.script_calls import interpret_scripts
 from torch_onnx_legacy.capture.trace.tensor_patches import patch_tensors
 from torch_onnx_legacy.capture.trace.value_reads import record_reads
+from torch_onnx_legacy.capture.transforms import UsesTransforms, stops_the_tracer
 from torch_onnx_legacy.errors import CaptureError, ExportError
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.structure import Structure, WholeList, flatten
@@ -109,6 +110,8 @@ def trace(
         except ExportError:
             raise
         except Exception as error:
+            if stops_the_tracer(error):
+                raise UsesTransforms from None
             raise CaptureError(_describe(error)) from error
     return traces.pop()
 

@@ -1,0 +1,76 @@
+"""Notices autograd and `torch.func`'s transforms in a model, and lets PyTorch turn them into plain operators.
+
+Both front ends record above autograd and `vmap`, where a derivative would keep the example's sizes and saved tensors.
+So the first such call ends the capture, and `torch.export` runs the model again, recording below them.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from traceback import walk_tb
+from typing import Any
+
+import torch
+from torch import nn
+from torch._functorch import eager_transforms, vmap
+
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+
+_FLEX_ATTENTION = "torch.nn.attention.flex_attention"
+_NEEDS_GRAD_MODE = ("does not require grad", "doesn't require gradient", "requires_grad=False")
+
+
+class UsesTransforms(BaseException):
+    """Ends a capture. No `except Exception` of the model's catches it."""
+
+
+def stop_at_transforms(undo: ExitStack, is_recording: Callable[[], Any]) -> None:
+    def stop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            raise UsesTransforms
+        return original(*args, **kwargs)
+
+    for function in (
+        torch.autograd.grad,
+        torch.autograd.backward,
+        torch.autograd.forward_ad.make_dual,
+        eager_transforms.grad_increment_nesting,
+        eager_transforms.jvp_increment_nesting,
+        vmap.vmap_increment_nesting,
+    ):
+        replace_body(undo, function, stop)
+
+
+def patch_functional_call(undo: ExitStack, is_ours: Callable[[], Any], adopt: Callable[[nn.Module], Any]) -> None:
+    """`adopt` gets the module while it still has its own weights. PyTorch's function also refuses to be traced."""
+
+    def call(original: Any, module: nn.Module, tensors: Any, args: Any = None, kwargs: Any = None, **how: bool) -> Any:
+        if not is_ours() or isinstance(module, torch.jit.ScriptModule):
+            return original(module, tensors, args, kwargs, **how)
+        adopt(module)
+        with nn.utils.stateless._reparametrize_module(module, tensors, **how):
+            return module(*(() if args is None else args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
+
+    replace_body(undo, nn.utils.stateless._functional_call, call)
+
+
+def stops_the_tracer(error: Exception) -> bool:
+    """Whether a model failed, before its first transform, in a way that it will not under `torch.export`."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    compiled = getattr(frames[-1].f_locals.get("fn"), "__module__", None)  # What `torch.compile` has wrapped.
+    return _FLEX_ATTENTION in (compiled, *(x.f_globals.get("__name__") for x in frames)) or needs_grad_mode(error)
+
+
+def needs_grad_mode(error: BaseException | None) -> bool:
+    """Whether a model failed since it differentiates, and counts on its caller to leave gradients on."""
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _NEEDS_GRAD_MODE)
+
+
+def unfuse_flex_attention(undo: ExitStack) -> bool:
+    """`flex_attention` runs its reference form, a `vmap` of `score_mod`, and compiles nothing. False if it is not imported."""
+    if (module := sys.modules.get(_FLEX_ATTENTION)) is not None:
+        from torch._higher_order_ops.flex_attention import math_attention
+
+        set_attribute(undo, module, "flex_attention_hop", math_attention)
+        set_attribute(undo, module, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+    return module is not None
