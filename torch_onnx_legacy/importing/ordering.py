@@ -12,6 +12,8 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[lis
     """The nodes, in their own order where that is valid, and the names of all values that are read."""
     nodes, makers = list(nodes), dict[str, int]()
     for index, node in enumerate(nodes):
+        if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain, *node.output)):
+            raise InvalidArgumentError("The model is not valid: a node has a name that is not UTF-8.")
         for name in filter(None, node.output):
             if makers.setdefault(name, index) != index:
                 raise InvalidArgumentError(f"The model is not valid: two nodes give the value {name!r}.")

@@ -31,8 +31,14 @@ class StoredTensors:
         """`path` is the model's, if it has one."""
         self._path = path
         self.data_files: set[Path] = set()
+        self._met: dict[int, onnx.TensorProto] = {}  # Protobuf gives the same object only while that is alive.
 
     def value(self, g: Builder, tensor: onnx.TensorProto, name: str, is_initializer: bool = True) -> Value:
+        """A tensor in a function or in an unrolled loop is met many times, and stored once."""
+        self._met[id(tensor)] = tensor
+        return g.store.once(("stored", id(tensor)), lambda: self._value(g, tensor, name, is_initializer))
+
+    def _value(self, g: Builder, tensor: onnx.TensorProto, name: str, is_initializer: bool) -> Value:
         if tensor.data_type == onnx.TensorProto.STRING:
             [text] = unchecked.emit(g, "Constant", [], {"value": ir.ProtoTensor(tensor)}, 1)
             return g.declare(text, STRING, list(tensor.dims))
