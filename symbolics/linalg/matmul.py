@@ -3,12 +3,22 @@
 import functools
 from typing import Any
 
+import torch
+
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.values import Scalar
 from torch_onnx_legacy.rewrites.algorithms.contraction import matmul
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
 
 symbolic("aten::matmul", "aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::vdot")(matmul)
+
+
+@symbolic("aten::_int_mm")
+def integer_product(g: GraphContext, a: Value, b: Value) -> Value:
+    # As uint8, which every runtime has a kernel for, and none that saturates.
+    zeros = [g.constant(128 * (x.dtype == torch.int8), torch.uint8) for x in (a, b)]
+    a, b = (g.cast(g.cast(x, torch.int32) + 128, torch.uint8) if x.dtype == torch.int8 else x for x in (a, b))
+    return g.op("MatMulInteger", a, b, *zeros)
 
 
 @symbolic("aten::linear")

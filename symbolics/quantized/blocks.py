@@ -1,4 +1,4 @@
-"""Weights in 4 bits, and scales for each block of a row, which `DequantizeLinear` has from opset 21."""
+"""Weights in 4 bits, and scales for each block of a row: `DequantizeLinear` from opset 21, and arithmetic before."""
 
 import functools
 from typing import Any
@@ -9,6 +9,8 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.folding import folds, recipes_of
 from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.errors import InvalidArgumentError
+from torch_onnx_legacy.rewrites.narrow_types import is_held, unpacked
+from torch_onnx_legacy.rewrites.rules.linear_quantization import dequantized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 from torch_onnx_legacy.tensors.dtypes import INT4, UINT4
 from torch_onnx_legacy.tensors.weights import Weight, absent_names
@@ -42,15 +44,27 @@ def _stored_as(g: GraphContext, x: Value, dtype: torch.dtype) -> Value | None:
 
 
 def _dequantized(g: GraphContext, x: Value, scale: Value, zero: Value | None, ends: Any, **where: Any) -> Value | None:
-    """One node, on the narrowest type that holds the range `ends`. In float32, or None if ONNX has no such form."""
-    if not g.has("DequantizeLinear") or not all(type(end) is int for end in ends):
+    """From the narrowest type that holds the range `ends`. In float32, or None if ONNX has no such form."""
+    if not all(type(end) is int for end in ends):
         return None
+    if not g.has("DequantizeLinear") or not is_held(g, INT4):
+        return _from_pairs(g, x, scale, zero, ends, where["axis_i"], where.get("block_size_i", 0))
     for dtype, (low, high) in _RANGES.items():
         if low <= ends[0] and ends[1] <= high and ("block_size_i" in where or dtype in (INT4, UINT4)):
             integers = [_stored_as(g, value, dtype) for value in (x, zero) if value is not None]
             if None not in integers:
                 return g.op("DequantizeLinear", integers[0], g.cast(scale, torch.float32), *integers[1:], **where)
     return None
+
+
+def _from_pairs(
+    g: GraphContext, x: Value, scale: Value, zero: Value | None, ends: Any, axis: int, size: int
+) -> Value | None:
+    """By arithmetic, from a weight of 4 bits that is stored two to a byte."""
+    dtype = next((x for x in (INT4, UINT4) if _RANGES[x][0] <= ends[0] and ends[1] <= _RANGES[x][1]), None)
+    if dtype is None or (codes := _stored_as(g, x, dtype)) is None or (steps := unpacked(g, codes)) is None:
+        return None
+    return dequantized(g, steps, g.cast(scale, torch.float32), zero, axis, size)
 
 
 def _in_blocks(g: GraphContext, x: Value, scale: Value, zero: Any, ends: Any, axis: int, size: int) -> Value | None:
@@ -61,10 +75,11 @@ def _in_blocks(g: GraphContext, x: Value, scale: Value, zero: Any, ends: Any, ax
     return _dequantized(g, x, g.reshape(scale, shape), zero, ends, axis_i=axis, block_size_i=size)
 
 
-@symbolic("quantized_decomposed::dequantize_per_channel_group", since=21)
-def dequantize_per_group_21(
+@symbolic("quantized_decomposed::dequantize_per_channel_group")
+def dequantize_in_groups(
     g: GraphContext, x: Value, scale: Value, zero: Value | None, low: int, high: int, _: Any, size: int, dtype: Any
 ) -> Value:
+    g.require_quantization()
     result = _in_blocks(g, x, scale, zero, (low, high), 1, size)
     return dequantize_per_group(g, x, scale, zero, dtype) if result is None else g.cast(result, dtype)
 
@@ -77,7 +92,7 @@ def dequantize_21(
     return dequantize(g, x, scale, zero, axis, out_dtype=out_dtype) if result is None else g.cast(result, out_dtype)
 
 
-@symbolic("torchao::dequantize_affine", since=21)
+@symbolic("torchao::dequantize_affine")
 def dequantize_affine(
     g: GraphContext,
     x: Value,
@@ -89,7 +104,6 @@ def dequantize_affine(
     high: Any,
     dtype: Any,
 ) -> Value:
-    """Below opset 21 it exports as plain arithmetic."""
     long = [axis for axis, size in enumerate(block) if size != 1]
     if len(long) == 1 and dims.is_static(block) and x.dtype in _RANGES:
         ends = _RANGES[x.dtype] if None in (low, high) else (low, high)

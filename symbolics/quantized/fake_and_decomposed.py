@@ -177,7 +177,6 @@ def quantize_per_group(
     return g.reshape(quantize_per_token(g, rows, scale, zero_point, low, high, dtype), x.shape)
 
 
-@symbolic("quantized_decomposed::dequantize_per_channel_group")
 def dequantize_per_group(g: GraphContext, x: Value, scale: Value, zero_point: Value | None, *options: Any) -> Value:
     rows, column = (g.reshape(v, [scale.numel, -1]) for v in (x, scale))
     zero_point = None if zero_point is None else g.reshape(zero_point, column.shape)

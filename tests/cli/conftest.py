@@ -39,6 +39,9 @@ number = 3
 def make():
     return Net()
 
+def wide():
+    return nn.Linear(3, 40)
+
 def broken():
     raise KeyError("no\\nluck")
 

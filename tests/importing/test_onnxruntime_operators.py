@@ -151,7 +151,7 @@ def quantized_product(bits, depth, zero):
 def test_products_with_packed_weights(bits, depth, zero, opset):
     proto = assert_converts(quantized_product(bits, depth, zero), {"x": floats(3, depth)}, opset=opset)
     [weight] = [tensor for tensor in proto.graph.initializer if tensor.name == "w"]
-    assert len(weight.raw_data) == 6 * depth // (2 if (bits, opset) == (4, 21) else 1)
+    assert len(weight.raw_data) == 6 * depth // (2 if bits == 4 else 1)
 
 
 def test_an_option_without_a_form_is_refused():

@@ -1,13 +1,15 @@
 """`convert`: checks its arguments, then takes an existing ONNX model to another opset or to a target."""
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
 
+from torch_onnx_legacy.api import precision as shrinking
 from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError
@@ -16,6 +18,7 @@ from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.pipeline.converting import ConvertedProgram, converted, require_apart
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
+from torch_onnx_legacy.verification.against_original import verify_converted
 from torch_onnx_legacy.verification.during_export import checked_settings
 
 
@@ -28,6 +31,9 @@ def convert(
     avoid_ops: Sequence[str] | None = (),
     input_shapes: Mapping[str, Sequence[int | str | None] | int] | None = None,
     assume_finite: bool | None = None,
+    precision: str | None = None,
+    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
+    quantization: str = "qdq",
     keep_initializers_as_inputs: bool | None = None,
     external_data: bool | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -43,8 +49,13 @@ def convert(
         avoid_ops: ONNX operators that the file must not have. Each is rewritten into others, or refused.
         input_shapes: Fixes dynamic axes, by input (`{"x": [1, 3, None, None]}`) or by an axis's name (`{"batch": 1}`).
         assume_finite: With True, leave out the nodes that only matter where an input holds NaN or infinity.
+        precision: Makes the file smaller, and no longer exact: "float16", "int8-weights", "int4-weights", or "int8",
+            which quantizes activations too. `program.precision_report` has the size and the error.
+        calibration: Typical inputs, which "int8" needs and "float16" uses: an iterable of examples, or the path of a
+            folder of `.npy` or `.npz` files.
+        quantization: The form of "int8": "qdq", or "qoperator" for ONNX's integer operators.
         keep_initializers_as_inputs: Whether the weights that the old file lets a caller override stay inputs. By
-            default they do, unless there is a `target`.
+            default they do, unless there is a `target` or a `precision`.
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         metadata: Text to add to the model's metadata properties.
         verify: With True, compare the new file with the old one in ONNX Runtime, and raise `VerificationError` before
@@ -57,18 +68,25 @@ def convert(
         avoid_ops=settings.checked_avoid_ops(avoid_ops),
         assume_finite=settings.checked_assume_finite(assume_finite, profile),
         metadata=settings.checked_metadata(metadata),
+        precision=settings.checked_precision(precision),
+        quantization=settings.checked_quantization(quantization),
     )
+    if options.precision is not None or calibration is not None:
+        shrinking.check(
+            dataclasses.replace(options, keep_initializers_as_inputs=bool(keep_initializers_as_inputs)), calibration
+        )
     destination = None if f is None else files.checked_destination(f, external_data)
     verification = checked_settings(verify, False, profile)
-    keeps_defaults = profile is None if keep_initializers_as_inputs is None else bool(keep_initializers_as_inputs)
+    is_plain = profile is None and options.precision is None
+    keeps_defaults = is_plain if keep_initializers_as_inputs is None else bool(keep_initializers_as_inputs)
     with without_full_collections():
         original = Original(*_opened(model), input_shapes, keeps_defaults)
         program = ConvertedProgram(converted(original, options), original)
     require_apart(original, destination)
     if verification is not None:
-        from torch_onnx_legacy.verification.against_original import verify_converted
-
         program.verification = verify_converted(original, program._model, verification)
+    if options.precision is not None:
+        shrinking.apply(program, shrinking.for_convert(program._model, original, options, calibration), verification)
     if f is not None:
         program.save(f, external_data=external_data)
     return program

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,8 @@ def export(
     external_data: bool | None = None,
     defer_weight_export: bool = False,
     metadata: Mapping[str, str] | None = None,
+    precision: str | None = None,
+    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
     quantization: str = "qdq",
     allow_frozen_values: bool = False,
     state: bool | None = None,
@@ -109,6 +111,10 @@ def export(
         external_data: With True, write the weights to `<f>.data`. A model over 2 GB always does.
         defer_weight_export: With True, `model_proto` leaves out the weights' bytes. Saved files always have them.
         metadata: Text to store as the model's metadata properties.
+        precision: Makes the file smaller, and no longer exact: "float16", "int8-weights", "int4-weights", or "int8",
+            which quantizes activations too. `program.precision_report` has the size and the error.
+        calibration: Typical inputs, which "int8" needs and "float16" uses: an iterable of examples, or the path of a
+            folder of `.npy` or `.npz` files.
         quantization: The form of quantized layers: "qdq" wraps float operators in QuantizeLinear and
             DequantizeLinear, and "qoperator" uses ONNX's integer operators where it has them.
         allow_frozen_values: With True, Python code that fixes a value or a size gets a warning, and no error or guard.
@@ -138,6 +144,7 @@ def export(
             keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
             do_constant_folding=bool(do_constant_folding),
             training=settings.checked_training(training),
+            precision=settings.checked_precision(precision),
             quantization=settings.checked_quantization(quantization),
             allow_frozen_values=bool(allow_frozen_values),
             state=settings.checked_state(state),
@@ -156,7 +163,12 @@ def export(
 
             functions = checked_functions(export_modules_as_functions, model, options.opset)
             options = dataclasses.replace(options, functions=functions)
-        if f is not None and not isinstance(files.checked_destination(f, external_data), Path) and export_params:
+        if options.precision is not None or calibration is not None:
+            from torch_onnx_legacy.api import precision as shrinking
+
+            shrinking.check(options, calibration)
+        is_buffer = f is not None and not isinstance(files.checked_destination(f, external_data), Path)
+        if is_buffer and export_params and options.precision is None:
             _require_small(model)
         signature = Signature.of(model)
         example = example_arguments(signature, args, kwargs)
@@ -172,7 +184,7 @@ def export(
             return interface
 
         interface = declared(output_names, dynamic_axes) if outputs is None else declared(None, None)
-        review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose), profile), None
+        review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose), profile, calibration), None
         if outputs is not None:  # The outputs' names are known only once the cut is.
             axes = checked_axes(dynamic_axes)
             inputs = declared(None, {name: axes[name] for name in axes if name in interface.input_names})

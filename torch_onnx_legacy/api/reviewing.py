@@ -1,4 +1,4 @@
-"""What an export does between building the model and writing it: it warns, prints and verifies."""
+"""What an export does between building the model and writing it: it warns, verifies, shrinks and prints."""
 
 import warnings
 from collections.abc import Iterable
@@ -24,7 +24,9 @@ class Review:
         op_level_debug: bool,
         verbose: bool = False,
         target: Profile | None = None,
+        calibration: Any = None,
     ) -> None:
+        self._calibration = calibration
         self._model, self._op_level_debug, self._verbose, self._settings = model, op_level_debug, verbose, None
         if verify is not False or op_level_debug:
             from torch_onnx_legacy.verification.during_export import checked_settings
@@ -39,12 +41,21 @@ class Review:
             Finding("guard", "note", f"The file stops unless {x.condition}.", x.location)
             for x in conversion.program.guards
         )
-        if self._verbose:
-            print(conversion.program)
+        program, shrinks = conversion.program, conversion.blueprint.options.precision is not None
+        if self._verbose and not shrinks:
+            print(program)
         if self._settings is not None:
             from torch_onnx_legacy.verification.during_export import verify_conversion
 
             _warn(verify_conversion(conversion, self._model, self._settings, self._op_level_debug))
+        if shrinks:
+            from torch_onnx_legacy.api import precision
+
+            precision.apply(
+                program, precision.for_export(program, conversion.example, self._calibration), self._settings
+            )
+            if self._verbose:
+                print(program)
 
 
 def _warn(found: Iterable[ExportWarning]) -> None:

@@ -222,6 +222,8 @@ class Builder:
                 self.store.assume_shape(value, shape)
                 if origin <= Origin.PARAMETER and dims.is_static(value.shape) and not is_stored:
                     handle.meta["type"] = dtype, value.shape  # A pass may fold it into a weight.
+        for x in (*(x for x in inputs if x is not None), *results) if self.options.precision else ():
+            self.handle(x).meta["value"] = x  # The finished graph has no types of its own.
         results[0].contents = contents_of(node, results[0])
         return results
 

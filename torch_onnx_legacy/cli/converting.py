@@ -32,6 +32,9 @@ def convert(flags: Namespace) -> int:
             avoid_ops=sorted(avoided),
             input_shapes=shapes,
             assume_finite=flags.assume_finite,
+            precision=flags.precision,
+            calibration=flags.calibration,
+            quantization=flags.quantization,
             keep_initializers_as_inputs=flags.keep_initializers_as_inputs,
             external_data=flags.external_data or None,
             metadata=dict(item.split("=", 1) for item in flags.metadata),
@@ -41,6 +44,8 @@ def convert(flags: Namespace) -> int:
         print(plain(line))
     if program.verification is not None and program.verification.passed:  # Otherwise a warning has said it.
         print(*map(plain, str(program.verification).split("\n")), sep="\n")
+    if program.precision_report is not None:
+        print(*map(plain, str(program.precision_report).split("\n")), sep="\n")
     print(plain(f"Wrote {flags.output} at opset {opset}."))
     return 0
 

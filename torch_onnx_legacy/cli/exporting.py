@@ -31,6 +31,8 @@ def export(flags: Namespace) -> int:
         print(*map(plain, str(program.verification).split("\n")), sep="\n")
     for guard in program.guards:
         print(plain(f"Guard: a run stops unless {guard}"))
+    if program.precision_report is not None:
+        print(*map(plain, str(program.precision_report).split("\n")), sep="\n")
     print(plain(f"Wrote {flags.output} at opset {options['opset_version']}."))
     return 0
 
@@ -56,6 +58,8 @@ def _export_meta(flags: Namespace, reference: Any, specs: Sequence[InputSpec], o
     with enable_fake_mode() as context:
         model, *own_example = opened(load_model(*reference), (), None)
     sources = context.state_dict_paths if flags.weights is None else [flags.weights]
+    if not sources and options["precision"] not in (None, "float32"):
+        raise InvalidArgumentError("--precision needs the weights. Name a checkpoint with --weights.")
     program = exporting.export(model, **_example(model, specs, *own_example), **options)
     if sources:
         program.apply_weights(*sources)
@@ -86,6 +90,8 @@ def _options(flags: Namespace) -> dict[str, Any]:
         "training": TrainingMode[flags.training.upper()],
         "external_data": flags.external_data or None,
         "metadata": dict(item.split("=", 1) for item in flags.metadata),
+        "precision": flags.precision,
+        "calibration": flags.calibration,
         "quantization": flags.quantization,
         "allow_frozen_values": flags.allow_frozen_values,
         "state": flags.state,

@@ -56,6 +56,12 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_precision_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a smaller file, which is not exact").add_argument
+    add("--precision", choices=("float32", "float16", "int8-weights", "int4-weights", "int8"), help="default: float32")
+    add("--calibration", metavar="FOLDER", help="typical inputs as .npy or .npz files, which int8 needs")
+
+
 def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="any exporter's ONNX file")
@@ -78,6 +84,8 @@ def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--metadata", action="append", default=[], metavar="KEY=VALUE", help="text to add to the file")
     add("--external-data", action="store_true", help="write the weights to FILE.data")
+    add("--quantization", choices=("qdq", "qoperator"), default="qdq", help="the form of --precision int8")
+    _add_precision_flags(parser)
     add("--verbose", action="store_true", help="print the graph")
     add("--verify", action="store_true", help="compare with the old file, and write nothing on a mismatch")
     add("--runtime", metavar="PYTHON", help="verify in the runtime of another Python")
@@ -131,6 +139,8 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--allow-frozen-values", action="store_true", help=_FROZEN_HELP)
     add("--state", action=argparse.BooleanOptionalAction, help=_STATE_HELP)
     add("--verbose", action="store_true", help="print the graph")
+
+    _add_precision_flags(parser)
 
     add = parser.add_argument_group("verification").add_argument
     add("--verify", action="store_true", help="compare with eager PyTorch, and write nothing on a mismatch")

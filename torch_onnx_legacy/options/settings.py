@@ -18,6 +18,7 @@ MAX_OPSET = min(28, onnx.defs.onnx_opset_version())
 DEFAULT_OPSET = 11
 TORCHS_OPSET = 20
 """The default of `torch.onnx.export`, and the last for which it has a module of symbolics."""
+PRECISIONS = ("float16", "int8-weights", "int4-weights", "int8")
 
 
 class TrainingMode(enum.Enum):
@@ -73,6 +74,8 @@ class Options:
     do_constant_folding: bool = True
     training: TrainingMode = TrainingMode.EVAL
     quantization: str = "qdq"
+    precision: str | None = None
+    """One of `PRECISIONS`, to which the finished float model is then taken."""
     allow_frozen_values: bool = False
     state: bool | None = None
     """True carries the model's state, False exports its first call, and None refuses a model that has any."""
@@ -201,6 +204,12 @@ def checked_quantization(form: Any) -> str:
     if not isinstance(form, str) or form.lower() not in ("qdq", "qoperator"):
         raise InvalidArgumentError(f"quantization must be 'qdq' or 'qoperator', not {form!r}.")
     return form.lower()
+
+
+def checked_precision(precision: Any) -> str | None:
+    if precision is not None and precision not in ("float32", *PRECISIONS):
+        raise InvalidArgumentError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}.")
+    return None if precision == "float32" else precision
 
 
 def checked_assume_finite(assume_finite: Any, target: Profile | None = None) -> bool:

@@ -70,6 +70,7 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
         if value in recipes:
             folded = ir.Value(const_value=recipes[value])
             folded.meta["name"] = _name(value)
+            folded.meta.update({"value": value.meta["value"]} if "value" in value.meta else {})
             for node, index in list(value.uses):
                 if _needs(node, recipes):
                     node.set_input(index, folded)

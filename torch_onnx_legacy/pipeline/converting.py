@@ -74,7 +74,7 @@ class ConvertedProgram(ONNXProgram):
     """A converted model. Weights in external data stay there, and are read when they are needed."""
 
     def __init__(self, model: ir.Model, original: Original) -> None:
-        self._model, self._original = model, original
+        self._model, self._float_model, self._original = model, model, original
         self._weights = writer.initializers(model)
         self._settings: SessionSettings | None = None
         self.verification = None
@@ -105,6 +105,8 @@ class ConvertedProgram(ONNXProgram):
         destination, original = files.checked_destination(f, external_data), self._original
         require_apart(original, destination)
         in_place = isinstance(destination, Path) and original.path is not None and _same(destination, original.path)
+        if in_place:
+            self.precision_report  # noqa: B018  # It needs the old weights.
         files.save(self._model, f, external_data)
         if in_place:  # The old data may be gone, so the weights now come from the new file.
             original.tensors = StoredTensors(destination.absolute())

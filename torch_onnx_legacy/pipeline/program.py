@@ -13,14 +13,16 @@ import torch
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import files, text, writer
-from torch_onnx_legacy.errors import Guard
+from torch_onnx_legacy.errors import Guard, InvalidArgumentError
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
 from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings, naming_guards
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
-from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights
+from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights, require_values
 
 if TYPE_CHECKING:
+    from torch_onnx_legacy.pipeline.shrinking import Shrinking
     from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
+    from torch_onnx_legacy.support.precision_report import PrecisionReport
     from torch_onnx_legacy.support.verification_report import VerificationReport
 
 Destination = str | os.PathLike[str] | IO[bytes]
@@ -55,9 +57,11 @@ class ONNXProgram:
     `WeightsChangedError`.
     """
 
+    _shrinking: "Shrinking | None" = None
+
     def __init__(self, file: File, blueprint: Blueprint, calling: Calling) -> None:
         self._file, self._blueprint = file, blueprint
-        self._model, self._weights = file.model, file.weights
+        self._model, self._float_model, self._weights = file.model, file.model, file.weights
         self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
         self._calling = calling
         self._state: dict[str, torch.Tensor] = {}
@@ -78,6 +82,16 @@ class ONNXProgram:
         if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
             raise files.too_large_for_a_buffer(size)
         return onnx.ModelProto.FromString(b"".join(writer.blocks(parts)))
+
+    @functools.cached_property
+    def precision_report(self) -> "PrecisionReport | None":
+        """After `precision=`, the size and the error against the float model. The first access runs both models."""
+        if self._shrinking is None:
+            return None
+        self._require_unchanged()
+        require_values(self._weights.values())
+        with plain_torch():
+            return self._shrinking.measured(self._float_model, self._model)
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
@@ -109,11 +123,26 @@ class ONNXProgram:
         """
         from torch_onnx_legacy.pipeline.weightless.applying import loads_for
 
+        earlier = self._loads
         with plain_torch():
-            self._loads = loads_for(self._blueprint, self._file, sources, self._loads)
-        self._supply(self._file)
+            self._loads = loads_for(self._blueprint, self._file, sources, earlier)
+        try:
+            self._supply(self._file)
+            self._shrink(self._shrinking)
+        except BaseException:
+            self._loads = earlier
+            self._supply(self._file)
+            raise
         self.verification = None
-        for cached in ("model_proto", "_runner"):
+
+    def _shrink(self, shrinking: "Shrinking | None") -> None:
+        """Takes the float model to its precision, as soon as its weights have values."""
+        if shrinking is not None and not absent_names(writer.initializers(self._float_model).values()):
+            with plain_torch(), without_full_collections():
+                self._model = shrinking.smaller(self._float_model)
+            self._weights = writer.initializers(self._model)
+        self._shrinking = shrinking
+        for cached in ("model_proto", "_runner", "precision_report"):
             vars(self).pop(cached, None)
 
     def save(
@@ -133,6 +162,8 @@ class ONNXProgram:
             keep_initializers_as_inputs: With True, the weights are also inputs, so that a caller can override them.
         """
         files.checked_destination(f, external_data)
+        if self._shrinking is not None and (keep_initializers_as_inputs or not include_initializers):
+            raise InvalidArgumentError("A file of a lower precision holds its weights, and cannot take them as inputs.")
         self._require_unchanged(None if include_initializers and self._blueprint.options.export_params else ())
         files.save(self._form(bool(include_initializers), bool(keep_initializers_as_inputs)), f, external_data)
 

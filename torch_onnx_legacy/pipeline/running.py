@@ -102,7 +102,9 @@ class SessionSettings:
 class Session:
     """A model or a file, loaded into this process's ONNX Runtime."""
 
-    def __init__(self, model: ir.Model | Path, optimize: bool = True, settings: SessionSettings | None = None) -> None:
+    def __init__(
+        self, model: ir.Model | Path | bytes, optimize: bool = True, settings: SessionSettings | None = None
+    ) -> None:
         self._runtime = runtime = installed_runtime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # Its errors are raised.
@@ -125,8 +127,8 @@ class Session:
         except Exception as error:
             raise RunError(f"ONNX Runtime could not load the model: {error}") from error
 
-    def _loadable(self, model: ir.Model | Path) -> bytes | str:
-        if isinstance(model, Path):
+    def _loadable(self, model: ir.Model | Path | bytes) -> bytes | str:
+        if isinstance(model, (Path, bytes)):
             return os.fspath(model)
         parts = writer.Encoding(model).parts
         if writer.byte_count(parts) <= writer.LARGEST_MESSAGE:

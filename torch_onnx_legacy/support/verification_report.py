@@ -52,6 +52,7 @@ class VerificationReport:
     """The layers that an NPU has left to the CPU."""
     reference: str = "eager PyTorch"
     """What the file was compared with."""
+    subject: str = "The file"
 
     @property
     def status(self) -> Status:
@@ -76,9 +77,9 @@ class VerificationReport:
     def __str__(self) -> str:
         passed = [check for check in self.checks if check.status == "passed"]
         headline = {
-            "passed": f"The file matches {self.reference}",
-            "failed": f"The file does not match {self.reference}",
-            "not verified": "The file is not verified" + " in full" * bool(passed),
+            "passed": f"{self.subject} matches {self.reference}",
+            "failed": f"{self.subject} does not match {self.reference}",
+            "not verified": f"{self.subject} is not verified" + " in full" * bool(passed),
         }[self.status]
         counts = f"{len(passed)} passed, {len(self.mismatches)} failed, {len(self.not_verified)} not verified"
         lines = [f"{headline} on {self.runtime}: {counts}."]

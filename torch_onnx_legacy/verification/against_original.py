@@ -67,7 +67,7 @@ class _Comparison:
             self._old  # noqa: B018
         except RunError as error:
             return [], [f"The old file does not load. {error}"]
-        for name, feeds in given.items() or _made_up(self._original):
+        for name, feeds in given.items() or made_up(self._original):
             try:
                 expected = self._expected(feeds)
             except RunError as error:
@@ -145,7 +145,7 @@ def _checked(original: Original, feeds: Any) -> Feeds:
     return {name: from_arrays(x) for name, x in feeds.items()}
 
 
-def _made_up(original: Original) -> Iterator[tuple[str, Feeds]]:
+def made_up(original: Original) -> Iterator[tuple[str, Feeds]]:
     """Floats are normal. Integers are 0 or 1, which are valid as indices and in a mask, and failing that all 1."""
     defaults, seen = {tensor.name for tensor in original.model.graph.initializer}, set()
     fed = {x.name: FROM_ONNX.get(x.type.tensor_type.elem_type) for x in original.inputs if x.name not in defaults}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture.bytecode import call_model
 from torch_onnx_legacy.capture.captured import Captured
@@ -120,8 +121,8 @@ def run_export(
             raise _as_capture_error(error) from error
     if options.has_transforms:
         guards.note_merged_sizes()
-    if options.decompositions:
-        program = _decomposed(program, options.decompositions)
+    if options.decompositions or any(is_traceable_wrapper_subclass(tensor) for tensor, _ in stored):
+        program = _decomposed(program, options.decompositions or {})  # This also takes torchao's tensors apart.
     variables, examples = [input_for(leaves[position]) for position in positions], Examples()
     if other_sizes:
         examples.start_guessing()

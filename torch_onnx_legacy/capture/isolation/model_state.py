@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture import quantized
 from torch_onnx_legacy.capture.isolation.script_state import ScriptState, is_scripted
 from torch_onnx_legacy.errors import CaptureError
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.source.graph import Stored
+from torch_onnx_legacy.tensors.dtypes import is_plain
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
@@ -92,9 +94,10 @@ class ModelState:
 
     def _new_registered_tensors(self, modules: list[tuple[str, nn.Module]]) -> list[Stored]:
         return [
-            Stored(tensor, _join(path, name), _is_weight(module, name), name in module._buffers)
+            Stored(tensor, own_name, _is_weight(module, name), name in module._buffers)
             for path, module in modules
-            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            for name, whole in (*module._parameters.items(), *module._buffers.items())
+            for own_name, tensor in _with_parts(_join(path, name), whole)
             if tensor is not None and self._is_new(tensor)
         ]
 
@@ -146,6 +149,14 @@ class ModelState:
 
 
 _NOTHING: dict[Any, Any] = {}
+
+
+def _with_parts(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """A tensor, and those inside it, such as the integers and scales of a weight that torchao has quantized."""
+    yield name, tensor
+    for key in tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ():
+        if is_plain((part := getattr(tensor, key)).dtype):  # Float8 is left to become a constant of floats.
+            yield from _with_parts(f"{name}.{key}", part)
 
 
 def _same(now: Any, before: Any) -> bool:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal, tracer_allowed
@@ -112,6 +112,11 @@ class Recorder:
         for var, (tensor, stored) in zip(variables, found):
             self.reader.graph.stored[var] = stored
             self.represent(tensor, var)
+        for tensor, _ in found:
+            # What torchao computes below the tracer, such as an embedding, is recorded as an operator on this tensor.
+            if is_traceable_wrapper_subclass(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
+                floats = torch._C._get_value_trace(tensor.dequantize())  # type: ignore[attr-defined]
+                torch._C._set_value_trace(tensor, floats)  # type: ignore[attr-defined]
 
     def arg(self, tensor: torch.Tensor) -> Any:
         """What `tensor` stands for in the source graph."""

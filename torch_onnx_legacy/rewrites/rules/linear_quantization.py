@@ -9,7 +9,7 @@ from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.schemas import schema_at
 from torch_onnx_legacy.builder.values import Value
-from torch_onnx_legacy.rewrites.narrow_types import INTEGER_RANGES, Narrow, is_held, widened
+from torch_onnx_legacy.rewrites.narrow_types import INTEGER_RANGES, Narrow, is_held, unpacked, widened
 from torch_onnx_legacy.rewrites.table import When, rule
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, compute_dtype, dtype_name, limits
 from torch_onnx_legacy.tensors.stored import WIDER
@@ -58,6 +58,8 @@ def dequantized(
     g: Builder, x: Value, scale: Value, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     dtype = FROM_ONNX[output_dtype] if output_dtype else scale.dtype
+    if block_size and not _takes(g, "DequantizeLinear", [x], dtype, {"block_size": block_size}):
+        x = x if (steps := unpacked(g, x)) is None else steps
     x, scale, zero = (v if v is None or is_held(g, v.dtype) else widened(g, v) for v in (x, scale, zero))
     scale, zero, where = _granularity(g, scale, zero, axis, block_size)
     attributes = where if dtype == scale.dtype else {**where, "output_dtype": output_dtype}
