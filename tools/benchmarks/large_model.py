@@ -1,9 +1,10 @@
-"""Exports a 5 GB Llama from sharded safetensors, and reports the whole process's peak memory.
+"""Exports a 5 GB Llama from sharded safetensors, converts the file, and reports each process's peak memory.
 
-Each step is a process of its own. It needs transformers, Linux, 12 GB of memory and 11 GB of temporary files.
+Each step is a process of its own. It needs transformers, Linux, 12 GB of memory and 16 GB of temporary files.
 """
 
 import argparse
+import importlib
 import re
 import subprocess
 import sys
@@ -12,15 +13,16 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
 
 import torch_onnx_legacy
 
-MOST_GIGABYTES, TOLERANCE = 1.5, 1e-4
+MOST_GIGABYTES, MOST_TO_CONVERT, TOLERANCE = 1.5, 1.0, 1e-4
 OTHER_IDS = torch.arange(22).reshape(2, 11) * 1234
 
 
 def build() -> torch.nn.Module:
+    import transformers
+
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 26, "num_key_value_heads": 4}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=32, vocab_size=32000, use_cache=False)
     return transformers.LlamaForCausalLM(config).eval()
@@ -37,15 +39,26 @@ def prepare(folder: Path, capture: str) -> None:
 
 def export(folder: Path, capture: str) -> None:
     start = time.perf_counter()
+    importlib.import_module("transformers.models.llama.modeling_llama")
     with torch_onnx_legacy.enable_fake_mode():
         model = build()
     axes = {"input_ids": {0: "batch", 1: "length"}}
     program = torch_onnx_legacy.export(model, torch.randint(32000, (3, 8)), dynamic_axes=axes, capture=capture)
     program.apply_weights(folder / "model.safetensors.index.json")
     program.save(folder / "llama.onnx")
+    finish("Export", start, MOST_GIGABYTES)
+
+
+def convert(folder: Path, capture: str) -> None:
+    start = time.perf_counter()
+    torch_onnx_legacy.convert(folder / "llama.onnx", folder / "llama.onnx", opset_version=13)
+    finish("Conversion", start, MOST_TO_CONVERT)
+
+
+def finish(step: str, start: float, most: float) -> None:
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
-    print(f"Export: {time.perf_counter() - start:.0f} s, with a peak of {peak:.2f} GB")
-    sys.exit(peak >= MOST_GIGABYTES)
+    print(f"{step}: {time.perf_counter() - start:.0f} s, with a peak of {peak:.2f} GB")
+    sys.exit(peak >= most)
 
 
 def compare(folder: Path, capture: str) -> None:
@@ -58,7 +71,7 @@ def compare(folder: Path, capture: str) -> None:
     sys.exit(not error <= TOLERANCE)
 
 
-STEPS = {step.__name__: step for step in (prepare, export, compare)}
+STEPS = {step.__name__: step for step in (prepare, export, convert, compare)}
 
 
 def main() -> int:
@@ -81,6 +94,7 @@ def main() -> int:
         for capture in options.capture:
             print(f'capture="{capture}"', flush=True)
             failures += fails("export", capture) + fails("compare", capture)
+        failures += fails("convert") + fails("compare")
     return int(failures > 0)
 
 
