@@ -9,6 +9,7 @@ from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.models import program_of
 from torch_onnx_legacy.capture.other_inputs import objection
 from torch_onnx_legacy.capture.other_sides import drop_harmless_branches
+from torch_onnx_legacy.capture.routing.capturing import reads_of_values, with_every_route
 from torch_onnx_legacy.capture.trace import capturing as tracer
 from torch_onnx_legacy.capture.transforms import UsesTransforms, needs_grad_mode
 from torch_onnx_legacy.errors import CaptureError
@@ -45,7 +46,7 @@ def _checked(model: Any, example: Arguments, interface: Interface, options: Opti
         else:
             captured = _by_torch_export(model, example, interface, options)
         if captured.again is not None:
-            drop_harmless_branches(captured, example.leaves, foresee)
+            captured = _for_any_values(captured, example.leaves, options, foresee)
             captured.objection = None if options.allow_frozen_values else objection(captured, example.leaves, interface)
         stand_ins.withdraw_from(captured.graph)
         if not options.is_probe:
@@ -58,6 +59,19 @@ def _checked(model: Any, example: Arguments, interface: Interface, options: Opti
     if len(captured.graph.nodes) > _LARGE_GRAPH:
         release_freed_memory()
     return dataclasses.replace(captured, again=None, foresight=None, state_names=stand_ins.state_names)
+
+
+def _for_any_values(captured: Captured, leaves: list[Any], options: Options, foresee: Foresee) -> Captured:
+    """Without the reads by Python code that make no difference, or that only route tokens to experts."""
+    harmless = drop_harmless_branches(captured, leaves, foresee)
+    if options.capture != "trace" or not reads_of_values(captured.graph):
+        return captured
+    if (routed := with_every_route(captured, leaves, harmless)) is None:
+        return captured
+    drop_harmless_branches(routed, leaves, foresee)
+    if options.allow_frozen_values and reads_of_values(routed.graph):
+        return captured
+    return dataclasses.replace(routed, fixed_numbers=captured.fixed_numbers)
 
 
 def _by_torch_export(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:

@@ -21,10 +21,11 @@ from torch_onnx_legacy.source.graph import Frozen, Graph, Node
 _MOST_RUNS = 24
 
 
-def drop_harmless_branches(captured: Captured, leaves: list[object], foresee: Foresee) -> None:
+def drop_harmless_branches(captured: Captured, leaves: list[object], foresee: Foresee) -> set[Site]:
+    """Returns their sites."""
     graph = captured.graph
     if not (sites := _sites(varying_reads(captured, foresee, Frozen.BRANCH))):
-        return
+        return set()
     search, counts = _Search(captured, leaves, foresee), _sites(graph.nodes)
     harmless = collections.Counter({site: counts[site] for site in sites if search.is_harmless({site: counts[site]})})
     # Flags that are combined later, as in `if is_long and is_wide`, differ only together.
@@ -33,6 +34,7 @@ def drop_harmless_branches(captured: Captured, leaves: list[object], foresee: Fo
         harmless.subtract(returning)
     graph.nodes = [node for node in graph.nodes if not any(harmless[site] > 0 for site in _sites([node]))]
     remove_dead_code(graph)
+    return set(+harmless)
 
 
 def _sites(nodes: Iterable[Node]) -> collections.Counter[Site]:

@@ -67,7 +67,7 @@ def needs_grad_mode(error: BaseException | None) -> bool:
 
 
 def unfuse_flex_attention(undo: ExitStack) -> bool:
-    """`flex_attention` runs its reference form, a `vmap` of `score_mod`, and compiles nothing. False if it is not imported."""
+    """`flex_attention` runs its reference form, a `vmap` of `score_mod`. False if it is not imported."""
     if (module := sys.modules.get(_FLEX_ATTENTION)) is not None:
         from torch._higher_order_ops.flex_attention import math_attention
 

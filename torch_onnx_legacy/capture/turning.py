@@ -40,6 +40,10 @@ class Turns:
 TURNS: ContextVar[Turns | None] = ContextVar("turns", default=None)
 
 
+def site_of(frame: FrameType) -> Site:
+    return Site(tuple((x.f_code.co_filename, x.f_lineno, x.f_lasti) for x in (frame, *bytecode.model_frames(frame))))
+
+
 def decide(frame: FrameType, condition: object, outcome: bool) -> tuple[bool, Site | None]:
     """What the model gets for `condition`, whose value is `outcome`, and its site unless it is known not to matter."""
     if (turns := TURNS.get()) is not None:
@@ -54,8 +58,7 @@ def decide(frame: FrameType, condition: object, outcome: bool) -> tuple[bool, Si
             return general, None
     if any(text in line and outcome == general for text, general in _SHORTCUTS.get(function, {}).items()):
         return outcome, None
-    frames = (frame, *bytecode.model_frames(frame))
-    site = Site(tuple((x.f_code.co_filename, x.f_lineno, x.f_lasti) for x in frames))
+    site = site_of(frame)
     if turns is None or turns.left[site] <= 0:
         return outcome, site
     turns.left[site] -= 1

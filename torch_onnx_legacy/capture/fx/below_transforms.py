@@ -43,7 +43,7 @@ def _jvp(original: Any, function: Any, primals: Any, tangents: Any, argnums: Any
     result, pull, *aux = eager_transforms._vjp_with_argnums(
         function, *primals, argnums=argnums, has_aux=options["has_aux"]
     )
-    _, push = torch.func.vjp(pull, pytree.tree_map(torch.zeros_like, result))
+    push = torch.func.vjp(pull, pytree.tree_map(torch.zeros_like, result))[1]
     return result, push(tangents)[0], *aux
 
 

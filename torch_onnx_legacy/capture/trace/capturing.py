@@ -11,6 +11,7 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.number_inputs import choose
+from torch_onnx_legacy.capture.routing.routes import ROUTES
 from torch_onnx_legacy.capture.trace.tracing import trace
 from torch_onnx_legacy.capture.variation import varying_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
@@ -38,6 +39,8 @@ def capture(
         traced = functools.partial(trace, model, leaves, structure, numbers, options, foresee)
         with callers.in_use():
             result = traced(None) if needs_values else _with_least_arithmetic(traced, stand_ins)
+        if routes := ROUTES.get():
+            result.graph = routes.finish(result.graph)
         resolve_mutation(result.graph)
         remove_dead_code(result.graph)
         return result

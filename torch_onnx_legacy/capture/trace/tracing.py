@@ -19,6 +19,7 @@ from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.routing.routes import patch_routes
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
 from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods, traced_result
@@ -99,6 +100,7 @@ def trace(
         record_reads(undo)
         if blanks is not None:
             blanks.watch_reads(undo)
+        patch_routes(undo)
         add_number_methods(undo)
         shadow_builtins(undo, model, BUILTINS)
         keep_numbers(undo, traced_result, BUILTINS)

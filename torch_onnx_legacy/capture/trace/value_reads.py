@@ -18,6 +18,7 @@ from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder
+from torch_onnx_legacy.capture.routing.routes import ROUTES
 from torch_onnx_legacy.capture.trace.number_methods import traced_result
 from torch_onnx_legacy.capture.turning import decide
 from torch_onnx_legacy.source.graph import Frozen
@@ -66,6 +67,7 @@ def _bool(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tenso
 def _branch(recorder: Recorder, frame: FrameType, condition: Any, outcome: bool) -> bool:
     outcome, site = decide(frame, condition, outcome)
     if site is not None:
+        outcome = routes.decide(site, outcome) if (routes := ROUTES.get()) else outcome
         recorder.freeze(Frozen.BRANCH, condition, frame, outcome, site)
     return outcome
 

@@ -1,0 +1,177 @@
+"""Captures a mixture of experts so that the graph is right for any routing.
+
+The model is traced with every expert visited. That is the model's own result if a visit without tokens changes
+nothing. So it is traced again with some experts skipped, and must then give the first graph less its idle writes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.comparing import first_difference
+from torch_onnx_legacy.capture.isolation.quiet import unheard
+from torch_onnx_legacy.capture.routing.emptiness import Emptiness
+from torch_onnx_legacy.capture.routing.history import name_of
+from torch_onnx_legacy.capture.routing.routes import ROUTES, Routes
+from torch_onnx_legacy.capture.turning import Site
+from torch_onnx_legacy.errors import ExportError
+from torch_onnx_legacy.source.dead_code import remove_dead_code
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, Block, Frozen, Graph, Node, Var, reads, substitute, variables
+from torch_onnx_legacy.source.mutation import resolve_mutation
+from torch_onnx_legacy.source.numbers import ITEM, NUMBER_OPERATORS, SIZE_READS
+
+_SIZED_BY_VALUES = ("nonzero", "nonzero_numpy", "argwhere", "masked_select", "_unique", "_unique2", "bincount")
+_MOST_ROUNDS = 8
+
+
+def reads_of_values(graph: Graph) -> list[Node]:
+    """The nodes at which Python reads an input's elements, or a size that follows them."""
+    values, sized, found = {var for var in graph.inputs if var.number is None}, set[Var](), []
+    for node in graph.nodes:
+        if values.isdisjoint(read := list(reads(node))):
+            continue
+        is_sized, name = not sized.isdisjoint(read), name_of(node)
+        if (node.operator in FROZEN_KINDS and not node.outputs) or (name == "unbind" and is_sized):
+            found.append(node)
+        if node.operator.name not in SIZE_READS or is_sized:
+            values.update(node.outputs)
+        has_mask = name == "index" and any(x.hint and x.hint.dtype == torch.bool for x in variables(node.args[1]))
+        if is_sized or has_mask or name in (*_SIZED_BY_VALUES, "item") or (name == "where" and len(node.args) == 1):
+            sized.update(node.outputs)
+    return found
+
+
+def with_every_route(captured: Captured, leaves: Sequence[Any], harmless: Collection[Site]) -> Captured | None:
+    """None if the model cannot be traced so. Branches that do more than skip idle work stay in the graph."""
+    search, ruled_out = _Search(captured, leaves), set(harmless)
+    general: dict[Site, bool] = {}
+    for _ in range(_MOST_ROUNDS):
+        try:
+            routed, raw = search.run(routes := Routes(general))
+        except ExportError:
+            return None
+        facts = Emptiness(raw)
+        tests = ((_site(node), facts.test(node.args[0], node)) for node in raw.nodes if _site(node))
+        of_values = {_site(node) for node in reads_of_values(raw)} - ruled_out - general.keys()
+        if new := {site: test[1] for site, test in tests if site and site in of_values and test}:
+            general |= new
+        elif failed := {site for site in general if not search.only_skips_idle_work(site, raw, facts, routes)}:
+            if failed & ruled_out:  # A loop over the experts that were hit, which has no other form.
+                return None
+            ruled_out |= failed
+            general = {site: outcome for site, outcome in general.items() if site not in failed}
+        else:
+            routed.again = functools.partial(_again, captured.again, general)
+            return routed
+    return None
+
+
+def _site(node: Node) -> Site | None:
+    return node.args[-1] if node.operator is Frozen.BRANCH.operator and isinstance(node.args[-1], Site) else None
+
+
+def _without_branches(general: Collection[Site], graph: Graph) -> Graph:
+    return dataclasses.replace(graph, nodes=[node for node in graph.nodes if _site(node) not in general])
+
+
+def _under(routes: Routes, capture: Callable[..., Captured], leaves: Sequence[Any]) -> Captured:
+    token = ROUTES.set(routes)
+    try:
+        return capture(leaves)
+    finally:
+        ROUTES.reset(token)
+
+
+def _again(again: Any, general: dict[Site, bool], leaves: Sequence[Any]) -> Captured:
+    return _under(Routes(dict(general), functools.partial(_without_branches, general)), again, leaves)
+
+
+class _Search:
+    def __init__(self, captured: Captured, leaves: Sequence[Any]) -> None:
+        self._captured, self._leaves = captured, leaves
+
+    def run(self, routes: Routes) -> tuple[Captured, Graph]:
+        """With the graph as it was traced."""
+        raws: list[Graph] = []
+
+        def finish(graph: Graph) -> Graph:
+            raws.append(graph)
+            return _without_branches(routes.general, _copy(graph, lambda node: node.args, lambda *_: None))
+
+        routes.finish = finish
+        with unheard():
+            return _under(routes, self._captured.again, self._leaves), raws[-1]  # type: ignore[arg-type]
+
+    def only_skips_idle_work(self, site: Site, raw: Graph, facts: Emptiness, routes: Routes) -> bool:
+        """Tries to skip every other expert, the rest, and all. With none left, a model may fail in any way."""
+        count = routes.visits[site]
+        for skipped in dict.fromkeys(filter(None, (range(0, count, 2), range(1, count, 2), range(count)))):
+            plan = Routes(dict(routes.general), skips=functools.partial(_is_among, site, skipped), joined=routes.joined)
+            try:
+                _, other = self.run(plan)
+            except ExportError:
+                return len(skipped) == count > 1
+            if plan.visits[site] != count:
+                return False
+            graphs = [_if_zero(*pair, site, skipped) for pair in ((raw, facts), (other, Emptiness(other)))]
+            if graphs[0] is None or graphs[1] is None or first_difference(graphs[0], graphs[1]):
+                return False
+        return True
+
+
+def _is_among(site: Site, visits: range, other: Site, visit: int) -> bool:
+    return other == site and visit in visits
+
+
+def _if_zero(graph: Graph, facts: Emptiness, site: Site, visits: range) -> Graph | None:
+    """The pure graph that is left if these visits of the branch find no tokens."""
+    branches = [node for node in graph.nodes if _site(node) == site]
+    keys = set[Hashable]()
+    for node in (branches[visit] for visit in visits):
+        if (test := facts.test(node.args[0], node)) is None:
+            return None
+        keys.add(test[0])
+
+    def arguments(node: Node) -> list[Any]:
+        if name_of(node) not in ("cat", "vstack"):
+            return node.args
+        return [[piece for piece in node.args[0] if not facts.is_empty(piece, keys)], *node.args[1:]]
+
+    def replacement(node: Node, args: list[Any]) -> Any:
+        if node.operator is ITEM and facts.is_zero(node.outputs[0], node, keys):
+            return 0
+        if node.operator is NUMBER_OPERATORS["add"] and 0 in args:
+            return args[1 - args.index(0)]
+        unchanged = facts.left_unchanged(node, keys)
+        return unchanged and args[node.args.index(unchanged)]
+
+    resolve_mutation(result := _copy(graph, arguments, replacement))
+    remove_dead_code(result)
+    return result
+
+
+def _copy(graph: Graph, arguments: Callable[[Node], list[Any]], replacement: Callable[..., Any]) -> Graph:
+    """A graph with nodes of its own. One for which `replacement` gives an argument is left out."""
+    new: dict[Var, Any] = {}
+
+    def renamed(args: list[Any]) -> list[Any]:
+        return substitute(args, lambda var: new.get(var, var))
+
+    def copied(nodes: list[Node], is_outermost: bool) -> list[Node]:
+        result = []
+        for node in nodes:
+            args = renamed(arguments(node))
+            if is_outermost and len(node.outputs) == 1 and (same := replacement(node, args)) is not None:
+                new[node.outputs[0]] = same
+                continue
+            blocks = [Block([*b.inputs], copied(b.nodes, False), renamed(b.outputs)) for b in node.blocks]
+            new.update((var, Var(var.hint, var.number)) for var in node.outputs)
+            result.append(Node(node.operator, args, renamed(node.outputs), node.scope, node.stack, blocks))
+        return result
+
+    nodes = copied(graph.nodes, True)
+    return Graph([*graph.inputs], dict(graph.stored), nodes, renamed(graph.outputs))
