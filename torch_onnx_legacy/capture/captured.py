@@ -12,6 +12,7 @@ from torch_onnx_legacy.errors import FrozenValueError
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.source.foresight import Foresight
 from torch_onnx_legacy.source.graph import Graph
+from torch_onnx_legacy.tensors.origins import Origin
 
 
 @dataclasses.dataclass
@@ -32,6 +33,8 @@ class Captured:
     """Why the graph holds for the example alone. It is raised after lowering, whose own errors say more."""
     state_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
+    origins: Mapping[str, Origin] = dataclasses.field(default_factory=dict)
+    """By name, how a loader made the absent tensors from checkpoints."""
 
     def on(self, leaves: Sequence[Any]) -> "Captured":
         """`again`, without the model's output. Graphs have cycles, so the new one lets go of the weights by itself."""

@@ -58,7 +58,9 @@ def _checked(model: Any, example: Arguments, interface: Interface, options: Opti
     captured.results.clear()
     if len(captured.graph.nodes) > _LARGE_GRAPH:
         release_freed_memory()
-    return dataclasses.replace(captured, again=None, foresight=None, state_names=stand_ins.state_names)
+    return dataclasses.replace(
+        captured, again=None, foresight=None, state_names=stand_ins.state_names, origins=stand_ins.origins()
+    )
 
 
 def _for_any_values(captured: Captured, leaves: list[Any], options: Options, foresee: Foresee) -> Captured:

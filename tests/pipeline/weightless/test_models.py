@@ -168,6 +168,26 @@ def test_from_pretrained_notes_its_shards(tmp_path):
     assert_file_matches(tmp_path / "model.onnx", real)
 
 
+def test_what_a_loader_does_to_a_checkpoint_is_repeated(tmp_path):
+    def build():
+        model, saved = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval(), torch.load(tmp_path / "old.pt")
+        bias, mean = saved["both"].chunk(2)
+        weight = torch.cat([saved["0.weight"], saved["rest"] * 2], 1).T
+        model.load_state_dict({**model.state_dict(), "0.weight": weight, "0.bias": bias, "1.running_mean": mean})
+        return model
+
+    saved = {"0.weight": torch.randn(3, 1), "rest": torch.randn(3, 3).half(), "both": torch.randn(8)}
+    torch.save(
+        {**saved, "1.weight": torch.ones(4), "1.bias": torch.zeros(4), "1.running_var": torch.ones(4)},
+        tmp_path / "old.pt",
+    )
+    with enable_fake_mode() as context:
+        model = build()
+    program = export(model, x := torch.randn(2, 3))
+    program.apply_weights(*context.state_dict_paths)
+    torch.testing.assert_close(program(x), build()(x))
+
+
 @pytest.mark.parametrize("capture", ["trace", "export"])
 def test_a_merge_into_absent_weights_by_train_is_refused(capture):
     class Merging(nn.Linear):

@@ -18,6 +18,7 @@ from torch_onnx_legacy.source.dead_code import read_by_python
 from torch_onnx_legacy.source.graph import Graph, Stored
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST, is_absent, on_meta
+from torch_onnx_legacy.tensors.origins import Origin, origin_of
 
 _storage = torch._C.TensorBase.untyped_storage
 _CONTAINERS = (list, dict)
@@ -55,6 +56,9 @@ class StandIns:
                 self.places += [(value, key, x, f"{prefix}{name}.{key}") for key, x in items if is_absent(x)]
             elif is_absent(value):
                 self.places.append((vars(module), name, value, prefix + name))
+
+    def origins(self) -> dict[str, Origin]:
+        return {name: origin for _, _, tensor, name in self.places if name and (origin := origin_of(tensor))}
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:

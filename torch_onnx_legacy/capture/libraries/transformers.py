@@ -18,6 +18,15 @@ NEEDLESS = {("transformers.masking_utils", "_preprocess_mask_arguments"): {"batc
 
 def avoid_hub_kernels(undo: ExitStack) -> None:
     """With kernels from the Hub, `from_pretrained` fails for a model on the meta device."""
-    if "USE_HUB_KERNELS" not in os.environ:
-        os.environ["USE_HUB_KERNELS"] = "NO"
-        undo.callback(os.environ.pop, "USE_HUB_KERNELS", None)
+    _set_unless_set(undo, "USE_HUB_KERNELS", "NO")
+
+
+def load_in_this_thread(undo: ExitStack) -> None:
+    """In threads of its own, `from_pretrained` would read every weight."""
+    _set_unless_set(undo, "HF_DEACTIVATE_ASYNC_LOAD", "1")
+
+
+def _set_unless_set(undo: ExitStack, name: str, value: str) -> None:
+    if name not in os.environ:
+        os.environ[name] = value
+        undo.callback(os.environ.pop, name, None)

@@ -1,6 +1,8 @@
 """Tells what an exported file needs of a checkpoint."""
 
+import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
 from torch_onnx_legacy.pipeline.weightless.checkpoints import Source
@@ -35,7 +37,20 @@ def loads_for(
             is_saved=bool(blueprint.captured.state_names.get(name, True)),
             is_built_in=name in built_in,
         )
+    repeated = {name: load for name, load in _as_the_loader_did(blueprint, sources).items() if name in wanted}
+    wanted = {name: weight for name, weight in wanted.items() if name not in repeated}
     return {
         **earlier,
+        **repeated,
         **match(sources, wanted, (name for name, names in blueprint.captured.state_names.items() if names)),
     }
+
+
+def _as_the_loader_did(blueprint: Blueprint, sources: Sequence[Source]) -> dict[str, Load]:
+    """If the sources are the files that the model's loader opened, its own renames and conversions count."""
+    origins = blueprint.captured.origins.items()
+    return {name: origin.load for name, origin in origins if _names(origin.checkpoints()) == _names(sources)}
+
+
+def _names(sources: Sequence[Source]) -> set[Any]:
+    return {os.fspath(source) if isinstance(source, (str, os.PathLike)) else id(source) for source in sources}

@@ -99,19 +99,27 @@ class Reader:
         return tensor
 
 
+def entries_of(path: str) -> dict[str, Entry]:
+    return _for_real(Reader().open, path).entries
+
+
 def _finder(saved: Any) -> Callable[[str], torch.Tensor]:
     return dict(_tensors(saved)).__getitem__
 
 
-def _tensors(saved: Any, prefix: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((key, tensor) for key, tensor in tensors_in(saved) if not is_absent(tensor))
+
+
+def tensors_in(saved: Any, prefix: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, torch.Tensor]]:
     """The key of a nested dict, such as `state_dict`, becomes a prefix."""
     for key, value in saved.items() if isinstance(saved, Mapping) else ():
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             value = torch.from_numpy(value if value.flags.writeable else value.copy())
-        if isinstance(value, torch.Tensor) and not is_absent(value):
+        if isinstance(value, torch.Tensor):
             yield f"{prefix}{key}", value
         elif depth:
-            yield from _tensors(value, f"{prefix}{key}.", depth - 1)
+            yield from tensors_in(value, f"{prefix}{key}.", depth - 1)
 
 
 def _held(saved: Any) -> dict[str, Entry]:
