@@ -186,6 +186,14 @@ def test_allowing_frozen_values_gives_a_warning_and_no_guard(capture):
         assert guards_of(export(truncates, *randn(4, 5), allow_frozen_values=True, capture=capture)) == []
 
 
+def test_many_axes_of_one_name_share_a_guard():
+    axes = {f"x{index}": {index % 2: "n"} for index in range(10)}
+    example, other = (randn(*[(n, 1), (1, n)] * 5) for n in (2, 3))
+    proto = assert_matches_eager(lambda *xs: sum(x.sum() for x in xs), example, other, dynamic_axes=axes)
+    assert guards_of(proto) == ["axes of one name have one size"]
+    assert_stops(proto, (*other[:9], example[9]), match="axes of one name")
+
+
 def test_axes_of_one_name_must_be_equal():
     def model(a, b):
         return a.reshape(b.size(0), -1)

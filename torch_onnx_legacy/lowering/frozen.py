@@ -7,8 +7,9 @@
 With `allow_frozen_values=True` the last two are a warning.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +29,17 @@ _SIGNS = dict(
     zip("eq ne lt ge gt le add sub mul truediv floordiv mod pow".split(), "== != < >= > <= + - * / // % **".split())
 )
 _SIGNS |= {"and": "and", "or": "or"}
+_MOST_LABEL_GUARDS = 8  # A decoder's cache would need hundreds, which cost each token more than their names are worth.
+
+
+class _Axis(NamedTuple):
+    tensor: Value
+    axis: int
+    text: str
+
+    @property
+    def size(self) -> Size:
+        return self.tensor.shape[self.axis]
 
 
 class FrozenReads:
@@ -66,14 +78,28 @@ class FrozenReads:
 
     def note_labels(self, specs: Sequence[InputSpec], inputs: Sequence[Edge]) -> None:
         """Axes of one name must be equal: ONNX Runtime's optimizer would give one the other's size."""
-        first: dict[str, tuple[Size, str]] = {}
-        for spec, edge in zip(specs, inputs) if not self._g.options.allow_frozen_values else ():
+        g, pairs = self._g, []
+        first: dict[str, _Axis] = {}
+        for spec, edge in zip(specs, inputs) if not g.options.allow_frozen_values else ():
             for axis, label in spec.dynamic_axes.items():
-                size, place = edge.value.shape[axis], f"{spec.name}[{axis}]"
-                other, there = first.setdefault(label, (size, place))
-                if other != size:
-                    condition = self._g.tensor(self._g.call("number::eq", other, size))
-                    self._guards.add(condition, True, f"{label} of {there} == {label} of {place}", None)
+                here = _Axis(edge.value, axis, f"{label} of {spec.name}[{axis}]")
+                if (there := first.setdefault(label, here)).size != here.size:
+                    pairs.append((there, here))
+        if len(pairs) > _MOST_LABEL_GUARDS:
+            self._guards.add(self._all_equal(pairs), True, "axes of one name have one size", None)
+            return
+        for there, here in pairs:
+            condition = g.tensor(g.call("number::eq", there.size, here.size))
+            self._guards.add(condition, True, f"{there.text} == {here.text}", None)
+
+    def _all_equal(self, pairs: Sequence[tuple[_Axis, _Axis]]) -> Value:
+        """With one node for each input, where a guard for each pair would take six."""
+        g, tensors = self._g, list(dict.fromkeys(axis.tensor for pair in pairs for axis in pair))
+        starts = dict(zip(tensors, itertools.accumulate((x.rank for x in tensors), initial=0)))
+        sizes = g.plain("Concat", *(g.plain("Shape", x) for x in tensors), axis=0)
+        places = (g.constant([starts[axis.tensor] + axis.axis for axis in side]) for side in zip(*pairs))
+        same = g.plain("Equal", *(g.plain("Gather", sizes, indices, axis=0) for indices in places))
+        return g.reduce("ReduceMin", g.cast(same, torch.float32)) > 0
 
     def note_tables(self, node: Node, result: Any) -> None:
         """A constant that spans a dynamic axis was most likely made for one size, in an earlier call."""
