@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.pipeline.program import ONNXProgram
     from torch_onnx_legacy.pipeline.weightless.attaching import save_model_with_external_data
     from torch_onnx_legacy.pipeline.weightless.fake_mode import ONNXFakeContext, enable_fake_mode
+    from torch_onnx_legacy.pretrained.exporting import PretrainedExport, export_pretrained
     from torch_onnx_legacy.support.verification_report import VerificationReport
     from torch_onnx_legacy.verification.verifying import verify
 
@@ -67,6 +68,7 @@ __all__ = [
     "ONNXRuntimeOptions",
     "OnnxRegistry",
     "OperatorExportTypes",
+    "PretrainedExport",
     "RunError",
     "StateError",
     "TrainingMode",
@@ -81,6 +83,7 @@ __all__ = [
     "dynamo_export",
     "enable_fake_mode",
     "export",
+    "export_pretrained",
     "export_to_pretty_string",
     "export_without_kwargs",
     "export_without_parameters_and_buffers",
@@ -112,6 +115,7 @@ _BY_MODULE = {
     "pipeline.program": "ONNXProgram",
     "pipeline.weightless.attaching": "save_model_with_external_data",
     "pipeline.weightless.fake_mode": "ONNXFakeContext enable_fake_mode",
+    "pretrained.exporting": "export_pretrained PretrainedExport",
     "support.verification_report": "VerificationReport",
     "verification.verifying": "verify",
 }

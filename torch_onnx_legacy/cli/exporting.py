@@ -9,12 +9,17 @@ from typing import Any
 
 from torch_onnx_legacy.cli.input_specs import InputSpec, parse_images, parse_inputs
 from torch_onnx_legacy.cli.models import load_model, split_reference
+from torch_onnx_legacy.cli.pretrained import SIZES, export_by_name, is_name
 from torch_onnx_legacy.cli.text import plain, tell
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.options.settings import TrainingMode, checked_avoid_ops, checked_opset, checked_target
 
 
 def export(flags: Namespace) -> int:
+    if is_name(flags.model):
+        return export_by_name(flags, _options(flags))
+    if given := [name.replace("_", "-") for name in SIZES if getattr(flags, name) is not None]:
+        raise InvalidArgumentError(f"--{given[0]} is for a model by name. Here, --input gives the sizes.")
     specs, reference, options = parse_inputs(flags.input), split_reference(flags.model), _options(flags)
     _require_apart(flags, reference[0])
     import torch

@@ -97,10 +97,11 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
-        help="package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2 file; "
+        help="a transformers or timm model's folder, or its name on the Hub; "
+        "or package.module:name or file.py:name: a module, or a class or function that makes one; or a .pt2 file; "
         "or a TorchScript archive, which is a program, so take it from trusted sources only",
     )
-    add("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    add("-o", "--output", required=True, metavar="FILE", help="the file to write; for a model by name, the folder")
     add("--weights", metavar="FILE", help="safetensors, torch.save or an index of shards; its code is never run")
     add("--meta", action="store_true", help="build the model without weights, and stream those of --weights")
     add(
@@ -113,6 +114,11 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--capture", choices=("trace", "export"), help="PyTorch's tracer (the default) or torch.export")
     add("--output-name", action="append", metavar="NAME", help="once for each result")
+
+    add = parser.add_argument_group("models by name").add_argument
+    add("--cache-length", type=int, metavar="N", help="a cache of N tokens, and wholly static shapes")
+    add("--batch-size", type=int, metavar="N", help="default: dynamic, or 1 with --cache-length")
+    add("--sequence-length", type=int, metavar="N", help="fix an encoder's input, in tokens or samples")
 
     add = parser.add_argument_group("preparing for a device").add_argument
     add("--outputs", action="extend", nargs="+", metavar="NAME", help="cut the model at these modules or values")

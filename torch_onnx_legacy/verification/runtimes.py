@@ -1,8 +1,9 @@
 """What runs the file for verification: this process's ONNX Runtime, or the target's tool chain in another Python."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch_onnx_legacy.options.targets import Profile
 from torch_onnx_legacy.pipeline.running import Session, from_arrays, installed_runtime
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.weights import Weight
-from torch_onnx_legacy.verification.tool_chains import Job, run_jobs, version_in
+from torch_onnx_legacy.verification.tool_chains import Job, Ran, job_runner, run_jobs, version_in
 
 _TITLES = {"onnxruntime": "ONNX Runtime", "opencv": "OpenCV", "openvino": "OpenVINO", "ncnn": "ncnn"}
 _OF_LARGEST = {"float32": 1e-3, "float16": 3e-2}
@@ -48,6 +49,7 @@ class Runtime:
         self.name = f"{self.title} {version}".strip()
         self.on_cpu: dict[str, None] = {}
         """The layers that an NPU has left to the CPU, in any run so far."""
+        self._runner: Callable[[Job], Ran | str] | None = None
 
     @property
     def of_largest(self) -> float | None:
@@ -58,15 +60,28 @@ class Runtime:
     def can_skip_optimizer(self) -> bool:
         return self.tool_chain in ("onnxruntime", "opencv")
 
+    @contextlib.contextmanager
+    def for_many_runs(self) -> Iterator[None]:
+        """Meanwhile one process does all runs in another Python."""
+        with contextlib.ExitStack() as undo:
+            if self.python is not None:
+                self._runner = undo.enter_context(job_runner(self.python, self.tool_chain))
+                undo.callback(setattr, self, "_runner", None)
+            yield
+
+    def run_job(self, job: Job) -> Ran | str:
+        assert self.python is not None
+        return self._runner(job) if self._runner else run_jobs(self.python, self.tool_chain, [job])[0]
+
     def load(self, model: ir.Model | Path, optimize: bool) -> "Session | OtherSession":
-        return Session(model, optimize) if self.python is None else OtherSession(self, self.python, model, optimize)
+        return Session(model, optimize) if self.python is None else OtherSession(self, model, optimize)
 
 
 class OtherSession:
-    """Each run is a process of its own, so that a runtime that crashes fails only that run."""
+    """By default each run is a process of its own, so that a runtime that crashes fails only that run."""
 
-    def __init__(self, runtime: Runtime, python: str, model: ir.Model | Path, optimize: bool) -> None:
-        self._runtime, self._python, self._optimize = runtime, python, optimize
+    def __init__(self, runtime: Runtime, model: ir.Model | Path, optimize: bool) -> None:
+        self._runtime, self._optimize = runtime, optimize
         if isinstance(model, Path):
             self._path, self._graph = model, parse_model(read_model(model)).graph
         else:
@@ -79,7 +94,7 @@ class OtherSession:
         inputs = {name: Weight.of(feeds[name]).numpy() for x in graph.inputs if (name := x.name or "") in feeds}
         job = Job(self._path, inputs, [output.name or "" for output in graph.outputs], self._optimize)
         try:
-            [ran] = run_jobs(self._python, runtime.tool_chain, [job])
+            ran = runtime.run_job(job)
             if isinstance(ran, str):
                 raise RunError(ran)
             if len(results := [from_arrays(result) for result in ran.outputs]) != len(graph.outputs):

@@ -2,12 +2,14 @@
 
 Usage: python tool_chain_worker.py TOOL_CHAIN [FOLDER...]
 
-With no folder it prints the tool chain's version. `tool_chains.py` writes the folders, and reads what this adds to each:
+With no folder it prints the tool's version. `tool_chains.py` writes the folders, and reads what this adds to each:
 `outputs.npz` and `cpu.json`, or `error.txt`, and `log.txt`. Of several folders each gets a process, since tools crash.
+With the folder `-`, one process reads folders from standard input, and prints a line for each that it has done.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
@@ -27,12 +29,17 @@ if TYPE_CHECKING:
 
 
 def onnxruntime(tool: Any, job: dict[str, Any], feed: Feed) -> Result:
+    return _session(tool, job["model"], job["optimize"]).run(None, feed), []
+
+
+@functools.lru_cache(maxsize=2)
+def _session(tool: Any, model: str, optimize: bool) -> Any:
     tool.set_default_logger_severity(4)
     options = tool.SessionOptions()
     options.intra_op_num_threads = 1
-    if not job["optimize"]:
+    if not optimize:
         options.graph_optimization_level = tool.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return tool.InferenceSession(job["model"], options, providers=["CPUExecutionProvider"]).run(None, feed), []
+    return tool.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def opencv(tool: Any, job: dict[str, Any], feed: Feed) -> Result:
@@ -158,6 +165,11 @@ def main(tool_chain: str, *folders: str) -> None:
     tool = importlib.import_module(module)
     if not folders:
         print("version", getattr(tool, "__version__", ""))
+    elif folders == ("-",):
+        with os.fdopen(os.dup(1), "w") as answers:  # `_work` sends standard output to its log.
+            for line in sys.stdin:
+                _work(run, tool, json.loads(line))
+                print("\ndone", file=answers, flush=True)
     elif len(folders) == 1:
         _work(run, tool, folders[0])
     for folder in folders if len(folders) > 1 else ():

@@ -1,11 +1,12 @@
 """Runs files in a tool chain that another Python has, through `tool_chain_worker.py`."""
 
+import contextlib
 import itertools
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,18 +54,38 @@ def run_jobs(python: str | Path, tool_chain: str, jobs: Sequence[Job]) -> list[R
         return [_read(folder, complaint) for folder in folders]
 
 
+@contextlib.contextmanager
+def job_runner(python: str | Path, tool_chain: str) -> Iterator[Callable[[Job], Ran | str]]:
+    """Runs one job after another in one process, in which ONNX Runtime loads each file once."""
+    with subprocess.Popen(stdin=subprocess.PIPE, stdout=subprocess.PIPE, **_launch(python, tool_chain, ["-"])) as child:
+
+        def run(job: Job) -> Ran | str:
+            assert child.stdin and child.stdout
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = _write(job, Path(scratch, "job"))
+                if child.poll() is None:
+                    print(json.dumps(str(folder)), file=child.stdin, flush=True)
+                if "done\n" not in child.stdout:  # Reads up to that line.
+                    child.wait()
+                return _read(folder, "")
+
+        yield run
+
+
 def _call(python: str | Path, tool_chain: str, folders: Sequence[Path]) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(stdin=subprocess.DEVNULL, capture_output=True, **_launch(python, tool_chain, folders))
+
+
+def _launch(python: str | Path, tool_chain: str, folders: Sequence[Path | str]) -> dict[str, Any]:
     """-E keeps this Python's packages from the other. OpenVINO needs the libpython of its environment."""
     libraries = [str(Path(python).parent.parent / "lib")] * (tool_chain == "openvino")
     libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
-    return subprocess.run(
-        [python, "-E", _WORKER, tool_chain, *folders],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env={**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)},
-    )
+    return {
+        "args": [python, "-E", _WORKER, tool_chain, *folders],
+        "text": True,
+        "errors": "replace",
+        "env": {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)},
+    }
 
 
 def _write(job: Job, folder: Path) -> Path:

@@ -1,0 +1,171 @@
+"""`export_pretrained`: from a model's name to a folder of files."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch_onnx_legacy.api.exporting import export
+from torch_onnx_legacy.encoding.files import as_write_error
+from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError, VerificationError
+from torch_onnx_legacy.options.settings import checked_opset, checked_target
+from torch_onnx_legacy.pipeline.program import ONNXProgram
+from torch_onnx_legacy.pretrained.examples import Sizes
+from torch_onnx_legacy.pretrained.loading import Loaded, load
+from torch_onnx_legacy.pretrained.parts import Part, generates, parts_of
+from torch_onnx_legacy.pretrained.verifying import longest, verify_generation
+from torch_onnx_legacy.source.location import users_stack_level
+from torch_onnx_legacy.support.verification_report import VerificationReport
+from torch_onnx_legacy.verification import sarif
+from torch_onnx_legacy.verification.during_export import checked_settings
+
+_FROM_THE_MODEL = ("model", "args", "kwargs", "f", "input_names", "dynamic_axes", "dynamic_shapes")
+_NEED_WEIGHTS = ("op_level_debug", "calibration")
+
+
+@dataclasses.dataclass(frozen=True)
+class PretrainedExport:
+    """What `export_pretrained` has written."""
+
+    folder: Path
+    programs: Mapping[str, ONNXProgram]
+    """By the name of its file. Each takes that file's inputs by keyword."""
+    verification: VerificationReport | None
+    """The report of `verify=True`, and None without it."""
+
+
+def export_pretrained(
+    name: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    cache_length: int | None = None,
+    batch_size: int | None = None,
+    sequence_length: int | None = None,
+    verify: bool | Mapping[str, Any] = False,
+    **options: Any,
+) -> PretrainedExport:
+    """Export a model of transformers or timm, with its configuration and preprocessors. No code of its repository runs.
+
+    Args:
+        name: The model's folder, or its name on the Hugging Face Hub.
+        folder: Where to write. It is made if need be, and stays as it was if anything fails.
+        cache_length: Gives a model that generates a cache of this many tokens, and wholly static shapes.
+        batch_size: Fixes the batch. The default is dynamic, or 1 with `cache_length`.
+        sequence_length: Fixes an encoder's input, in tokens or samples. The default is dynamic, or `cache_length`.
+        verify: As for `export`. The files of a model that generates must give the tokens of `model.generate`.
+        options: Those of `export`, such as `opset_version` and `target`.
+    """
+    name, folder = _checked_paths(name, folder)
+    _check_options(options)
+    sizes = Sizes(batch_size, sequence_length, cache_length)
+    for option, size in zip(("batch_size", "sequence_length", "cache_length"), sizes):
+        if size is not None and (type(size) is not int or size < 1):
+            raise InvalidArgumentError(f"{option} must be a positive integer, not {size!r}.")
+    settings = checked_settings(verify, False, target := checked_target(options.get("target")))
+    checked_opset(options.get("opset_version"), target)
+    with sarif.reporting(options.pop("report", None), None), _staged(folder) as stage:
+        needs_weights = settings is not None or any(options.get(x) not in (None, False) for x in _NEED_WEIGHTS)
+        loaded = load(name, needs_weights)
+        sizes = _completed(sizes, loaded, options)
+        loaded.save_settings(stage)  # Now, since a tokenizer would save the truncation of its last call.
+        if not generates(loaded):
+            options["verify"] = verify
+        programs = {part.file: _export(part, loaded, stage, options) for part in parts_of(loaded, sizes)}
+        report = next(iter(programs.values())).verification
+        if settings is not None and generates(loaded):
+            is_exact = options.get("precision") in (None, "float32")
+            report = _required(verify_generation(loaded, stage, programs, sizes, settings, is_exact))
+    return PretrainedExport(folder, programs, report)
+
+
+def _checked_paths(name: Any, folder: Any) -> tuple[str, Path]:
+    for option, path in (("name", name), ("folder", folder)):
+        if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in os.fspath(path):
+            raise InvalidArgumentError(f"{option} must be a string or a path, not {path!r}.")
+    if os.path.realpath(name) == os.path.realpath(folder):
+        raise InvalidArgumentError(f"Writing into {os.fspath(folder)!r} would overwrite the model's own files.")
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise InvalidArgumentError(f"A model by name becomes a folder, but {os.fspath(folder)!r} is a file.")
+    return os.fspath(name), Path(folder)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for option in options:
+        if option in _FROM_THE_MODEL:
+            raise InvalidArgumentError(f"{option} comes from the model. To choose it, load that and call export().")
+        if option not in inspect.signature(export).parameters:
+            raise InvalidArgumentError(f"export_pretrained has no option {option!r}.")
+
+
+def _completed(sizes: Sizes, loaded: Loaded, options: Mapping[str, Any]) -> Sizes:
+    """Checks what depends on the kind of model, and gives a fixed cache its other sizes."""
+    kind = type(loaded.model).__name__
+    if not generates(loaded):
+        if sizes.cache:
+            raise InvalidArgumentError(f"A {kind} has no cache. For static shapes, fix batch_size and sequence_length.")
+        return sizes
+    if chosen := [option for option in ("outputs", "output_names") if options.get(option)]:
+        raise InvalidArgumentError(f"{chosen[0]} does not apply to a {kind}, whose files have a cache's outputs.")
+    has_encoder = loaded.model.config.is_encoder_decoder
+    if sizes.length and not has_encoder:
+        raise InvalidArgumentError(
+            f"sequence_length fixes an encoder's input, and a {kind} has none. Use cache_length."
+        )
+    if not has_encoder and loaded.model.config.get_text_config() is not loaded.model.config:
+        message = f"The file takes text alone, and none of the images or sounds that a {kind} may take."
+        warnings.warn(message, ExportWarning, stacklevel=users_stack_level())
+    if not sizes.cache:
+        return sizes
+    if not loaded.model._can_compile_fullgraph:  # GPT-Neo, for one, takes the last slot for the newest token.
+        raise InvalidArgumentError(f"transformers has no fixed cache for a {kind}. Leave cache_length out.")
+    if (limit := longest(loaded)) and sizes.cache > limit:
+        raise InvalidArgumentError(f"cache_length is {sizes.cache}, and this model has positions for {limit} tokens.")
+    takes_text = has_encoder and loaded.model.main_input_name == "input_ids"
+    return Sizes(
+        sizes.batch or 1, sizes.length or (sizes.cache if takes_text else 16000 if has_encoder else None), sizes.cache
+    )
+
+
+def _export(part: Part, loaded: Loaded, folder: Path, options: Mapping[str, Any]) -> ONNXProgram:
+    inputs, axes = part.example
+    own: dict[str, Any] = {
+        "keep_unused_inputs": False,
+        "output_names": None if options.get("outputs") else part.output_names,
+    }
+    own |= {option: value for option, value in options.items() if value is not None}
+    program = export(part.function, kwargs=inputs, dynamic_axes=axes, **own)
+    if loaded.checkpoints:
+        program.apply_weights(*loaded.checkpoints)
+    program.save(folder / part.file, external_data=options.get("external_data"))
+    return program
+
+
+def _required(report: VerificationReport) -> VerificationReport:
+    if report.mismatches:
+        raise VerificationError(f"{report}\nPass op_level_debug=True to find the operator.", report)
+    if report.gaps:
+        warnings.warn(str(report), ExportWarning, stacklevel=users_stack_level())
+    return report
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """A temporary folder on the same file system, whose files move into `folder` if all goes well."""
+    with as_write_error(repr(str(folder))):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        scratch = tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=nearest)
+    with scratch as stage:
+        yield Path(stage).absolute()
+        with as_write_error(repr(str(folder))):
+            files = [file for file in Path(stage).rglob("*") if file.is_file()]
+            places = {file: folder / file.relative_to(stage) for file in files}
+            if taken := [place for place in places.values() if place.is_dir()]:
+                raise IsADirectoryError(f"{taken[0].name!r} in it is a folder")
+            for file, place in places.items():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
