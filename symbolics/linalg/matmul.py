@@ -122,7 +122,7 @@ def identity_like(g: GraphContext, x: Value) -> Value:
 @symbolic("aten::linalg_matrix_power", "aten::matrix_power")
 @parse_args("v", "i")
 def matrix_power(g: GraphContext, x: Value, n: int) -> Value:
-    """A negative power needs matrices of a static size, up to 64 rows."""
+    """A negative power is a Loop above 64 rows, or at a dynamic size."""
     if n < 0:
         return matrix_power(g, g.call("aten::linalg_inv", x), -n)
     if n < 2:

@@ -1,56 +1,54 @@
-"""Inverses, determinants, linear systems and factorizations, for batches of small matrices."""
+"""Inverses, determinants, linear systems and factorizations, for batches of matrices."""
 
 import functools
 import math
-import operator
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.builder.parts import Operand
+from torch_onnx_legacy.lowering.iteration import repeat
+from torch_onnx_legacy.rewrites.algorithms import gaussian_elimination
 from torch_onnx_legacy.rewrites.algorithms.gaussian_elimination import (
     block,
     diagonal_of,
-    eliminate,
     first_failure,
-    lower_cholesky,
+    line,
     same_batch,
-    signed_pivots,
-    steps_for,
-    substitute,
 )
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
 
 from .matmul import identity_like
+
+eliminate = functools.partial(gaussian_elimination.eliminate, repeat=repeat)
+substitute = functools.partial(gaussian_elimination.substitute, repeat=repeat)
 
 
 def _flip(g: GraphContext, x: Value, whether: bool = True) -> Value:
     return g.swap_axes(x, -1, -2) if whether else x
 
 
-def _singular_step(g: GraphContext, factors: Value) -> Value:
-    return first_failure(g, [g.op("Equal", pivot, 0) for pivot in diagonal_of(g, factors)], factors.shape[:-2])
-
-
-def _solve(g: GraphContext, a: Value, b: Value) -> Value:
-    size = steps_for(a.shape[-1])
+def solve_matrices(g: GraphContext, a: Value, b: Value) -> Value:
+    size = a.shape[-1]
     reduced, _ = eliminate(g, g.concat(same_batch(g, a, b), -1), size)
     return substitute(g, g.narrow(reduced, -1, 0, size), g.narrow(reduced, -1, size, b.shape[-1]), upper=True)
 
 
 @symbolic("aten::linalg_inv", "aten::inverse")
 def inverse(g: GraphContext, a: Value) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
-    return _solve(g, a, identity_like(g, a))
+    """A Loop above 64 rows, or at a dynamic size."""
+    return solve_matrices(g, a, identity_like(g, a))
 
 
 @symbolic("aten::linalg_inv_ex")
 def inverse_with_info(g: GraphContext, a: Value, *, check_errors: bool = False) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return inverse(g, a), lu_factor_with_info(g, a)[2]
 
 
-def _holds_vectors(a: Value, b: Value) -> bool:
+def holds_vectors(a: Operand, b: Operand) -> bool:
     """PyTorch reads `b` as vectors if it has one axis, or the shape of `a` without the last."""
     if b.rank != a.rank - 1 or b.rank == 1:
         return b.rank == 1
@@ -65,33 +63,33 @@ def _holds_vectors(a: Value, b: Value) -> bool:
 
 @symbolic("aten::linalg_solve")
 def solve(g: GraphContext, a: Value, b: Value, *, left: bool = True) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
-    if _holds_vectors(a, b):
-        return g.squeeze(_solve(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
-    return _flip(g, _solve(g, _flip(g, a, not left), _flip(g, b, not left)), not left)
+    """A Loop above 64 rows, or at a dynamic size."""
+    if holds_vectors(a, b):
+        return g.squeeze(solve_matrices(g, _flip(g, a, not left), g.unsqueeze(b, [-1])), [-1])
+    return _flip(g, solve_matrices(g, _flip(g, a, not left), _flip(g, b, not left)), not left)
 
 
 @symbolic("aten::linalg_solve_ex")
 def solve_with_info(
     g: GraphContext, a: Value, b: Value, *, left: bool = True, check_errors: bool = False
 ) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return solve(g, a, b, left=left), lu_factor_with_info(g, a)[2]
 
 
 @symbolic("aten::linalg_tensorsolve")
 def tensorsolve(g: GraphContext, a: Value, b: Value, last: list[int] | None = None) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     moved = [axis % a.rank for axis in last or ()]
     a = g.transpose(a, [axis for axis in range(a.rank) if axis not in moved] + moved)
-    return g.reshape(_solve(g, g.reshape(a, [b.numel] * 2), g.reshape(b, [b.numel, 1])), a.shape[b.rank :])
+    return g.reshape(solve_matrices(g, g.reshape(a, [b.numel] * 2), g.reshape(b, [b.numel, 1])), a.shape[b.rank :])
 
 
 @symbolic("aten::linalg_solve_triangular")
 def solve_triangular(
     g: GraphContext, a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return _flip(g, substitute(g, _flip(g, a, not left), _flip(g, b, not left), upper == left, unitriangular), not left)
 
 
@@ -99,27 +97,47 @@ def solve_triangular(
 def triangular_solve(
     g: GraphContext, b: Value, a: Value, upper: bool = True, transpose: bool = False, unit: bool = False
 ) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return substitute(g, _flip(g, a, transpose), b, upper != transpose, unit), same_batch(g, a, b)[0]
 
 
 @symbolic("aten::linalg_det", "aten::det")
 def det(g: GraphContext, a: Value) -> Value:
-    """Below opset 11, and in float64, it needs matrices of a static size, up to 64 rows."""
-    return g.full(a.shape[:-2], 1, a.dtype) if 0 in a.shape else g.assume_shape(g.op("Det", a), a.shape[:-2])
+    """Below opset 11, and in float64, a Loop above 64 rows or at a dynamic size."""
+    if 0 in a.shape:
+        return g.full(a.shape[:-2], 1, a.dtype)
+    if g.has("Det") and a.dtype != torch.float64:
+        return g.assume_shape(g.op("Det", a), a.shape[:-2])
+    return g.reduce("ReduceProd", gaussian_elimination.signed_pivots(g, a, repeat), [-1])
 
 
 @symbolic("aten::linalg_slogdet", "aten::slogdet")
 def slogdet(g: GraphContext, a: Value) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
-    pivots = signed_pivots(g, a)
-    sign = functools.reduce(operator.mul, (g.call("aten::sign", pivot) for pivot in pivots))
-    return sign, functools.reduce(operator.add, (g.op("Log", g.op("Abs", pivot)) for pivot in pivots))
+    """A Loop above 64 rows, or at a dynamic size."""
+    pivots = gaussian_elimination.signed_pivots(g, a, repeat)
+    sign = g.call("aten::prod.dim_int", g.call("aten::sign", pivots), -1)
+    return sign, g.call("aten::sum", g.op("Log", g.op("Abs", pivots)), [-1])
+
+
+# What autograd sees: each also gives the factors, which it keeps for the derivative.
+@symbolic("aten::_linalg_det")
+def det_and_factors(g: GraphContext, a: Value) -> Any:
+    return det(g, a), *lu_factor(g, a)
+
+
+@symbolic("aten::_linalg_slogdet")
+def slogdet_and_factors(g: GraphContext, a: Value) -> Any:
+    return *slogdet(g, a), *lu_factor(g, a)
+
+
+@symbolic("aten::_linalg_solve_ex")
+def solve_and_factors(g: GraphContext, a: Value, b: Value, *, left: bool = True, check_errors: bool = False) -> Any:
+    return solve(g, a, b, left=left), *lu_factor_with_info(g, a)
 
 
 @symbolic("aten::logdet")
 def logdet(g: GraphContext, a: Value) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     sign, magnitude = slogdet(g, a)
     return g.op("Where", sign < 0, math.nan, magnitude)
 
@@ -128,27 +146,27 @@ def logdet(g: GraphContext, a: Value) -> Value:
 def cholesky_with_info(
     g: GraphContext, a: Value, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
-    factor, info = lower_cholesky(g, _flip(g, a, upper))
+    """A Loop above 64 rows, or at a dynamic size."""
+    factor, info = gaussian_elimination.lower_cholesky(g, _flip(g, a, upper), repeat)
     return _flip(g, factor, upper), info
 
 
 @symbolic("aten::linalg_cholesky", "aten::cholesky")
 def cholesky(g: GraphContext, a: Value, upper: bool = False) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return cholesky_with_info(g, a, upper=upper)[0]
 
 
 @symbolic("aten::cholesky_solve")
 def cholesky_solve(g: GraphContext, b: Value, factor: Value, upper: bool = False) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     lower = _flip(g, factor, upper)
     return substitute(g, _flip(g, lower), substitute(g, lower, b, upper=False), upper=True)
 
 
 @symbolic("aten::cholesky_inverse")
 def cholesky_inverse(g: GraphContext, factor: Value, upper: bool = False) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return cholesky_solve(g, identity_like(g, factor), factor, upper)
 
 
@@ -156,23 +174,22 @@ def cholesky_inverse(g: GraphContext, factor: Value, upper: bool = False) -> Val
 def lu_factor_with_info(
     g: GraphContext, a: Value, *, pivot: bool = True, check_errors: bool = False
 ) -> tuple[Value, Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     if not pivot:
         refuse("LU is exported with pivoting only. Pass pivot=True.")
-    factors, rows = eliminate(g, a, steps_for(min(map(int, a.shape[-2:]))))
-    swaps = g.stack(rows, -1) + 1 if rows else g.full([*a.shape[:-2], 0], 0, torch.int64)
-    return factors, g.cast(swaps, torch.int32), _singular_step(g, factors)
+    factors, rows = eliminate(g, a, dims.minimum(*a.shape[-2:]))
+    return factors, g.cast(rows + 1, torch.int32), first_failure(g, g.op("Equal", diagonal_of(g, factors), 0))
 
 
 @symbolic("aten::_lu_with_info")
 def old_lu(g: GraphContext, a: Value, pivot: bool = True, check_errors: bool = True) -> tuple[Value, Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return lu_factor_with_info(g, a, pivot=pivot)
 
 
 @symbolic("aten::linalg_lu_factor")
 def lu_factor(g: GraphContext, a: Value, *, pivot: bool = True) -> tuple[Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return lu_factor_with_info(g, a, pivot=pivot)[:2]
 
 
@@ -180,11 +197,14 @@ def _permutation(g: GraphContext, factors: Value, swaps: Value) -> Value:
     """The matrix P of A = P L U, from the rows that each step exchanged, counted from 1."""
     size = factors.shape[-2]
     rows = g.arange(size)
-    places = g.expand(rows, [*swaps.shape[:-1], size])  # Where each of A's rows has got to.
-    for step in range(steps_for(swaps.shape[-1])):
-        other = g.cast(g.narrow(swaps, -1, step, 1), torch.int64) - 1
-        moved_up = g.op("Where", g.op("Equal", places, other), step, places)
-        places = g.op("Where", g.op("Equal", places, step), other, moved_up)
+
+    def exchange(k: Size, places: Value) -> list[Value]:
+        """`places` has where each of A's rows has got to."""
+        other = g.cast(line(g, swaps, -1, k), torch.int64) - 1
+        moved_up = g.op("Where", g.op("Equal", places, other), k, places)
+        return [g.op("Where", g.op("Equal", places, k), other, moved_up)]
+
+    [places] = repeat(g, swaps.shape[-1], [g.expand(rows, [*swaps.shape[:-1], size])], exchange)
     return g.cast(g.op("Equal", g.unsqueeze(places, [-1]), rows), factors.dtype)
 
 
@@ -192,7 +212,7 @@ def _permutation(g: GraphContext, factors: Value, swaps: Value) -> Value:
 def lu_unpack(
     g: GraphContext, factors: Value, swaps: Value, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Value, Value, Value]:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     height, width = factors.shape[-2:]
     inner, nothing = dims.minimum(height, width), g.full([0], 0, factors.dtype)
     left, top = block(g, factors, (0, height), (0, inner)), block(g, factors, (0, inner), (0, width))
@@ -203,7 +223,7 @@ def lu_unpack(
 
 @symbolic("aten::linalg_lu")
 def lu(g: GraphContext, a: Value, *, pivot: bool = True) -> Any:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return lu_unpack(g, *lu_factor(g, a, pivot=pivot))
 
 
@@ -211,7 +231,7 @@ def lu(g: GraphContext, a: Value, *, pivot: bool = True) -> Any:
 def lu_solve(
     g: GraphContext, factors: Value, swaps: Value, b: Value, *, left: bool = True, adjoint: bool = False
 ) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     permutation, b = _permutation(g, factors, swaps), _flip(g, b, not left)
     if left != adjoint:
         halfway = substitute(g, factors, g.call("aten::matmul", _flip(g, permutation), b), upper=False, unit=True)
@@ -223,5 +243,5 @@ def lu_solve(
 
 @symbolic("aten::lu_solve")
 def old_lu_solve(g: GraphContext, b: Value, factors: Value, swaps: Value) -> Value:
-    """Needs matrices of a static size, up to 64 rows."""
+    """A Loop above 64 rows, or at a dynamic size."""
     return lu_solve(g, factors, swaps, b)

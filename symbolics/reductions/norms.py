@@ -8,7 +8,7 @@ import torch
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import axis_of
 from torch_onnx_legacy.rewrites.algorithms.accumulation import accumulate, reduced_count
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, refuse, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, common, parse_args, symbolic
 
 from .sums_and_extremes import Axes, amax, amin, sum_
 
@@ -48,15 +48,23 @@ symbolic("aten::dist", promote=common(0, 1))(lambda g, a, b, order=2: vector_nor
 def matrix_norm(
     g: GraphContext, x: Value, order: Any, axes: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Value:
-    """The orders 2, -2 and "nuc" need singular values, and are refused."""
+    """The orders 2, -2 and "nuc" take the Loop of `linalg_svdvals`."""
     if order == "fro":
         return vector_norm(g, x, 2, axes, keepdim, dtype=dtype)
     if order == "nuc" or abs(order := g.require_constant(order)) == 2:
-        refuse("This norm needs singular values, which ONNX cannot compute. The orders 'fro', 1 and inf export.")
+        last = [axis_of(x.rank, axis) for axis in axes]
+        matrices = g.transpose(g.cast(x, dtype), [axis for axis in range(x.rank) if axis not in last] + last)
+        values = g.call("aten::linalg_svdvals", matrices)
+        result = sum_(g, values, [-1]) if order == "nuc" else g.gather(values, -1, 0 if order > 0 else -1)
+        return g.unsqueeze(result, last) if keepdim else result
     summed, compared = (axis_of(x.rank, axis) for axis in (axes[::-1] if math.isinf(order) else axes))
     sums = vector_norm(g, x, 1, [summed], True, dtype=dtype)
     result = vector_norm(g, sums, math.copysign(math.inf, order), [compared], True)
     return result if keepdim else g.squeeze(result, axes)
+
+
+symbolic("aten::nuclear_norm.default")(lambda g, x, keepdim=False: matrix_norm(g, x, "nuc", [0, 1], keepdim))
+symbolic("aten::nuclear_norm.dim")(lambda g, x, axes, keepdim=False: matrix_norm(g, x, "nuc", axes, keepdim))
 
 
 @symbolic("aten::linalg_norm")
@@ -70,7 +78,7 @@ def linalg_norm(
     *,
     dtype: torch.dtype | None = None,
 ) -> Value:
-    """The matrix orders 2, -2 and "nuc" need singular values, and are refused."""
+    """The matrix orders 2, -2 and "nuc" take the Loop of `linalg_svdvals`."""
     if order is not None and len(axes or x.shape) == 2:
         return matrix_norm(g, x, order, axes or [0, 1], keepdim, dtype=dtype)
     return vector_norm(g, x, order, axes, keepdim, dtype=dtype)

@@ -12,8 +12,7 @@ from torch_onnx_legacy import ExportError
 from torch_onnx_legacy.lowering import registry
 
 KNOWN_GAPS = {
-    r"pinverse|norm\.nuc|linalg\.(cond|lstsq|matrix_norm|matrix_rank|norm\.sub|pinv|svdvals)": "needs singular values",
-    r"linalg\.(ldl|householder)|matrix_exp|ormqr": "its steps depend on the matrix's values",
+    r"linalg\.ldl": "its steps depend on the matrix's values",
     r"special\.(hermite|laguerre|legendre)": "the degree is a tensor, and the graph needs a step for each degree",
     r"igamma": "needs a series whose length depends on the values",
     r"histogram": "edges computed from the data could round differently",

@@ -41,7 +41,7 @@ def lower_call(
         g.output_count, g.example = len(node.outputs), getattr(node.args[0], "hint", None) if node.args else None
         start = len(g.nodes)
         result = g.invoke(entry, *_arrange(entry, operator, _with_tensors(g, operator, args, promoted)))
-        if type(result) is Value and Origin.CONSTANT < result.origin <= Origin.PARAMETER and entry.is_built_in:
+        if type(result) is Value and result.origin > Origin.CONSTANT and entry.is_built_in:
             result = eager_folding.fold_call(g, operator, args, result, g.nodes[start:])
     results = result if isinstance(result, (list, tuple)) else [result]
     if len(results) != len(node.outputs):

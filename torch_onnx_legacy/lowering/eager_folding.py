@@ -14,7 +14,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Dim
 from torch_onnx_legacy.builder.folding import folds, recipes_of
-from torch_onnx_legacy.builder.values import Number, Value
+from torch_onnx_legacy.builder.values import Number, Origin, Value, origin_of
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.source.graph import Operator
 from torch_onnx_legacy.tensors.evaluation import EVALUATORS, SMALL_BYTES
@@ -23,6 +23,8 @@ from torch_onnx_legacy.tensors.weights import Weight
 
 def fold_call(g: Builder, operator: Operator, args: list[Any], result: Value, nodes: Sequence[ir.Node]) -> Value:
     """The result of a call on weights, as a recipe that runs PyTorch's operator, if `nodes` cannot be evaluated."""
+    if (origin := min(result.origin, origin_of(args))) not in (Origin.BUFFER, Origin.PARAMETER):
+        return result  # The result of a Loop has a later origin than its arguments.
     unknown = [node.op_type for node in nodes if node.op_type not in EVALUATORS]
     if not unknown or operator.function is None or operator.is_random or not operator.name.startswith("aten::"):
         return result
@@ -48,7 +50,7 @@ def fold_call(g: Builder, operator: Operator, args: list[Any], result: Value, no
     if weight.byte_count > max(SMALL_BYTES, sum(operand.weight.byte_count for operand in operands)):
         return result
     name = next(operand.name for operand in operands if operand.name)
-    return g.store.initializer(weight, f"{name}.{unknown[-1]}", result.origin)
+    return g.store.initializer(weight, f"{name}.{unknown[-1]}", origin)
 
 
 _TENSOR = object()

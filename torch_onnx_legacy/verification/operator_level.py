@@ -22,6 +22,7 @@ from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.support.verification_report import OperatorMismatch
 from torch_onnx_legacy.tensors.comparison import Outcome, Tolerance, compare, nudged
 from torch_onnx_legacy.tensors.edges import from_edge
+from torch_onnx_legacy.tensors.orientation import as_in_a_file
 from torch_onnx_legacy.verification.verifying import Settings
 
 
@@ -80,7 +81,7 @@ def _replay(node: Node, values: dict[Var, Any], is_nudged: bool) -> list[Any] | 
     """PyTorch's results, or None if it has no fixed ones for this node alone."""
     if node.blocks or node.operator.name.startswith(UNINITIALIZED):
         return None
-    with plain_torch(), without_effects():
+    with plain_torch(), without_effects(around=as_in_a_file):
         args = [_on_host(replay.argument(arg, values)) for arg in node.args]
         results = replay.call(node, nudged(args) if is_nudged else args)
         # Copies, since a kernel may reshape its own result in place, which is about to be undone.

@@ -25,6 +25,7 @@ from torch_onnx_legacy.support.progress import progress_bar
 from torch_onnx_legacy.support.verification_report import Check, VerificationReport
 from torch_onnx_legacy.tensors.comparison import Tolerance, as_tensor, compare, form_problem, nudged
 from torch_onnx_legacy.tensors.edges import to_edge
+from torch_onnx_legacy.tensors.orientation import as_in_a_file
 from torch_onnx_legacy.verification import finiteness, streams, trials
 from torch_onnx_legacy.verification.runtimes import Runtime
 from torch_onnx_legacy.verification.subject import Subject
@@ -119,6 +120,7 @@ class Verifier:
         self._random, self._tolerances = subject.random_outputs(), subject.tolerances(settings.tolerance)
         self._called = model
         """The model, as it is after the earlier calls of the check at hand."""
+        self._around: Any = None
         self._sessions: dict[bool, Any] = {}
         self.first_failing: Arguments | None = None
 
@@ -182,6 +184,10 @@ class Verifier:
             why = f"eager PyTorch rejects these inputs ({type(error).__name__}: {_brief(error)})"
             return [Check(name, None, "not verified", why)]
         checks = self._run(name, arguments, feeds, expected, optimize=True)
+        if self._around is None and any(check.status == "failed" for check in checks):
+            self._around = as_in_a_file  # Singular vectors and eigenvectors may have either sign.
+            expected = self._eager(arguments, arguments.leaves, seed=0)
+            checks = self._run(name, arguments, feeds, expected, optimize=True)
         if trial and trial.breaks and checks[0].status == "failed" and _CANNOT_RUN in checks[0].message:
             # Eager code often pads or broadcasts its way through inputs that do not belong together.
             why = f"the file rejects these sizes, which break the example's {trial.breaks}"
@@ -208,7 +214,9 @@ class Verifier:
         return finiteness.first_not_finite(self._called, arguments, self.subject.calling.training)
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
-        results = run_eager(self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed)
+        results = run_eager(
+            self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed, around=self._around
+        )
         given = dict(zip(arguments.names, leaves))
         hidden = self.subject.hidden_results([given.get(name) for name in self._example.names])
         return [hidden.get(index, result) for index, result in enumerate(results)]

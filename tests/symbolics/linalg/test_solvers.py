@@ -65,11 +65,12 @@ def test_singular_matrices_are_reported(opset):
     assert_matches_eager(inspect, a, opset=opset)
 
 
-def test_only_the_determinant_takes_a_dynamic_size():
-    examples = needs_pivoting(2, 3), needs_pivoting(2, 4)
-    assert_matches_eager(linalg.det, *examples)
-    assert_refused(linalg.inv, *examples, match=r"axis 2 \('x0_2'\) of 'x0'. Make that static")
+@pytest.mark.parametrize("name", ["inverse", "determinants", "cholesky", "lu"])
+def test_a_dynamic_size_takes_a_loop(name):
+    assert_matches_eager(FUNCTIONS[name], systems(3)[0], systems(5)[1], atol=1e-4)
 
 
-def test_a_large_matrix_is_refused():
-    assert_refused(linalg.inv, torch.eye(65), match="up to 64 rows, and this one has 65")
+def test_a_large_system_gives_a_small_file():
+    a, b = needs_pivoting(1, 100), torch.randn(1, 100, 2)
+    assert assert_matches_eager(FUNCTIONS["solve"], (a, b.repeat(1, 1, 50))).ByteSize() < 50_000
+    assert_refused(linalg.inv, a, match="up to 64 steps, and this needs 99", avoid_ops=["Loop"])

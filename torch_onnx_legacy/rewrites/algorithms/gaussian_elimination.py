@@ -1,6 +1,10 @@
-"""Gaussian elimination and its relatives on batches of matrices, unrolled into one group of nodes for each row."""
+"""Gaussian elimination and its relatives on batches of matrices.
 
-from collections.abc import Sequence
+Each step keeps the shapes and masks the rows that are done, so `repeat` may write the steps out or put them in a Loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -9,14 +13,20 @@ from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, sqrt, where
 
-_MOST_STEPS = 64
+MOST_UNROLLED = 64
+Step = Callable[..., Sequence[Value]]
+"""(number of the step, *state) -> state"""
+Repeat = Callable[[Any, Size, Sequence[Value], Step], Sequence[Value]]
 
 
-def steps_for(size: Size) -> int:
-    if (count := int(size)) > _MOST_STEPS:
-        refuse(f"It is written out row by row, for matrices of up to {_MOST_STEPS} rows, and this one has {count}.")
-    return count
+def unrolled(g: Builder, count: Size, state: Sequence[Value], step: Step) -> Sequence[Value]:
+    if int(count) > MOST_UNROLLED:
+        refuse(f"Without Loop it is written out, for up to {MOST_UNROLLED} steps, and this needs {count}.")
+    for k in range(count):
+        state = step(k, *state)
+    return state
 
 
 def block(g: Builder, x: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
@@ -24,8 +34,24 @@ def block(g: Builder, x: Value, rows: tuple[Size, Size], columns: tuple[Size, Si
     return g.narrow(g.narrow(x, -2, rows[0], rows[1] - rows[0]), -1, columns[0], columns[1] - columns[0])
 
 
-def diagonal_of(g: Builder, x: Value) -> list[Value]:
-    return [g.gather(g.gather(x, -2, k), -1, k) for k in range(dims.minimum(*x.shape[-2:]))]
+def line(g: Builder, x: Value, axis: int, k: Size) -> Value:
+    """One row or column, which keeps its axis."""
+    return g.narrow(x, axis, k, 1) if isinstance(k, int) else g.op("Gather", x, g.tensor([k]), axis_i=x.rank + axis)
+
+
+def positions(g: Builder, x: Value) -> tuple[Value, Value]:
+    """The numbers of the rows and of the columns, shaped to broadcast with `x`."""
+    return g.unsqueeze(g.arange(x.shape[-2]), [1]), g.arange(x.shape[-1])
+
+
+def diagonal_of(g: Builder, x: Value) -> Value:
+    size = dims.minimum(*x.shape[-2:])
+    square = block(g, x, (0, size), (0, size))
+    return g.reduce("ReduceSum", where(equal(*positions(g, square)), square, 0), [-2]) if size != 0 else _none(g, x)
+
+
+def _none(g: Builder, x: Value) -> Value:
+    return g.full([*x.shape[:-2], 0], 0, x.dtype)
 
 
 def same_batch(g: Builder, *matrices: Value) -> list[Value]:
@@ -33,69 +59,62 @@ def same_batch(g: Builder, *matrices: Value) -> list[Value]:
     return [g.expand(x, [*batch, *x.shape[-2:]]) for x in matrices]
 
 
-def first_failure(g: Builder, failures: Sequence[Value], batch: Sequence[Size]) -> Value:
-    """LAPACK's `info`: the number of the first step that failed, or 0."""
-    info = g.full(batch, 0, torch.int32)
-    for step in reversed(range(len(failures))):
-        info = g.op("Where", failures[step], step + 1, info)
-    return info
+def first_failure(g: Builder, failed: Value) -> Value:
+    """LAPACK's `info`, from a flag for each step: the number of the first that failed, or 0."""
+    flags = g.concat([g.full([*failed.shape[:-1], 1], 0.5, torch.float32), g.cast(failed, torch.float32)], -1)
+    return g.cast(g.op("ArgMax", flags, axis_i=flags.rank - 1, keepdims_i=0), torch.int32)
 
 
-def eliminate(g: Builder, x: Value, steps: int) -> tuple[Value, list[Value]]:
+def eliminate(g: Builder, x: Value, steps: Size, repeat: Repeat = unrolled) -> Sequence[Value]:
     """LU with partial pivoting on the first `steps` columns: both factors in one matrix, and each step's pivot row.
 
     Further columns go through the same row operations, as the right side of a system must.
     """
-    shape, width, done, pivots = x.shape, x.shape[-1], [], []
-    for k in range(steps):
-        if (height := x.shape[-2]) == 1:
-            pivots.append(g.full(shape[:-2], k, torch.int64))
-            break
-        choice = g.op("ArgMax", g.op("Abs", g.narrow(x, -1, k, 1)), axis_i=x.rank - 2, keepdims_i=1)
-        is_chosen = g.op("Equal", g.unsqueeze(g.arange(height), [1]), choice)
-        top = g.reduce("ReduceSum", g.op("Where", is_chosen, x, 0), [-2], keepdim=True)
-        rest = g.narrow(g.op("Where", is_chosen, g.narrow(x, -2, 0, 1), x), -2, 1, height - 1)
-        pivot = g.narrow(top, -1, k, 1)
+    rows, columns = positions(g, x)
+
+    def step(k: Size, x: Value, pivots: Value) -> Sequence[Value]:
+        choice = g.op("ArgMax", where(rows < k, -1, absolute(line(g, x, -1, k))), axis_i=x.rank - 2, keepdims_i=1)
+        is_chosen = equal(rows, choice)
+        top = g.reduce("ReduceSum", where(is_chosen, x, 0), [-2], keepdim=True)
+        x = where(equal(rows, k), top, where(is_chosen, line(g, x, -2, k), x))
+        pivot = line(g, top, -1, k)
         # Under a pivot of zero there are only zeros, which stay: the determinant is then 0 and not NaN.
-        factors = g.narrow(rest, -1, k, 1) / g.op("Where", g.op("Equal", pivot, 0), 1, pivot)
-        remaining = g.narrow(rest, -1, k + 1, width - k - 1) - factors * g.narrow(top, -1, k + 1, width - k - 1)
-        x = g.concat([g.narrow(rest, -1, 0, k), factors, remaining], -1)
-        done.append(top)
-        pivots.append(g.squeeze(choice, [-2, -1]) + k)
-    return g.assume_shape(g.concat([*done, x], -2), shape), pivots
+        factors = line(g, x, -1, k) / where(equal(pivot, 0), 1, pivot)
+        reduced = where(equal(columns, k), factors, x - factors * where(columns > k, top, 0))
+        return where(rows > k, reduced, x), where(equal(g.arange(steps), k), g.squeeze(choice, [-1]), pivots)
+
+    count = steps - 1 if steps == x.shape[-2] and dims.at_least(steps, 1) else steps  # One row leaves no choice.
+    return repeat(g, count, [x, g.expand(g.arange(steps), [*x.shape[:-2], steps])], step)
 
 
-def substitute(g: Builder, a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
+def substitute(g: Builder, a: Value, b: Value, upper: bool, unit: bool = False, repeat: Repeat = unrolled) -> Value:
     """Solve `a @ x = b`, reading only one triangle of `a`, and not its diagonal if that is taken to be `unit`."""
-    size, rows = steps_for(a.shape[-1]), []
-    b = same_batch(g, a, b)[1]
-    for k in reversed(range(size)) if upper else range(size):
-        row = g.narrow(b, -2, k if upper else 0, 1)
-        rows.append(row if unit else row / block(g, a, (k, k + 1), (k, k + 1)))
-        if left := size - len(rows):
-            column = block(g, a, (0, k) if upper else (k + 1, size), (k, k + 1))
-            b = g.narrow(b, -2, 0 if upper else 1, left) - column * rows[-1]
-    return g.concat(rows[::-1] if upper else rows, -2) if rows else b
+    size, rows = a.shape[-1], positions(g, a)[0]
+
+    def step(k: Size, b: Value) -> Sequence[Value]:
+        k = size - 1 - k if upper else k
+        column, row = line(g, a, -1, k), line(g, b, -2, k)
+        row = row if unit else row / line(g, column, -2, k)
+        return [where(rows < k if upper else rows > k, b - column * row, b if unit else where(equal(rows, k), row, b))]
+
+    return repeat(g, size, same_batch(g, a, b)[1:], step)[0]
 
 
-def lower_cholesky(g: Builder, x: Value) -> tuple[Value, Value]:
+def lower_cholesky(g: Builder, x: Value, repeat: Repeat = unrolled) -> tuple[Value, Value]:
     """The factor, from the lower triangle alone, and LAPACK's `info`."""
-    size, batch, columns, failures = steps_for(x.shape[-1]), x.shape[:-2], [], []
-    for k in range(size):
-        left = size - k
-        pivot = block(g, x, (0, 1), (0, 1))
-        root = g.op("Sqrt", pivot)
-        below = block(g, x, (1, left), (0, 1)) / root
-        columns.append(g.concat([g.full([*batch, k, 1], 0, x.dtype), root, below], -2))
-        failures.append(~(g.squeeze(pivot, [-2, -1]) > 0))
-        if left > 1:
-            x = block(g, x, (1, left), (1, left)) - below * g.swap_axes(below, -1, -2)
-    return g.concat(columns or [x], -1), first_failure(g, failures, batch)
+    rows, columns = positions(g, x)
+
+    def step(k: Size, x: Value) -> Sequence[Value]:
+        column = line(g, x, -1, k)
+        column = where(rows < k, 0, column / sqrt(line(g, column, -2, k)))
+        return [where(columns > k, x - column * g.swap_axes(column, -1, -2), where(equal(columns, k), column, x))]
+
+    [factor] = repeat(g, x.shape[-1], [x], step)
+    return factor, first_failure(g, ~(diagonal_of(g, factor) > 0))
 
 
-def signed_pivots(g: Builder, a: Value) -> list[Value]:
-    """Factors of the determinant."""
-    factors, rows = eliminate(g, a, steps_for(a.shape[-1]))
-    pivots = zip(diagonal_of(g, factors), rows)
-    signed = [g.op("Where", row > step, -pivot, pivot) for step, (pivot, row) in enumerate(pivots)]
-    return signed or [g.full(a.shape[:-2], 1, a.dtype)]
+def signed_pivots(g: Builder, a: Value, repeat: Repeat = unrolled) -> Value:
+    """Factors of the determinant, along the last axis."""
+    factors, rows = eliminate(g, a, a.shape[-1], repeat)
+    pivots = diagonal_of(g, factors)
+    return where(rows > g.arange(a.shape[-1]), -pivots, pivots)

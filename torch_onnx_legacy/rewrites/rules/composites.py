@@ -1,6 +1,5 @@
 """Rules for the operators that are whole computations. Most of the work is in `algorithms/`."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from torch_onnx_legacy.rewrites.table import When, rule
 
 rule("Log1p", rounds=True)(lambda g, x: log1p(x))
 rule("Expm1", rounds=True)(lambda g, x: expm1(x))
-rule("Det", rounds=True)(lambda g, x: functools.reduce(operator.mul, signed_pivots(with_shortcuts(g), x)))
+rule("Det", rounds=True)(lambda g, x: g.reduce("ReduceProd", signed_pivots(with_shortcuts(g), x), [-1]))
 rule("BitwiseNot")(lambda g, x: g.cast(-1 - g.cast(x, torch.int64), x.dtype))
 
 
