@@ -37,15 +37,17 @@ def main() -> None:
     parser.add_argument("files", nargs="+")
     parser.add_argument("--prompt", type=int, nargs="+", default=[16, 512], help="its lengths, in tokens")
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     flags = parser.parse_args()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    sessions = [onnxruntime.InferenceSession(file, options) for file in flags.files]
     for length in flags.prompt:
         prompt, firsts, laters = np.random.default_rng(0).integers(100, 1000, (1, length)), [], []
-        for _ in range(flags.rounds):
-            runs = [steps(session, prompt) for session in sessions]
+        for turn in range(flags.rounds):  # New sessions each time, since their speed varies with where they lie.
+            order = -1 if turn % 2 else 1
+            runs = [steps(onnxruntime.InferenceSession(file, options), prompt) for file in flags.files[::order]][
+                ::order
+            ]
             for index in range(flags.tokens):
                 order = -1 if index % 2 else 1  # So that no file always follows the same other.
                 tokens, seconds = zip(*[next(run) for run in runs[::order]][::order])

@@ -6,6 +6,7 @@ from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
     comparisons,
     composites,
     fusions,
+    grouped_queries,
     indexing,
     integer_fusions,
     layers,

@@ -1,4 +1,7 @@
-"""From opset 23, the steps in which models spell out an RMS norm or a rotary embedding become ONNX's own operators."""
+"""From opset 23, the steps in which models spell out an RMS norm or a rotary embedding become ONNX's own operators.
+
+Below it, an RMS norm takes the form that ONNX Runtime fuses.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,20 +38,42 @@ def _can_fuse(g: Builder, op_type: str, x: Value) -> bool:
     return x.dtype == torch.float32 and not g.replacing and g.has(op_type)
 
 
-@rule("Div", When.ALWAYS, opsets=_OPSETS)
-def _rms_norm(g: Builder, x: Value, root: Value) -> Value | None:
-    """x / sqrt(mean(x ** 2) + eps) over the last axes."""
-    for total in _inputs(root, "Sqrt") if _can_fuse(g, "RMSNormalization", x) else ():
+def _root_mean_square(x: Value, root: Value) -> tuple[int, float] | None:
+    """The first axis and `eps`, if `root` is sqrt(mean(x ** 2) + eps) over the last axes."""
+    for total in _inputs(root, "Sqrt"):
         for mean, eps in _either_way(total, "Add"):
-            if len(operands := _inputs(mean, "ReduceMean")) != 2 or _number(eps) is None:
+            if not (operands := _inputs(mean, "ReduceMean")) or _number(eps) is None:
                 continue
-            power, axes = _inputs(operands[0], "Pow"), known_ints(operands[1]) or ()
+            axes = tuple((known_ints(operands[1]) if operands[1:] else mean.producer.attributes.get("axes")) or ())
+            power, first = _inputs(operands[0], "Pow"), x.rank - len(axes)
             is_square = _inputs(operands[0], "Mul") == (x, x) or (power[:1] == (x,) and _number(power[1]) == 2)
-            first = x.rank - len(axes)
             is_last = axes and axes == tuple(range(first, x.rank)) and mean.rank == x.rank
             if is_square and is_last and dims.is_static(x.shape[first:]):
-                ones = g.full(x.shape[first:], 1, x.dtype)
-                return g.op("RMSNormalization", x, ones, axis_i=first, epsilon_f=_number(eps))
+                return first, _number(eps)
+    return None
+
+
+@rule("Div", When.ALWAYS, opsets=_OPSETS)
+def _rms_norm(g: Builder, x: Value, root: Value) -> Value | None:
+    if not _can_fuse(g, "RMSNormalization", x) or (found := _root_mean_square(x, root)) is None:
+        return None
+    first, eps = found
+    return g.op("RMSNormalization", x, g.full(x.shape[first:], 1, x.dtype), axis_i=first, epsilon_f=eps)
+
+
+@rule("Mul", When.ALWAYS, opsets=range(11, _OPSETS.start))
+def _rms_norm_that_fuses(g: Builder, a: Value, b: Value) -> Value | None:
+    """x * rsqrt(...) * weight -> x / sqrt(...) * weight, of which ONNX Runtime makes one node.
+
+    The axis is -1, since the runtime may not know the rank.
+    """
+    for normalized, weight in ((a, b), (b, a)) if not g.options.is_restricted else ():
+        for x, factor in _either_way(normalized, "Mul"):
+            if (root := _inputs(factor, "Reciprocal")) and _can_fuse(g, "Div", x) and weight.has_rank:
+                found = _root_mean_square(x, root[0])
+                if found and found[0] == x.rank - 1 and weight.shape == x.shape[-1:]:
+                    mean = g.versioned("ReduceMean", g.op("Pow", x, 2), {"axes_i": [-1]}, keepdims_i=1)
+                    return x / g.op("Sqrt", mean + found[1]) * weight
     return None
 
 

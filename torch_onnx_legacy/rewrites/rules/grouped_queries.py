@@ -1,0 +1,43 @@
+"""Grouped-query attention multiplies by each key and value head where it lies, and copies none."""
+
+from torch_onnx_legacy.builder import dims
+from torch_onnx_legacy.builder.builder import Builder
+from torch_onnx_legacy.builder.values import Origin, Value
+from torch_onnx_legacy.rewrites.table import When, rule
+
+
+def _source(x: Value | None, op_type: str) -> Value | None:
+    return x.producer.inputs[0] if x is not None and x.producer and x.producer.op_type == op_type else None
+
+
+@rule("MatMul", When.ALWAYS)
+def _by_repeated_heads(g: Builder, a: Value, b: Value) -> Value | None:
+    """a[n, 9, q, d] @ repeat(b[n, 3, d, k]) -> a[n, 3, 3 * q, d] @ b[n, 3, d, k], and back to nine heads.
+
+    Otherwise each token of a decoder would first copy its whole cache three times.
+    """
+    if not (a.has_rank and b.has_rank and a.rank == b.rank == 4) or g.replacing or not g.has("Reshape"):
+        return None
+    turned = _source(b, "Transpose")
+    if turned is not None and b.producer and tuple(b.producer.attributes.get("perm", ())) != (0, 1, 3, 2):
+        return None
+    repeated = b if turned is None else turned
+    copies = _source(repeated, "Reshape")
+    single = _source(copies, "Expand")
+    if (
+        copies is None
+        or single is None
+        or not (single.has_rank and copies.has_rank)
+        or not single.rank == copies.rank == 5
+    ):
+        return None
+    batch, groups, times, *rest = copies.shape
+    if not dims.is_static([groups, times]) or None in (*a.shape, *copies.shape) or a.origin is not Origin.DATA:
+        return None
+    heads = groups * times
+    if (single.shape, repeated.shape, a.shape[1]) != ((batch, groups, 1, *rest), (batch, heads, *rest), heads):
+        return None
+    shared = g.squeeze(single, [2])
+    stacked = g.reshape(a, [a.shape[0], groups, times * a.shape[2], a.shape[3]])
+    product = g.op("MatMul", stacked, shared if turned is None else g.swap_axes(shared, 2, 3))
+    return g.reshape(product, [product.shape[0], heads, a.shape[2], product.shape[3]])
