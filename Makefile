@@ -6,7 +6,7 @@ RELEASES ?= .releases
 TORCH_RELEASES ?= 2.13.0 2.14.1 newest
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-releases lint runtimes clients clean
+.PHONY: demo test test-releases lint runtimes toolchains clients clean
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
@@ -21,9 +21,14 @@ test-torch-%:
 	TORCH_VERSION=$* $(MAKE) test VENV=$(RELEASES)/$*
 	$(RELEASES)/$*/bin/python -c "import torch; print('Passed on torch', torch.__version__)"
 
-# Old ONNX Runtime and OpenCV releases, for the tests of targets: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
+# Old ONNX Runtime releases and the small tool chains, for the tests: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.
 runtimes:
 	$(PYTHON) tools/install/runtimes.py
+
+# Those and the large tool chains, and the tests of targets on all of them.
+toolchains: $(VENV)/.ready
+	$(BIN)/python tools/install/runtimes.py all
+	$(BIN)/python -m pytest -n auto -rfEs -m "" tests/rewrites/fitting $(PYTEST_FLAGS)
 
 # Ultralytics' and Brevitas' own export code under patch_torch(), in an environment of its own.
 clients: $(CLIENTS)/.ready

@@ -134,7 +134,8 @@ def _far_if_negative(g: GraphContext, halves: Value) -> Value:
 
     No factor is 0, which would give NaN where a runtime computes in float16 and so reads the other as infinity.
     """
-    return g.op("Min", halves * torch.finfo(halves.dtype).max, 0)
+    is_in_half = g.options.target is not None and g.options.target.precision == "float16"
+    return g.op("Min", halves * (2.0**15 if is_in_half else torch.finfo(halves.dtype).max), 0)
 
 
 def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tuple[Value, Value | None]:

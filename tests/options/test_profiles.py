@@ -59,7 +59,7 @@ def test_a_profile_reads_the_same_however_it_was_saved(write, text, encoding):
         ("float64", "flaot64", "7: unknown dtype 'flaot64'.*'float64'"),
         ("Relu", "Rellu", "10: unknown operator 'Rellu'.*'Relu'"),
         ("Relu =", "faults =", "10: faults must come before"),
-        ("version = 1", "version = 2\nnovelty = 1", "1: .*format version 2.*Upgrade"),
+        ("version = 1", "version = 3\nnovelty = 1", "1: .*format version 3.*Upgrade"),
         ("12", '"12"', "2: max_opset must be a whole number"),
         ("max_opset = 12", "", "1: max_opset is missing"),
         ('"Neg"', "Neg", "5: this is not valid TOML"),
@@ -87,7 +87,7 @@ def test_the_target_picks_the_opset_and_the_ir_version():
         proto = torch_onnx_legacy.export(nn.ReLU(), torch.ones(2), target=target, **options).model_proto
         return proto.opset_import[0].version, proto.ir_version
 
-    assert [versions(target) for target in shipped_targets()] == [(11, 6), (13, 7), (15, 8), (11, 6)]
+    assert [versions(target) for target in shipped_targets() if "runtime" in target] == [(11, 6), (13, 7), (15, 8)]
     assert versions("onnxruntime-1.10", opset_version=9) == (9, 4)
     with pytest.raises(InvalidArgumentError, match="supports opsets 7 to 11, not opset_version=12"):
         versions("onnxruntime-1.2", opset_version=12)

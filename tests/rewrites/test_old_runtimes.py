@@ -1,6 +1,7 @@
 """Files run in the real runtimes that they were exported for."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +15,10 @@ from tests.harness import assert_refused, randn
 from tests.rewrites.support import ONNX_RUNTIMES, assert_matches_on, python_of
 from tools.probes.example_networks import NETWORKS
 from tools.probes.kernels import MARKER, probe
-from tools.probes.networks import error_on
-from torch_onnx_legacy.options.targets import shipped_targets
+from tools.probes.tool_chain_runs import outcomes
 from torch_onnx_legacy.options.targets.loading import SHIPPED
 
+VERSION_1 = Path(__file__).with_name("opencv-version-1.toml")
 EDGES = torch.tensor([math.inf, -math.inf, math.nan, 0, 3e9, -3e9, 2.5, -0.5] * 2)
 ROWS = [torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(1)), torch.randn(5, 4, 9)]
 BIAS, GAIN = torch.linspace(-1, 1, 6), torch.linspace(1, 2, 6)
@@ -59,8 +60,9 @@ def test_faults_and_kernel_gaps_are_steered_round(case, target):
 
 
 @pytest.mark.parametrize("case", OPENCV_CASES)
-def test_opencv_gets_forms_that_it_reads(case):
-    assert_matches_on("opencv-4.5", OPENCV_CASES[case], *randn((2, 4, 5, 6)))
+@pytest.mark.parametrize("target", ["opencv-4.5", VERSION_1], ids=["by forms", "by faults"])
+def test_opencv_gets_forms_that_it_reads(case, target):
+    assert_matches_on(target, OPENCV_CASES[case], *randn((2, 4, 5, 6)), runtime="opencv-4.5")
 
 
 @pytest.mark.parametrize(
@@ -71,24 +73,24 @@ def test_opencv_gets_forms_that_it_reads(case):
         (lambda x: x.argmax(1), "opencv-4.5 lacks"),
     ],
 )
-def test_what_opencv_would_misread_is_refused(model, message):
-    assert_refused(model, *randn((2, 4, 5, 6)), match=message, target="opencv-4.5")
+def test_a_profile_of_version_1_refuses_what_its_faults_would_spoil(model, message):
+    assert_refused(model, *randn((2, 4, 5, 6)), match=message, target=VERSION_1)
 
 
-@pytest.mark.parametrize("target", shipped_targets())
+@pytest.mark.parametrize("target", ONNX_RUNTIMES)
 @pytest.mark.parametrize("network", ["ResNet-18", "MobileNetV3", "U-Net"])
 def test_convolutional_networks(network, target):
     python_of(target)
     if network != "U-Net":
         pytest.importorskip("torchvision")
-    assert error_on(target, *NETWORKS[network]()) < 1e-4
+    assert outcomes(target, {network: NETWORKS[network]()})[network].error < 1e-4
 
 
 @pytest.mark.parametrize("target", ONNX_RUNTIMES)
 @pytest.mark.parametrize("network", ["BERT", "LSTM"])
 def test_sequence_networks(network, target):
     python_of(target)
-    assert error_on(target, *NETWORKS[network]()) < 1e-5
+    assert outcomes(target, {network: NETWORKS[network]()})[network].error < 1e-5
 
 
 @pytest.mark.parametrize("target", ONNX_RUNTIMES)
@@ -98,7 +100,7 @@ def test_a_quantized_network_is_within_one_step(form, target):
     assert_matches_on(target, model, args, quantization=form, rtol=0, atol=model.module[-1].scale * 1.01)
 
 
-@pytest.mark.parametrize("target", shipped_targets())
+@pytest.mark.parametrize("target", ONNX_RUNTIMES)
 def test_the_shipped_kernel_table_is_what_the_probe_finds(target):
     python_of(target)
     assert (SHIPPED / f"{target}.toml").read_text(encoding="utf-8").partition(MARKER)[2] == probe(target)

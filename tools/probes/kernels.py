@@ -1,4 +1,4 @@
-"""Finds the kernels that each old runtime lacks, by running one-node models in it, and writes them into its profile.
+"""Finds the kernels that each old ONNX Runtime lacks, by running one-node models in it, and writes its profile.
 
 Run it from the repository's root, after `make runtimes`: `python -m tools.probes.kernels [TARGET ...]`.
 
@@ -15,14 +15,14 @@ import numpy
 import onnx
 from onnx import helper, numpy_helper
 
-from tools.install.runtimes import RECIPES, installed_python
+from tools.install.runtimes import ONNX_RUNTIMES, installed_python
 from tools.probes.example_nodes import Fixed, example_node
-from tools.probes.old_runtime import Job, run_all
 from tools.tables.kernels import as_toml
 from torch_onnx_legacy.options.settings import MIN_OPSET
 from torch_onnx_legacy.options.targets import load_profile, vocabulary
 from torch_onnx_legacy.options.targets.loading import SHIPPED
 from torch_onnx_legacy.options.targets.profile import ir_version_for
+from torch_onnx_legacy.verification.tool_chains import Job, Ran, run_jobs
 
 MARKER = "# From here on, written by tools/probes/kernels.py.\n"
 # The dtype that the other type variables have while one is probed.
@@ -62,7 +62,7 @@ def _job(schema: onnx.defs.OpSchema, dtypes: dict[str, str]) -> Job | None:
     opset = max(schema.since_version, MIN_OPSET)
     imports = [helper.make_opsetid("", opset)]
     model = helper.make_model(graph, opset_imports=imports, ir_version=max(4, ir_version_for(opset)))
-    return Job(onnx.shape_inference.infer_shapes(model), feed)  # OpenCV needs the outputs' shapes.
+    return Job(onnx.shape_inference.infer_shapes(model).SerializeToString(), feed, list(outputs), optimize=False)
 
 
 def _schemas(max_opset: int) -> Iterator[onnx.defs.OpSchema]:
@@ -85,11 +85,7 @@ def probe(target: str) -> str:
     python = installed_python(target) or sys.exit(f"{target} is not installed. Run `make runtimes`.")
     schemas = list(_schemas(load_profile(target).max_opset))
     cases = [(s, trial, job) for s in schemas for trial in _trials(s) if (job := _job(s, trial))]
-    results = run_all(python, [job for _, _, job in cases])
-    if target.startswith("opencv"):  # A file can fail for what an earlier one has done to the process.
-        failed = [index for index, result in enumerate(results) if isinstance(result, str)][::-1]
-        for index, result in zip(failed, run_all(python, [cases[index][2] for index in failed])):
-            results[index] = result
+    results = run_jobs(python, "onnxruntime", [job for _, _, job in cases])
     working, table = set(), {}
     for schema, group in itertools.groupby(zip(cases, results), key=lambda pair: pair[0][0]):
         ran = [trial for (_, trial, _), result in group if _is_right(schema, trial, result)]
@@ -98,23 +94,19 @@ def probe(target: str) -> str:
         gaps = {v: [name for name in _allowed(schema)[v] if all(t[v] != name for t in ran)] for v in variables}
         # NumPy cannot hold bfloat16, so it counts as missing.
         table[schema] = {variable: names for variable, names in gaps.items() if names}
-    if target.startswith("opencv"):  # It has few operators, so those that were not tried are taken to be absent.
-        working.discard("CumSum")  # The same file runs in one probe and fails in the next.
-        key, names = "allowed_ops", sorted({"Constant", *working})
-    else:
-        key, names = "avoid_ops", sorted({schema.name for schema in table} - working)
-    listed = textwrap.fill(json.dumps(names), 110, subsequent_indent="    ")
+    listed = textwrap.fill(
+        json.dumps(sorted({schema.name for schema in table} - working)), 110, subsequent_indent="    "
+    )
     rows = {f"{s.name}-{s.since_version}": gaps for s, gaps in table.items() if gaps and s.name in working}
-    return f"{key} = {listed}\n\n{as_toml(rows)}"
+    return f"avoid_ops = {listed}\n\n{as_toml(rows)}"
 
 
-def _is_right(schema: onnx.defs.OpSchema, trial: dict[str, str], result: list[numpy.ndarray] | str) -> bool:
-    """OpenCV computes in float32, whatever dtype the file asks for."""
-    return not isinstance(result, str) and result[0].dtype == trial[schema.outputs[0].type_str]
+def _is_right(schema: onnx.defs.OpSchema, trial: dict[str, str], result: Ran | str) -> bool:
+    return not isinstance(result, str) and result.outputs[0].dtype == trial[schema.outputs[0].type_str]
 
 
 def main() -> None:
-    for target in sys.argv[1:] or RECIPES:
+    for target in sys.argv[1:] or ONNX_RUNTIMES:
         path = SHIPPED / f"{target}.toml"
         head = path.read_text(encoding="utf-8").partition(MARKER)[0]
         path.write_text(head + MARKER + probe(target), encoding="utf-8")

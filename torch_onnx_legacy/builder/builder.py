@@ -15,6 +15,7 @@ import torch
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder import dims, finiteness, reshaping, unchecked
 from torch_onnx_legacy.builder.dims import Dim, Size, axis_of
+from torch_onnx_legacy.builder.fitting_state import Fitting
 from torch_onnx_legacy.builder.folding import fold_constants
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.result_inference import contents_of, output_dtype
@@ -44,6 +45,12 @@ class Rules(Protocol):
     def correct(self, g: "Builder", node: NodeSpec) -> Sequence[Value] | None:
         """The outputs of another form, if the node as it is would be misread."""
 
+    def fit(self, g: "Builder", node: NodeSpec, binding: Binding | None) -> Sequence[Value]:
+        """The outputs of the node, or of other ones, for a target that has only some forms of its operators."""
+
+    def finish(self, g: "Builder", inputs: Sequence[Value], outputs: Sequence[Value]) -> list[tuple[Any, str]]:
+        """See `Builder.finish`."""
+
     def replace(self, g: "Builder", node: NodeSpec, binding: Binding | None) -> Sequence[Value]:
         """The outputs of another form for a node that the file cannot have, or a refusal."""
 
@@ -66,6 +73,9 @@ class Builder:
         """False while a rule builds a form whose every node is meant."""
         self.replacing: list[Hashable] = []
         """The nodes that rules are replacing just now, outermost first."""
+        self.fitting = Fitting()
+        self.source: Any = None
+        """The node of the front end's graph that the next nodes come from."""
         self.near_quotients: set[Value] = set()
         """Products with a reciprocal that stand for a quotient, and may miss a whole number by the last bit."""
         self.seven_bits: set[Value] = set()
@@ -118,10 +128,16 @@ class Builder:
 
     def write(self, node: NodeSpec) -> Sequence[Value]:
         """The node itself if the opset, the target and `avoid_ops` allow it, or else what a rule makes of it."""
-        binding = self._bind(node)
+        binding = self.bind(node)
+        if self.options.is_narrow:
+            return self._rules.fit(self, node, binding)
         if binding and not binding.gaps and self.options.permits(node.op_type):
-            return self._emit(node, binding)
+            return self.emit(node, binding)
         return self._rules.replace(self, node, binding)
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[tuple[Any, str]]:
+        """A front end's last call. Returns each `source` whose nodes the target cannot have, with the reason."""
+        return self._rules.finish(self, inputs, outputs) if self.options.is_narrow else []
 
     def has(self, op_type: str) -> bool:
         """Whether the opset has this operator, and the target and `avoid_ops` allow it."""
@@ -146,7 +162,7 @@ class Builder:
 
     def append(self, node: ir.Node) -> None:
         node.meta["scope"], node.doc_string = self.scope, self.doc_string
-        node.meta["taken_names"] = len(self.taken_names)
+        node.meta["taken_names"], node.meta["source"] = len(self.taken_names), self.source
         self.nodes.append(node)
 
     def take_name(self, op_type: str) -> None:
@@ -192,23 +208,24 @@ class Builder:
             values.append(x)
         return tuple(values)
 
-    def _bind(self, node: NodeSpec) -> Binding | None:
+    def bind(self, node: NodeSpec) -> Binding | None:
         dtypes = tuple(None if x is None else x.dtype for x in node.inputs)
         return bind(node.op_type, self.opset, self.options.target, dtypes, tuple(node.attributes))
 
     def _shortened(self, node: NodeSpec) -> Sequence[Value] | None:
-        if node.op_type not in SHORTCUTS or not self.takes_shortcuts or self._bind(node) is None:
+        if node.op_type not in SHORTCUTS or not self.takes_shortcuts or self.bind(node) is None:
             return None
         result = SHORTCUTS[node.op_type](self, *node.inputs, **node.attributes)
         return None if result is None else [result]
 
-    def _emit(self, node: NodeSpec, binding: Binding) -> list[Value]:
-        schema, op_type, inputs = binding.schema, node.op_type, node.inputs
+    def emit(self, node: NodeSpec, binding: Binding) -> list[Value]:
+        """Add the node as it is."""
+        schema, op_type, inputs, target = binding.schema, node.op_type, node.inputs, self.options.target
         dtypes = [output_dtype(binding, node, index) for index in range(node.outputs)]
         for index, dtype in enumerate(dtypes):
             self.check_dtype(dtype)
-            if dtype in schema.ruled_out[schema.output_variable(index)] and self.options.target:
-                refuse(f"{self.options.target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
+            if dtype in schema.ruled_out[schema.output_variable(index)] and target and not target.is_narrow:
+                refuse(f"{target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
         shapes, handles = infer_shapes(schema, node), [x if x is None else self.handle(x) for x in inputs]
         self.append(written := ir.Node("", op_type, handles, attrs.to_ir(node.attributes), node.outputs))
         origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
@@ -316,7 +333,7 @@ class Builder:
         """A large constant that repeats along an axis is stored once, and expanded in the file."""
         if tensor.numel() * tensor.dtype.itemsize <= SMALL_BYTES or "limited-broadcasting" in self.options.faults:
             return None
-        if not self.options.permits("Expand" if self.opset >= 8 else "Tile"):
+        if self.options.is_narrow or not self.options.permits("Expand" if self.opset >= 8 else "Tile"):
             return None
         if (compact := without_repeats(tensor)).numel() == tensor.numel():
             return None
@@ -494,7 +511,8 @@ class Builder:
     def gather(self, x: Value, axis: int, index: Any) -> Value:
         """`x` indexed along one axis by a number or a tensor, negative ones included."""
         axis = axis_of(x.rank, axis)
-        if self.opset < 11 or (isinstance(index, int) and isinstance(x.shape[axis], int)):
+        # Tool chains were not shown to take negative indices.
+        if self.opset < 11 or self.options.is_narrow or (isinstance(index, int) and isinstance(x.shape[axis], int)):
             index = self.wrap_index(index, x.shape[axis])
         index = self.tensor(index)
         return self.op("Gather", x, index if index.dtype == torch.int32 else self.cast(index, torch.int64), axis_i=axis)

@@ -63,8 +63,8 @@ def is_foldable(value: Value | None) -> bool:
     return value.producer.op_type in EVALUATORS and all(map(is_foldable, value.producer.inputs))
 
 
-def fold_weights(store: ValueStore, node: NodeSpec) -> list[Value] | None:
-    """The outputs as new weights, for inputs that `folds` accepts. None if they would be larger than the inputs."""
+def fold_weights(store: ValueStore, node: NodeSpec, room: int = 0) -> list[Value] | None:
+    """The outputs as new weights, for inputs that `folds` accepts. None if they outgrow the inputs and `room`."""
     origin = max((x.origin for x in node.inputs if x is not None), default=Origin.CONSTANT)
     if node.op_type not in EVALUATORS or node.op_type == "Identity" or origin is Origin.CONSTANT:
         return None
@@ -75,7 +75,7 @@ def fold_weights(store: ValueStore, node: NodeSpec) -> list[Value] | None:
         results = _applied(node, operands)
     except (RuntimeError, IndexError, TypeError):
         return None
-    if sum(r.weight.numel for r in results) > sum(x.weight.numel for x in operands if x is not None):
+    if sum(r.weight.numel for r in results) > max(room, sum(x.weight.numel for x in operands if x is not None)):
         return None
     return [store.initializer(result.weight, f"{result.name}.{node.op_type}", origin) for result in results]
 

@@ -63,6 +63,7 @@ def _read(original: Original, options: Options, stops_at_first: bool) -> Read:
 
     @contextlib.contextmanager
     def at(place: str, name: str) -> Iterator[None]:
+        g.source = Fault(repr(name), place, "")
         try:
             yield
         except Refusal as refusal:
@@ -80,6 +81,8 @@ def _read(original: Original, options: Options, stops_at_first: bool) -> Read:
         with at("output", declared.name):
             is_input = declared.name in inputs  # Then no node may give it its name.
             outputs.append(results[index] if is_input else edges.leave(g, results[index], declared, taken))
+    if not faults and not walk.faults:
+        faults += [source._replace(reason=reason) for source, reason in g.finish([*inputs.values()], outputs)]
     return Read(g, list(inputs.values()), outputs, [*walk.faults.values(), *faults])
 
 

@@ -79,6 +79,8 @@ class Walk:
         g, node = self.g, _resolved(node, scope)
         inputs, start = [_value(name, scope) if name else None for name in node.input], len(g.nodes)
         is_doubtful = any(isinstance(x, Value) and x in self._stand_ins for x in inputs)
+        if scope.prefix is not None:
+            g.source = Fault(_name(node, scope), _operator(node), "")
         try:
             results = self._build(node, inputs, scope, read)
         except Exception as error:
@@ -103,12 +105,7 @@ class Walk:
             reason = error.reason
         else:
             reason = f"It is not a valid node, or has a form that is not converted. {type(error).__name__}: {error}"
-        name = (
-            repr(f"{scope.prefix}{node.name}")
-            if node.name
-            else f"the node that gives {f'{scope.prefix}{node.output[0]}'!r}"
-        )
-        self.faults[name] = Fault(name, _operator(node), reason)
+        self.faults[_name(node, scope)] = Fault(_name(node, scope), _operator(node), reason)
 
     def _build(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope, read: set[str]) -> Sequence[Any]:
         g, domain, opset = self.g, domain_of(node), scope.opsets.get("", self.g.opset)
@@ -234,6 +231,11 @@ def opsets_of(proto: Any) -> dict[str, int]:
 
 def _operator(node: onnx.NodeProto) -> str:
     return f"{node.domain}::{node.op_type}" if domain_of(node) else node.op_type
+
+
+def _name(node: onnx.NodeProto, scope: Scope) -> str:
+    name = repr(f"{scope.prefix}{node.name or next(iter(node.output), '')}")
+    return name if node.name else f"the node that gives {name}"
 
 
 def _value(name: str, scope: Scope) -> Any:

@@ -42,6 +42,13 @@ def report(g: GraphContext, findings: Findings, node: Node, error: Exception, re
         findings.unsupported[name, reason] = Unsupported(name, node, reason, since, cause)
 
 
+def report_unfit(g: GraphContext, findings: Findings, inputs: list[edges.Edge], outputs: list[edges.Edge]) -> None:
+    """Once the graph is whole: the nodes that it needs and that the target cannot have."""
+    for node, reason in g.finish([edge.value for edge in inputs], [edge.value for edge in outputs]):
+        name = node.operator.name if node else "the model's inputs and outputs"
+        findings.unsupported.setdefault((name, reason), Unsupported(name, node, reason, None, uses=0)).uses += 1
+
+
 def _first_working_opset(g: GraphContext, retry: Callable[[], Any]) -> int | None:
     for opset in range(g.opset + 1, supported_opsets(g.options.target).stop):
         with g.trial(opset):

@@ -113,8 +113,10 @@ class _Lowering:
                     if not probes:
                         self._forget_large_constants(node)
                     advance(1)
-            g.scope, g.doc_string = Scope(), None
+            g.scope, g.source, g.doc_string = Scope(), None, None
             outputs = self._guards.keep_alive(self._outputs(inputs))
+            if not findings.unsupported:
+                recovery.report_unfit(g, findings, inputs, outputs)
         except Refusal as refusal:
             if not findings.unsupported:
                 name = "the model's inputs and outputs"
@@ -204,7 +206,7 @@ class _Lowering:
 
     def _enter(self, node: Node) -> None:
         """The nodes that are built from now on come from this one."""
-        self.g.scope = node.scope
+        self.g.scope, self.g.source = node.scope, node
         if self.g.options.doc_strings:
             self.g.doc_string = self.findings.line(node).encode(errors="backslashreplace").decode()
 

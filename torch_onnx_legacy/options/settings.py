@@ -116,12 +116,16 @@ class Options:
 
     @property
     def has_faulty_target(self) -> bool:
-        return bool(self.faults - DEFAULT_FAULTS)
+        return bool(self.faults - DEFAULT_FAULTS) and not self.is_narrow
 
     @property
     def is_restricted(self) -> bool:
         """Whether the user has ruled out more than the opset does."""
         return bool(self.target or self.avoid_ops)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.target is not None and self.target.is_narrow
 
     def permits(self, op_type: str) -> bool:
         is_there = self.target.has_operator(op_type) if self.target else self.opset < WITHOUT_KERNEL.get(op_type, 99)

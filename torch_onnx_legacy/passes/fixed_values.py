@@ -47,7 +47,8 @@ def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, 
     for value in sorted(used, key=lambda value: value.meta.get("order", float("inf"))):
         weight = weight_of(value)
         assert weight is not None
-        value.name = name = names.unique(value.meta.get("name", "constant"))
+        name = value.meta.get("name", "constant")
+        value.name = name = names.unique("_".join(name.split()) if "spaces-in-names" in options.faults else name)
         placed[name] = value
         if (options.weights_are_inputs and not weight.is_constant) or options.opset < _ANY_CONSTANT_SINCE:
             value.dtype, value.shape = weight.dtype, weight.sizes

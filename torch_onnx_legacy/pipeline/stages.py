@@ -32,7 +32,9 @@ def run_stages(
     cut: Cut | None = None,
 ) -> Conversion:
     """`review` sees the result before anything is written, and may warn or raise."""
+    _check_axes(interface, options)
     captured = (cut.capture if cut else capture_with_state)(model, example, interface, options, capture_call)
+    _check_axes(interface, options)  # A program brings its own, and so does a state that grows.
     blueprint = Blueprint(captured, interface, options, format_stack(sys._getframe(1)), cut)
     lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
     if captured.objection is not None:
@@ -47,6 +49,11 @@ def run_stages(
 
 def capture_call(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:
     return capture(model, example, interface, options, functools.partial(_foresee, options, interface))
+
+
+def _check_axes(interface: Interface, options: Options) -> None:
+    if options.target and options.target.static_shapes:
+        interface.require_static(options.target.name)
 
 
 def _lower(blueprint: Blueprint) -> Lowered:

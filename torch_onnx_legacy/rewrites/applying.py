@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -43,6 +43,18 @@ def correct(g: Builder, node: NodeSpec) -> Sequence[Value] | None:
             g.store.pinned.update(results if rule.fault else ())
             return results
     return None
+
+
+def fit(g: Builder, node: NodeSpec, binding: Binding | None) -> Sequence[Value]:
+    from torch_onnx_legacy.rewrites.fitting import search  # Most exports need none of it.
+
+    return search.fit(g, node, binding)
+
+
+def finish(g: Builder, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[tuple[Any, str]]:
+    from torch_onnx_legacy.rewrites.fitting import finishing
+
+    return finishing.finish(g, inputs, outputs)
 
 
 def replace(g: Builder, node: NodeSpec, binding: Binding | None) -> Sequence[Value]:

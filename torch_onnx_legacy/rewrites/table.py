@@ -30,6 +30,8 @@ class When(enum.Enum):
     """The node comes from a file or a function, and is written for `node.opset`: see `versions.py`."""
     ALWAYS = enum.auto()
     """For every node, since the runtime or this opset's version of the operator would get some of them wrong."""
+    FITTING = enum.auto()
+    """The target has not this form of the operator, or leaves it to the CPU: see `fitting/`."""
     BEFORE_WIDENING = enum.auto()
     """As `LACKING`, and better than the same operator between casts to a wider dtype."""
     LACKING = enum.auto()

@@ -112,6 +112,15 @@ class Interface:
         self.make_static(named)
         return bool(named)
 
+    def require_static(self, target: str) -> None:
+        """An axis that is dynamic only if it can be becomes static, and any other is an error."""
+        self.make_static([place for place, axis in self.declared().items() if axis.is_optional])
+        for place in self.declared():
+            raise InvalidArgumentError(
+                f"{target} takes only static shapes, but {self.describe(place)} is dynamic. "
+                "Leave out dynamic_axes and dynamic_shapes, and export a file for each size."
+            )
+
     def describe(self, place: Place) -> str:
         position, axis = place
         name = self.input_names[position]

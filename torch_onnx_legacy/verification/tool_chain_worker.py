@@ -84,8 +84,9 @@ def ncnn(tool: Any, job: dict[str, Any], feed: Feed) -> Result:
         setattr(network.opt, f"use_{shortcut}", False)
     _require(network.load_param("ncnnparam") or network.load_model("ncnnbin"), "load the converted model")
     extractor = network.create_extractor()
-    for index, array in enumerate(feed.values()):  # Its tensors have no batch axis.
-        extractor.input(f"in{index}", tool.Mat(_in_32_bits(array[0])).clone())
+    arrays = [_in_32_bits(array[0]) for array in feed.values()]  # It has no batch axis, and a Mat owns no memory.
+    for index, array in enumerate(arrays):
+        extractor.input(f"in{index}", tool.Mat(array).clone())
     results = [extractor.extract(f"out{index}") for index in range(len(job["outputs"]))]
     _require(any(status for status, _ in results), "run the model")
     return [numpy.array(result) for _, result in results], []

@@ -7,9 +7,11 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import onnx
 
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.options.targets import vocabulary
@@ -20,11 +22,13 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("profiles")
+_PACKAGE = SHIPPED.parents[2]
 _KEYS = vocabulary.spellings(
     "format_version name description min_opset max_opset max_ir_version allowed_ops avoid_ops missing_dtypes "
-    "missing_kernels faults".split()
+    "missing_kernels faults assume_finite static_shapes tool_chain precision max_rank limits layouts forms "
+    "cpu_forms".split()
 )
 
 
@@ -81,8 +85,14 @@ class _Reader:
 
     def profile(self) -> Profile:
         self._check_version()
-        readers = {
-            **dict.fromkeys(("format_version", "min_opset", "max_opset", "max_ir_version"), self._number),
+        readers: dict[str, Callable[[Any, list[str]], Any]] = {
+            **dict.fromkeys(("format_version", "min_opset", "max_opset", "max_ir_version", "max_rank"), self._number),
+            **dict.fromkeys(("assume_finite", "static_shapes"), self._flag),
+            **dict.fromkeys(("forms", "cpu_forms"), functools.partial(self._by_operator, self._strings)),
+            "limits": functools.partial(self._by_operator, self._limits),
+            "layouts": self._strings,
+            "tool_chain": functools.partial(self._choice, vocabulary.TOOL_CHAINS),
+            "precision": functools.partial(self._choice, ("float32", "float16")),
             **dict.fromkeys(("name", "description"), self._string),
             **dict.fromkeys(("allowed_ops", "avoid_ops"), self._operators),
             "missing_dtypes": self._dtypes,
@@ -124,6 +134,44 @@ class _Reader:
             warnings.warn(f"{self._where(place)}: {problem}", ExportWarning, stacklevel=1)
         return value
 
+    def _flag(self, value: Any, place: list[str]) -> bool:
+        if not isinstance(value, bool):
+            self._fail(place, f"{place[-1]} must be true or false, without quotes, not {value!r}.")
+        return value
+
+    def _choice(self, choices: Sequence[str], value: Any, place: list[str]) -> str:
+        return self._name(self._string(value, place), place, vocabulary.spellings(choices), place[-1].lower())
+
+    def _strings(self, value: Any, place: list[str]) -> frozenset[str]:
+        if not isinstance(value, list):
+            self._fail(place, f"{place[-1]} must be a list of texts, each in quotes, not {value!r}.")
+        return frozenset(self._string(item, place) for item in value)
+
+    def _entries(self, table: Any, place: list[str]) -> Any:
+        """Those of a table by operator."""
+        if not isinstance(table, dict):
+            self._fail(place, f"{place[-1]} must be a table: a line [{place[-1]}], and then a line for each operator.")
+        for key in table:
+            if key.lower() in _KEYS:
+                self._fail([*place, key], f"{key} must come before the line [{place[-1]}].")
+        return [(key, value) for key, value in table.items() if not self._is_too_new(key)]
+
+    def _is_too_new(self, key: str) -> bool:
+        """For the installed `onnx`, so that no file can have it. In a user's profile an unknown name is a mistake."""
+        op_type, _, opset = key.partition("-")
+        is_unknown = _PACKAGE in self._path.parents and op_type not in vocabulary.operator_versions()
+        return is_unknown or (opset.isdecimal() and int(opset) > onnx.defs.onnx_opset_version())
+
+    def _by_operator(self, read: Callable[[Any, list[str]], Any], table: Any, place: list[str]) -> dict[str, Any]:
+        known, entries = vocabulary.operator_spellings(), self._entries(table, place)
+        return {self._name(key, place, known, "operator"): read(value, [*place, key]) for key, value in entries}
+
+    def _limits(self, table: Any, place: list[str]) -> dict[str, int]:
+        known = vocabulary.spellings(vocabulary.integer_attributes(vocabulary.operator_spellings()[place[-1].lower()]))
+        if not isinstance(table, dict):
+            self._fail(place, f"{place[-1]} must give each attribute's highest value, as in `{{ kernel_shape = 7 }}`.")
+        return {self._name(key, place, known, "attribute"): self._number(table[key], [*place, key]) for key in table}
+
     def _operators(self, value: Any, place: list[str]) -> frozenset[str]:
         return self._names(value, place, vocabulary.operator_spellings(), "operator")
 
@@ -142,12 +190,8 @@ class _Reader:
             self._fail([*place, word], str(error))
 
     def _kernels(self, table: Any, place: list[str]) -> dict[tuple[str, int, str], frozenset[str]]:
-        if not isinstance(table, dict):
-            self._fail(place, 'missing_kernels must be a table, with lines such as `Where = ["float64"]`.')
         missing: dict[tuple[str, int, str], frozenset[str]] = {}
-        for key, value in table.items():
-            if key.lower() in _KEYS:
-                self._fail([*place, key], f"{key} must come before the line [missing_kernels].")
+        for key, value in self._entries(table, place):
             for schema in self._versions(key, place):
                 here = [*place, key]
                 if isinstance(value, dict):

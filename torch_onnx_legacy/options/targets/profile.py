@@ -1,7 +1,10 @@
-"""`Profile`: the opsets, operators and dtypes that a runtime supports, and its known faults."""
+"""`Profile`: the opsets, operators, dtypes and forms of nodes that a runtime supports, and its known faults."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
+
+from torch_onnx_legacy.options.targets.forms import Tensor, Use, form_of
 
 # The lowest IR version for the opsets from each key on. Old runtimes refuse a higher one than they know.
 _IR_VERSIONS = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
@@ -32,9 +35,46 @@ class Profile:
     precision: str = "float32"
     """What it computes float32 operators in."""
     static_shapes: bool = False
+    max_rank: int | None = None
+    limits: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+    """The highest value of an attribute, by operator and attribute."""
+    layouts: frozenset[str] | None = None
+    """The only tensors that a node may take, as `Tensor.layout` names them."""
+    forms: Mapping[str, frozenset[str]] | None = None
+    """By operator, the only forms that the file may have: see `forms.py`."""
+    cpu_forms: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    """Those among them that an NPU leaves to the CPU."""
 
     def has_operator(self, op_type: str) -> bool:
-        return op_type not in self.avoid_ops and (self.allowed_ops is None or op_type in self.allowed_ops)
+        is_listed = all(names is None or op_type in names for names in (self.allowed_ops, self.forms))
+        return is_listed and op_type not in self.avoid_ops
+
+    @functools.cached_property
+    def is_narrow(self) -> bool:
+        """Whether it rules out more than operators and their kernels, so that nodes must be fitted to it."""
+        limits = self.static_shapes, self.max_rank, self.limits, self.layouts, self.forms
+        return any(limits) or self.precision == "float16" or "bool" in self.missing_dtypes
+
+    def objection(self, use: Use) -> str | None:
+        """Why it cannot have a node of an operator that it has."""
+        taken = [x for x in use.inputs if x is not None and not x.is_fixed]
+        if self.max_rank and (rank := max(len(x.shape) for x in (*taken, *use.outputs))) > self.max_rank:
+            return f"{self.name} takes tensors of at most {self.max_rank} axes, not {rank}"
+        for name, highest in self.limits.get(use.op_type, {}).items():
+            value = use.attributes.get(name, 0)
+            if max(value if isinstance(value, (list, tuple)) else [value], default=0) > highest:
+                return f"{self.name} takes {use.op_type} with {name} of at most {highest}"
+        if unheld := [x for x in taken if not self.holds(x)]:
+            return f"{self.name} has not been shown to compute with tensors of the shape {list(unheld[0].shape)}"
+        if self.forms is not None and (form := form_of(use)) not in self.forms.get(use.op_type, ()):
+            return f"{self.name} has not been shown to compute {use.op_type} in the form {form!r}"
+        return None
+
+    def holds(self, x: Tensor) -> bool:
+        return self.layouts is None or x.layout in self.layouts
+
+    def leaves_to_cpu(self, use: Use) -> bool:
+        return use.op_type in self.cpu_forms and form_of(use) in self.cpu_forms[use.op_type]
 
     def lacking(self, op_type: str, version: int, variable: str) -> frozenset[str]:
         """The dtypes that a type variable of this version of an operator cannot take."""

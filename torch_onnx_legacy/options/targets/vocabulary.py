@@ -13,6 +13,7 @@ DTYPES = {
     "float64": "double",
 }
 DTYPE_SPELLINGS = {**{name: name for name in DTYPES}, "float": "float32", "double": "float64", "half": "float16"}
+TOOL_CHAINS = ("onnxruntime", "opencv", "openvino", "mnn", "ncnn", "qnn", "rknn")
 
 # What a runtime gets wrong. A rule in `rewrites/` avoids each.
 FAULTS = {
@@ -38,8 +39,14 @@ FAULTS = {
     "limited-broadcasting": "Elementwise operators broadcast only a number or a value per channel.",
     "clip-bounds-as-inputs": "Clip cannot take its bounds as inputs, as it must from opset 11.",
     "power-fusion": "A product or a sum with a number after Pow is moved before it.",
+    "product-fusion": "An activation or a factor after a MatMul of two computed tensors is dropped.",
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
+    "guessed-batch-axis": "The first axis is dropped from the tensors that lead to a layer for images, and no others.",
+    "shared-constants": "A constant is changed in place for one of its users.",
+    "raw-pads": "A Pad before a convolution fails to compile if its amounts are stored as raw bytes.",
+    "spaces-in-names": "A space in a weight's name makes the converted model unreadable.",
+    "integers-as-indices": "Integers can only index a table, and an index beyond its end gives the last row.",
 }
 WITHOUT_KERNEL = {
     **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"), 22),
@@ -66,6 +73,11 @@ def operator_versions() -> dict[str, list[onnx.defs.OpSchema]]:
 @functools.cache
 def operator_spellings() -> dict[str, str]:
     return spellings(operator_versions())
+
+
+def integer_attributes(op_type: str) -> set[str]:
+    kinds = onnx.defs.OpSchema.AttrType.INT, onnx.defs.OpSchema.AttrType.INTS
+    return {name for v in operator_versions()[op_type] for name, own in v.attributes.items() if own.type in kinds}
 
 
 def data_variable(schema: onnx.defs.OpSchema) -> str:

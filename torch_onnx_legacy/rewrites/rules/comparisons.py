@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.builder.builder import Builder
-from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.table import When, rule
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
@@ -157,4 +156,4 @@ def _clip_without_bounds(g: Builder, x: Value, *bounds: Value | None, **attribut
     if -_SMALL_BOUND < low < high < math.inf:
         scaled = g.op("HardSigmoid", x, alpha_f=1 / (high - low), beta_f=-low / (high - low)) * (high - low)
         return scaled + low if low else scaled
-    refuse("The target reads Clip's bounds only in their older form. Pass opset_version=10.")
+    return _clip(g, x, *bounds)

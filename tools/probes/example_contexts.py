@@ -1,0 +1,58 @@
+"""Nodes that some tool chain gets wrong only beside others, as `tools.sweeps.tool_chains` finds them.
+
+Where an example fails, the profile loses the forms that it speaks for, and the exporter writes those otherwise.
+"""
+
+from typing import NamedTuple
+
+import numpy
+import onnx
+
+from tools.probes.example_forms import Draw
+
+
+class Context(NamedTuple):
+    forms: str
+    """A regular expression on the operator and its form."""
+    graph: str
+    """In ONNX's text syntax, with semicolons for line ends. Inputs that start with w are weights."""
+    opset: int = 11
+
+    def build(self, opset: int) -> tuple[onnx.ModelProto, dict[str, numpy.ndarray]]:
+        text = self.graph.replace(";", "\n")
+        model, draw, feed = (
+            onnx.parser.parse_model(f'<opset_import: ["": {opset}]> probe {text}'),
+            Draw("odd", text),
+            {},
+        )
+        for value in list(model.graph.input):
+            array = draw.fixed([size.dim_value for size in value.type.tensor_type.shape.dim])
+            if value.name.startswith("w"):
+                model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+                model.graph.input.remove(value)
+            else:
+                feed[value.name] = array
+        for node in model.graph.node:
+            node.name = node.output[0]
+        return model, feed
+
+
+CONTEXTS = [
+    Context(
+        "Conv x3",
+        """(float[1, 4, 30] x, float[4, 4, 3] w) => (y) <int64[4] shape = {1, 4, 6, 5}> {
+        line = Conv <kernel_shape = [3], pads = [1, 1]> (x, w); y = Reshape(line, shape) }""",
+    ),
+    Context(
+        "Elu",
+        """(float[1, 4, 6, 5] x) => (y) { a = Relu(x); b = Gelu <approximate = "tanh"> (x); c = Add(a, b)
+        d = HardSwish(x); e = Sub(c, d); f = Elu(x); y = Add(e, f) }""",
+        opset=20,
+    ),
+    Context(
+        "(Greater|Less)OrEqual",
+        "(float[1, 4, 6, 5] x) => (y) { a = Neg(x); b = GreaterOrEqual(x, a); y = Cast <to = 1> (b) }",
+        opset=12,
+    ),
+    Context("Celu", "(float[1, 4, 6, 5] x) => (y) { a = Celu <alpha = 0.5> (x); y = Sin(a) }", opset=12),
+]
