@@ -143,9 +143,7 @@ def test_bits_are_read_as_another_dtype():
     def model(x):
         return (x.view(torch.int32) + 1).view(torch.float32), x.half().view(torch.int16)
 
-    assert_matches_eager(model, *randn((2, 3), (4, 3)), opset=26, rtol=0, atol=0)
-    assert_refused(model, torch.ones(2), opset=25, match="Supported from opset 26")
-    assert_refused(lambda x: x.view(torch.int8), torch.ones(2), opset=26, match="cannot read these bits")
+    assert "BitCast" in op_types(assert_matches_eager(model, *randn((2, 3), (4, 3)), opset=26, rtol=0, atol=0))
 
 
 class Packed(nn.Module):

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder.dims import Size
+from torch_onnx_legacy.lowering.iteration import repeat_while
 from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, floor, negated_where, sin, where
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, refuse, symbolic
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, floating, symbolic
 
 # The polynomial of the degree k + 1, from those of the degrees k and k - 1.
 _RECURRENCES: dict[str, Callable[[Value, int, Any, Any], Value]] = {
@@ -17,12 +19,21 @@ _RECURRENCES: dict[str, Callable[[Value, int, Any, Any], Value]] = {
 }
 
 
+def _in_a_loop(g: GraphContext, step: Callable[..., Value], x: Value, degrees: Value) -> Value:
+    def advance(k: Size, last: Value, before: Value) -> list[Value]:
+        return [where(degrees > k, step(x, g.tensor(k, x.dtype), last, before), last), last]
+
+    highest = g.call("aten::amax", g.concat([g.constant([0]), g.reshape(degrees, [degrees.numel])], 0))
+    start = [g.cast(degrees > -1, x.dtype), g.full(x.shape, 0, x.dtype)]
+    return repeat_while(g, g.as_size(highest), start, advance, lambda *_: True)[0]
+
+
 def _register_recurrence(name: str, step: Callable[[Value, int, Any, Any], Value]) -> None:
     @symbolic(f"aten::special_{name}", promote=floating(0, 1))
     def unrolled(g: GraphContext, x: Value, degrees: Value) -> Value:
-        """The degree `n` must be constant. Takes a few nodes for each degree up to `n`."""
+        """A few nodes for each degree up to a constant `n`, or else a Loop."""
         if degrees.const is None:
-            refuse("The graph has a step for each degree, so the degree must be fixed. Pass it as a Python int.")
+            return _in_a_loop(g, step, *g.broadcast(x, g.cast(degrees, torch.int64)))
         wanted = degrees.const.long()
         result = g.full(g.broadcast(x, degrees)[0].shape, 0, x.dtype)
         last, before = g.constant(1, x.dtype), g.constant(0, x.dtype)

@@ -112,7 +112,7 @@ def from_triangle(g: GraphContext, a: Any, side: str = "L") -> Any:
 
 
 @symbolic("aten::linalg_eigh", "complex::linalg_eigh")
-def eigh(g: GraphContext, a: Operand, side: str = "L") -> tuple[Value, Operand]:
+def eigh(g: GraphContext, a: Operand, side: str = "L") -> tuple[Value, Any]:
     """A Loop. Without one, up to 16 rows."""
     is_complex, size, whole = isinstance(a, Complex), a.shape[-1], from_triangle(g, a, side)
     identity = identity_like(g, whole.real if is_complex else whole)
@@ -149,6 +149,20 @@ def eigenvalues(g: GraphContext, a: Operand, side: str = "L") -> Value:
 def eigh_if_asked(g: GraphContext, a: Value, side: str = "L", vectors: bool = True) -> Any:
     """A Loop. Without one, up to 16 rows."""
     return eigh(g, a, side) if vectors else (eigenvalues(g, a, side), g.full([0], 0, a.dtype))
+
+
+@symbolic("aten::linalg_matrix_sqrth")
+def square_root(g: GraphContext, a: Value) -> Value:
+    """A Loop. Without one, up to 16 rows."""
+    values, vectors = eigh(g, a)
+    return g.op("MatMul", vectors * g.unsqueeze(sqrt(maximum(values, 0)), [-2]), _flip(g, vectors))
+
+
+@symbolic("aten::linalg_polar")
+def polar(g: GraphContext, a: Value) -> tuple[Value, Value]:
+    """A Loop. Without one, up to 16 rows or columns."""
+    u, values, vh = svd(g, a, False)
+    return g.op("MatMul", u, vh), g.op("MatMul", _flip(g, vh) * g.unsqueeze(values, [-2]), vh)
 
 
 def relative_tolerance(g: GraphContext, a: Operand, atol: Any, rtol: Any) -> Any:

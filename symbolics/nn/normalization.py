@@ -140,6 +140,12 @@ def batch_norm_no_update(g: GraphContext, *args: Any) -> list[Value]:
     return [*batch_norm_no_training(g, *args), g.full([0], 0, torch.uint8)]
 
 
+@symbolic("aten::_batch_norm_with_update")
+def batch_norm_with_update(g: GraphContext, *args: Any) -> list[Value]:
+    """The file does not update the running statistics."""
+    return [*g.call("aten::native_batch_norm", *args[:5], True, *args[5:]), g.full([0], 0, torch.uint8)]
+
+
 @symbolic("aten::instance_norm")
 @parse_args("v", "v", "v", "v", "v", "b", "none", "f")
 def instance_norm(g: GraphContext, x: Value, weight: Any, bias: Any, *rest: Any) -> Value:

@@ -9,8 +9,7 @@ import torch
 from torch_onnx_legacy.builder.dims import Size, axis_of
 from torch_onnx_legacy.builder.reshaping import reshape
 from torch_onnx_legacy.builder.shape_inference import reshaped
-from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX, is_plain
+from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 # Lean, since transformers have several in each layer, and are not run on an empty batch of empty sequences.
 symbolic("aten::view.default", "aten::reshape", "aten::_unsafe_view")(
@@ -22,21 +21,6 @@ symbolic("aten::broadcast_tensors")(lambda g, tensors: g.broadcast(*tensors))
 symbolic("aten::t", "aten::numpy_T", "aten::matrix_H")(lambda g, x: g.transpose(x, range(x.rank)[::-1]))
 symbolic("aten::mT", "aten::mH", "aten::adjoint")(lambda g, x: g.swap_axes(x, -1, -2))
 symbolic("aten::_shape_as_tensor")(lambda g, x: g.tensor(list(x.shape), torch.int64))
-
-
-@symbolic("aten::view.dtype")
-def view_as_dtype(g: GraphContext, x: Value, dtype: torch.dtype) -> Value:
-    """Another dtype needs opset 26, and elements of the same size."""
-    if dtype == x.dtype:
-        return x
-    if (
-        not g.has("BitCast")
-        or dtype.itemsize != x.dtype.itemsize
-        or torch.bool in (dtype, x.dtype)
-        or not is_plain(dtype)
-    ):
-        refuse("ONNX cannot read these bits as that dtype here. Use .to(dtype) if you mean to convert the values.")
-    return g.assume_shape(g.op("BitCast", x, to_i=TO_ONNX[dtype]), x.shape)
 
 
 @symbolic("aten::_reshape_from_tensor")

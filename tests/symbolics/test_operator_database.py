@@ -12,12 +12,7 @@ from torch_onnx_legacy import ExportError
 from torch_onnx_legacy.lowering import registry
 
 KNOWN_GAPS = {
-    r"linalg\.ldl": "its steps depend on the matrix's values",
-    r"special\.(hermite|laguerre|legendre)": "the degree is a tensor, and the graph needs a step for each degree",
-    r"igamma": "needs a series whose length depends on the values",
     r"histogram": "edges computed from the data could round differently",
-    r"gradient": "the tracer cannot record a list of scalars",
-    r"_native_batch_norm_legit|_batch_norm_with_update": "it writes to its arguments",
     r"nn\.functional\.interpolate\.inter-area": "OpenCV's area filter has no symbolic",
     r"hash_tensor": "needs the bits of a float",
 }

@@ -30,6 +30,8 @@ _SECTIONS = {
     "signal": "Fourier transforms and windows",
     "complex": "Making complex tensors",
     "complex::": "Operators that take complex tensors",
+    "sparse": "Making sparse tensors",
+    "sparse::": "Operators that take sparse tensors",
     "quantized": "Quantizing and fake quantization",
     "quantized_tensor::": "Operators that take quantized tensors",
     "torchao::": "`torch.ops.torchao`",

@@ -36,7 +36,7 @@ _RANDOM = frozenset(
 )
 _NEVER_REUSED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
 _REARRANGING = frozenset("Expand Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze".split())
-_BFLOAT16_SINCE = 13
+BFLOAT16_SINCE = 13
 
 
 class Rules(Protocol):
@@ -152,7 +152,7 @@ class Builder:
     def check_dtype(self, dtype: torch.dtype) -> None:
         if self.opset < STORAGE_SINCE.get(dtype, self.opset + 1):
             require_onnx_dtype(dtype)
-        if dtype == torch.bfloat16 and self.opset < _BFLOAT16_SINCE:
+        if dtype == torch.bfloat16 and self.opset < BFLOAT16_SINCE:
             refuse("This opset has no bfloat16 operators. Export model.float() with float32 inputs.")
 
     def define(self, function: ir.Function) -> None:

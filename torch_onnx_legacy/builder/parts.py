@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from torch_onnx_legacy.builder.dims import Shape, Size
+from torch_onnx_legacy.builder.dims import Shape, Size, product
 from torch_onnx_legacy.builder.protocol import NodeBuilder
 from torch_onnx_legacy.builder.values import Origin, Value
 
@@ -32,11 +32,11 @@ class Compound:
 
     @property
     def rank(self) -> int:
-        return self.parts[0].rank
+        return len(self.shape)
 
     @property
     def numel(self) -> Size:
-        return self.parts[0].numel
+        return product(self.shape)
 
     @property
     def origin(self) -> Origin:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.isolation.quiet import unheard
+from torch_onnx_legacy.capture.recording.seeded_draws import SeededDraw
 from torch_onnx_legacy.errors import FrozenValueError
 from torch_onnx_legacy.signature.structure import Structure
 from torch_onnx_legacy.source.foresight import Foresight
@@ -35,6 +36,8 @@ class Captured:
     """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
     origins: Mapping[str, Origin] = dataclasses.field(default_factory=dict)
     """By name, how a loader made the absent tensors from checkpoints."""
+    seeded: Sequence[SeededDraw] = ()
+    """The random draws that have become constants."""
 
     def on(self, leaves: Sequence[Any]) -> "Captured":
         """`again`, without the model's output. Graphs have cycles, so the new one lets go of the weights by itself."""

@@ -59,7 +59,7 @@ def _checked(model: Any, example: Arguments, interface: Interface, options: Opti
     if len(captured.graph.nodes) > _LARGE_GRAPH:
         release_freed_memory()
     return dataclasses.replace(
-        captured, again=None, foresight=None, state_names=stand_ins.state_names, origins=stand_ins.origins()
+        captured, again=None, foresight=None, seeded=(), state_names=stand_ins.state_names, origins=stand_ins.origins()
     )
 
 

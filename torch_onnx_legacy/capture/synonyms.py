@@ -1,5 +1,7 @@
 """Gives each operator one name in the source graph: `aten::clip` becomes `aten::clamp`, `aten::concat` `aten::cat`."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -71,13 +73,23 @@ def rename(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
     name = operator.name
     if name == "aten::_convolution":
         return operator_of(torch.ops.aten.convolution.default), args[:9]
-    if name == "aten::_native_batch_norm_legit" and operator.overload != "no_stats" and args[5] is False:
-        return operator_of(torch.ops.aten.native_batch_norm.default), args  # Outside training it writes nothing.
+    if name == "aten::_native_batch_norm_legit" and operator.overload != "no_stats":
+        return operator_of(
+            torch.ops.aten.native_batch_norm.default
+        ), args  # Its update of the statistics is undeclared.
+    if name == "aten::_batch_norm_with_update":
+        return _with_undeclared_update(operator), args
     if synonym := _SYNONYMS.get(name) or _IN_PLACE_SYNONYMS.get(name):
         if operator not in _renamed:
             _renamed[operator] = _same_overload(operator, synonym)
         return _renamed[operator], args
     return operator, args
+
+
+@functools.cache
+def _with_undeclared_update(operator: Operator) -> Operator:
+    plain = (dataclasses.replace(p, is_viewed=False, is_written=False) for p in operator.parameters)
+    return dataclasses.replace(operator, parameters=tuple(plain))
 
 
 def _same_overload(operator: Operator, name: str) -> Operator:

@@ -55,10 +55,11 @@ def patch_functional_call(undo: ExitStack, is_ours: Callable[[], Any], adopt: Ca
 
 
 def stops_the_tracer(error: Exception) -> bool:
-    """Whether a model failed, before its first transform, in a way that it will not under `torch.export`."""
+    """Whether a model failed in a way that it will not under `torch.export`."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     compiled = getattr(frames[-1].f_locals.get("fn"), "__module__", None)  # What `torch.compile` has wrapped.
-    return _FLEX_ATTENTION in (compiled, *(x.f_globals.get("__name__") for x in frames)) or needs_grad_mode(error)
+    is_flex = _FLEX_ATTENTION in (compiled, *(x.f_globals.get("__name__") for x in frames))
+    return is_flex or needs_grad_mode(error) or "Tracing a list of arbitrary type" in str(error)
 
 
 def needs_grad_mode(error: BaseException | None) -> bool:

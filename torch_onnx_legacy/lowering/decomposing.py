@@ -10,7 +10,7 @@ from torch_onnx_legacy.builder.dims import Dim
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.values import Number, Value
 from torch_onnx_legacy.lowering import edges
-from torch_onnx_legacy.lowering.compound import COMPLEX, Complex, Quantized, kind_of
+from torch_onnx_legacy.lowering.compound import COMPLEX, Complex, Quantized, Sparse, kind_of
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import lower_call
 from torch_onnx_legacy.source.decomposition import Decompose, FreeInt, FreeTensor, NeedsStaticSizes
@@ -80,6 +80,8 @@ def _describe(arg: Any, free: dict[Dim, FreeInt], inputs: list[Any]) -> Any:
         return free.setdefault(arg, FreeInt(len(free), dims.example(arg) or 0))
     if isinstance(arg, Quantized):
         refuse("It has no ONNX form for quantized tensors. Put a DeQuantStub before it, so that it runs in float.")
+    if isinstance(arg, Sparse):
+        refuse("It has no ONNX form for sparse tensors. Convert this one with to_dense().")
     if isinstance(arg, (Value, Complex)):
         inputs.append(arg)
         return FreeTensor(arg.dtype, tuple(map(size, arg.shape)))

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy.builder.builder import BFLOAT16_SINCE
 from torch_onnx_legacy.builder.dims import Dim, Size
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import Number, Origin, Value
-from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, Quantized
+from torch_onnx_legacy.lowering import narrow_floats
+from torch_onnx_legacy.lowering.compound import INTEGER_DTYPES, Complex, NarrowFloat, Quantized, Sparse
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.image_inputs import normalized
 from torch_onnx_legacy.lowering.tensor_lists import TensorList
 from torch_onnx_legacy.signature.images import Image
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
 from torch_onnx_legacy.support.naming import describe_axis
-from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES
+from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES, dtype_name
 from torch_onnx_legacy.tensors.quantization import Grid
 
 
@@ -83,7 +85,9 @@ def from_pairs(g: GraphContext, pairs: Value) -> Complex:
 def load(g: GraphContext, stored: Stored) -> Any:
     tensor = stored.tensor
     if tensor.layout != torch.strided:
-        refuse("Sparse tensors have no ONNX form. Convert this one with to_dense().")
+        return _load_sparse(g, stored)
+    if narrow_floats.is_narrow(g, tensor.dtype):
+        return narrow_floats.load(g, stored)
     if tensor.is_complex():
         return from_pairs(g, load(g, stored._replace(tensor=torch.view_as_real(tensor.resolve_conj()))))
     if tensor.is_quantized:
@@ -93,7 +97,25 @@ def load(g: GraphContext, stored: Stored) -> Any:
     return g.constant(tensor)
 
 
+def _load_sparse(g: GraphContext, stored: Stored) -> Sparse:
+    """It becomes constants, since a checkpoint could hold another number of entries."""
+    if (tensor := stored.tensor).is_mkldnn or tensor.dense_dim() or tensor.is_complex():
+        refuse("This kind of sparse tensor has no ONNX form. Convert it with to_dense().")
+    g.store.built_in.update(filter(None, [stored.name]))
+    entries = tensor if tensor.is_sparse else tensor.to_sparse_coo()
+    is_coalesced = tensor.is_sparse and tensor.is_coalesced()
+    return Sparse(g.constant(entries._values()), g.constant(entries._indices()), tuple(tensor.shape), is_coalesced)
+
+
 def leave(g: GraphContext, result: Any) -> Edge:
+    if isinstance(result, Sparse):
+        refuse("ONNX has no sparse outputs. Return x.to_dense() instead.")
+    if isinstance(result, NarrowFloat):
+        since = BFLOAT16_SINCE if result.dtype == torch.bfloat16 else None
+        refuse(
+            f"An output cannot be {dtype_name(result.dtype)} here. Return x.float(), or export model.float().",
+            since=since,
+        )
     if isinstance(result, TensorList):
         return Edge(g.call("sequence::output", result))
     if isinstance(result, Complex):

@@ -21,6 +21,7 @@ def repeat_while(
     g: GraphContext, most: Size, state: Sequence[Value], step: Step, goes_on: Callable[..., Any]
 ) -> Sequence[Value]:
     """Always a Loop. `goes_on(*state)` is asked after each step."""
+    g.require_operator("Loop", "Its number of steps follows the values")
     shapes = [x.shape for x in state]
 
     def trip(k: Size, *values: Value) -> list[Any]:

@@ -7,6 +7,7 @@ from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.lowering.dispatch import Fallback, lower_call
 from torch_onnx_legacy.lowering.inner_values import INNER, inner_value
+from torch_onnx_legacy.lowering.narrow_floats import in_float32, involves_narrow
 from torch_onnx_legacy.options.settings import OperatorExportTypes
 from torch_onnx_legacy.source.graph import FunctionCall, Node
 
@@ -36,6 +37,12 @@ def lower_node(g: GraphContext, node: Node, args: list[Any], fallback: Fallback)
 
 
 def _translated(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
+    if involves_narrow(g, node, args):
+        return in_float32(g, node, args, lambda wide: _by_symbolic(g, node, wide, fallback))
+    return _by_symbolic(g, node, args, fallback)
+
+
+def _by_symbolic(g: GraphContext, node: Node, args: list[Any], fallback: Fallback) -> Sequence[Any]:
     if g.options.foreign and (symbolic := g.options.foreign.find(node.operator, g.opset)):
         return symbolic(g, node, args, fallback)
     if isinstance(node.operator, FunctionCall):

@@ -165,18 +165,32 @@ def drawn_twice(x):
 @pytest.mark.parametrize(
     "model, capture, line",
     [
-        (seeded, "trace", "return x"),
         (seeded, "export", "return x"),
-        (seeded_in_passing, "trace", "fixed ="),
         (drawn_twice, "trace", "return x"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_seeded_noise_is_refused(model, capture, line, device):
+def test_seeded_noise_that_is_no_constant_is_refused(model, capture, line, device):
     state = torch.get_rng_state()
     with pytest.raises(FrozenValueError, match=rf"(?s)sets the seed.*:\d+  {line}"):
         export(model, torch.ones(4, device=device), capture=capture)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_seeded_noise_is_a_constant_and_other_noise_is_not():
+    def shuffled(x):
+        generator = torch.Generator().manual_seed(1)
+        return x[:, torch.randperm(4, generator=generator)] * torch.empty(4).uniform_(generator=generator)
+
+    assert_matches_eager(lambda x: shuffled(seeded(x)), torch.rand(2, 4), torch.rand(3, 4))
+    program = export(seeded_in_passing, x := torch.full([4], 1e4))
+    torch.testing.assert_close(program(x), seeded_in_passing(x), rtol=0, atol=1)
+    assert not torch.equal(program(x * 0), program(x * 0))
+
+
+def test_seeded_noise_of_a_dynamic_size_is_refused():
+    with pytest.raises(FrozenValueError, match="draws seeded random numbers"):
+        export(lambda x: torch.manual_seed(0) and torch.rand_like(x), torch.ones(4), dynamic_axes={"x": [0]})
 
 
 @captures

@@ -94,9 +94,9 @@ def test_a_random_scalar():
     assert result.shape == () and 0 <= result < 1
 
 
-def test_a_generator_is_refused():
-    model = lambda x: x + torch.rand(3, generator=torch.Generator().manual_seed(1))  # noqa: E731
-    assert_refused(model, torch.ones(3), match="cannot follow a torch.Generator")
+def test_a_generator_that_is_seeded_once_is_refused():
+    generator = torch.Generator().manual_seed(1)
+    assert_refused(lambda x: x + torch.rand(3, generator=generator), torch.ones(3), match="cannot follow a torch.Gen")
 
 
 @pytest.mark.filterwarnings("ignore:dropout runs in training mode")

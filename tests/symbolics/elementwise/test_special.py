@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.harness import assert_matches_eager, assert_refused
+from tests.harness import assert_matches_eager
 
 EDGES = [0.0, 1e-30, -1e-8, 0.5, 1, -1, 2, -3, 30, -30, 1e4, math.inf, -math.inf, math.nan]
 TOLERANCES = {torch.float32: 5e-6, torch.float64: 1e-12}
@@ -81,7 +81,12 @@ def test_chebyshev_polynomials_take_degrees_at_run_time(prefix, kind):
 @pytest.mark.parametrize(
     "name", ["hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"]
 )
-def test_other_polynomials_need_fixed_degrees(name):
+def test_other_polynomials_of_fixed_and_varying_degrees(name):
     function, degrees = getattr(torch.special, name), torch.tensor([-1, 0, 1, 6])
     assert_matches_eager(lambda x: (function(x, 5), function(x, degrees)), torch.randn(3, 1), torch.randn(5, 1))
-    assert_refused(function, (torch.randn(4), degrees), match="degree must be fixed")
+    assert_matches_eager(lambda x, n: function(x, n), (torch.randn(4), degrees), (torch.randn(4), degrees + 2))
+
+
+def test_incomplete_gamma_functions():
+    x = torch.tensor([0, 0.01, 1, 2.5, 30, 31, 1e4, 1.01e4, 1e8, 1.0001e8, torch.inf, -1, torch.nan]).double()
+    assert_matches_eager(lambda a, x: (torch.igamma(a, x), torch.igammac(a, x)), (x[:, None], x), rtol=1e-6, atol=1e-7)

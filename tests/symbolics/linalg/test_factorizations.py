@@ -65,5 +65,4 @@ def test_a_function_of_weights_is_folded():
 @pytest.mark.parametrize("function", [linalg.svd, lambda a: linalg.eigh(a @ a.mT + torch.eye(5).cumsum(0))])
 def test_verification_allows_for_signs_and_no_more(function):
     program = torch_onnx_legacy.export(lambda a: tuple(function(a)), a := torch.randn(4, 5, 3), verify=True)
-    with pytest.raises(torch_onnx_legacy.VerificationError):
-        torch_onnx_legacy.verify(program, lambda a: tuple(x.flip(-1) for x in function(a)), a)
+    assert torch_onnx_legacy.verify(program, lambda a: tuple(x.flip(-1) for x in function(a)), a).mismatches

@@ -70,6 +70,14 @@ def test_a_dynamic_size_takes_a_loop(name):
     assert_matches_eager(FUNCTIONS[name], systems(3)[0], systems(5)[1], atol=1e-4)
 
 
+def test_ldl_with_pivots_of_one_row_and_of_two():
+    def ldl(a, b):
+        factors, pivots = linalg.ldl_factor(a)
+        return factors, pivots, linalg.ldl_solve(factors, pivots, b)
+
+    assert_matches_eager(ldl, *(torch.randn(2, 20, n, n, dtype=torch.float64).unbind() for n in (5, 2)))
+
+
 def test_a_large_system_gives_a_small_file():
     a, b = needs_pivoting(1, 100), torch.randn(1, 100, 2)
     assert assert_matches_eager(FUNCTIONS["solve"], (a, b.repeat(1, 1, 50))).ByteSize() < 50_000

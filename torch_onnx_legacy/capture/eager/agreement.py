@@ -22,7 +22,7 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
 from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without_effects
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
-from torch_onnx_legacy.capture.eager.seeding import seeded_draw
+from torch_onnx_legacy.capture.eager.seeding import require_fresh_generators, seeded_draw
 from torch_onnx_legacy.capture.eager.workers import Workers
 from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
 from torch_onnx_legacy.capture.isolation.quiet import unheard
@@ -87,8 +87,9 @@ def _fault(
 ) -> tuple[str, str, str] | None:
     """What is wrong, the stack at which, and a way out."""
     trials = {"the example": _Runs(model, example, captured, options)}
-    if stack := seeded_draw(captured.graph, trials["the example"].eager, stand_ins):
-        return "The model sets the seed of its random numbers, which a file cannot do.", stack, _SEEDED
+    if stack := seeded_draw(captured, trials["the example"].eager, stand_ins):
+        return "The model sets the seed of random numbers that cannot be constants.", stack, _SEEDED
+    require_fresh_generators(captured, example.leaves)
     if stand_ins or any(stored.tensor.is_meta for stored in captured.graph.stored.values()):
         return None
     if options.has_transforms and trials["the example"].reads_earlier_gradients():

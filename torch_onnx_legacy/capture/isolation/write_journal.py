@@ -55,6 +55,8 @@ class WriteJournal(TorchDispatchMode):
         """Told when C++ code, outside any traced operator, reads a tensor's one element."""
         self.on_operator: Callable[[], None] | None = None
         """Told before any other operator runs."""
+        self.on_draw: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
+        """(operator, generator, compute): runs each random operator."""
         self._settled: set[int] = set()  # Storages that are new, or already saved.
         self._undo: list[Callable[[], Any]] = []
 
@@ -87,7 +89,11 @@ class WriteJournal(TorchDispatchMode):
                 with self, tracer_allowed():
                     return torch.ops.aten._convolution.default(*args, False, False, True, True)
             compute = _compute_traced
-        result = compute(func, args, kwargs) if self._blanks is None else self._blanks.run(func, args, kwargs, compute)
+        compute = compute if self._blanks is None else functools.partial(self._blanks.run, compute=compute)
+        if self.on_draw and torch.Tag.nondeterministic_seeded in func.tags:
+            result = self.on_draw(func, generator, functools.partial(compute, func, args, kwargs))
+        else:
+            result = compute(func, args, kwargs)
         for tensor in (result if type(result) is tuple else (result,)) if allocates else ():
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
                 self._settled.add(_address(tensor))

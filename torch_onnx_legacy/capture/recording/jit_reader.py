@@ -30,6 +30,8 @@ class JitReader:
         """The module call that the nodes not yet read belong to."""
         self.from_inputs: set[Var] = set()
         """Variables that depend on the elements of an input, and not only on sizes."""
+        self.on_reading: dict[Any, Callable[[Node], None]] = {}
+        """By a node of the tracer's, what to call with ours once that has been appended."""
         self._jit = jit_graph
         self._read_attribute = read_attribute
         self._last: Any = jit_graph.param_node()
@@ -140,7 +142,9 @@ class JitReader:
         outputs = [_var(value) for value in values]
         if operator.name == "aten::copy_" and isinstance(args[0], Var):  # The tracer may leave its result untyped.
             outputs[0].hint = args[0].hint
-        self.append(operator, args, outputs, scope, stack)
+        read = self.append(operator, args, outputs, scope, stack)
+        if self.on_reading and node in self.on_reading:
+            self.on_reading.pop(node)(read)
         for value, output in zip(values, outputs):
             self.bind(value, output)
 

@@ -27,6 +27,7 @@ _SHAPE_ONLY = {
     "aten::embedding_renorm": 1,  # Its indices: a row gets the same norm, whichever call looks it up first.
 }
 _NORMS = {"aten::batch_norm": "training", "aten::instance_norm": "use_input_stats"}
+_NORMS |= {"aten::native_batch_norm": "training", "aten::_batch_norm_with_update": "momentum"}
 
 
 def sources(results: Iterable[Any], resizing: Collection[Var] = ()) -> set[Var]:

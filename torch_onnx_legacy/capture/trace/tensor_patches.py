@@ -34,6 +34,7 @@ def patch_tensors(undo: ExitStack) -> None:
     }
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
     intercept(undo, torch, {"tensor": _from_list, "as_tensor": _from_list, "diff": _on_alias})
+    intercept(undo, torch, {"sparse_coo_tensor": _sparse})
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     replace_body(undo, dlpack.from_dlpack, _from_dlpack)
     patch_data(undo, lambda _: active(), _assign_data)
@@ -97,6 +98,17 @@ def _from_list(recorder: Recorder, frame: FrameType, original: Method, *args: An
         return original(item, dtype=example.dtype, device=example.device).reshape(())
 
     return stacked(data)
+
+
+def _sparse(
+    recorder: Recorder, frame: FrameType, original: Method, indices: Any, values: Any, size: Any = None, **options: Any
+) -> Any:
+    """Its own argument parser reads the sizes as plain numbers."""
+    if size is None or not torch.is_tensor(indices) or not torch.is_tensor(values):
+        return original(indices, values, *([] if size is None else [size]), **options)
+    values, is_coalesced = values.to(options.get("device"), options.get("dtype")), options.get("is_coalesced")
+    where = {"dtype": values.dtype, "device": values.device, "layout": torch.sparse_coo}
+    return torch.ops.aten.sparse_coo_tensor(indices.long(), values, list(size), is_coalesced=is_coalesced, **where)
 
 
 def _holds_tensor(data: Any) -> bool:

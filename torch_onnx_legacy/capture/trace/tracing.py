@@ -19,6 +19,7 @@ from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
+from torch_onnx_legacy.capture.recording.seeded_draws import SeededDraws
 from torch_onnx_legacy.capture.routing.routes import patch_routes
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
@@ -64,6 +65,8 @@ def trace(
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
         recorder = Recorder(state, journal, packed.read, lambda graph: foresee(graph, positions))
         inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
+        with recorder.paused():
+            journal.on_draw = (draws := SeededDraws(recorder.reader)).run
         with journal:
             recorder.adopt(lambda: state.adopt_model(model))
             args, kwargs = structure.fill(inputs)
@@ -76,7 +79,7 @@ def trace(
             if isinstance(leaf, WholeList):
                 graph.outputs[index], results[index] = leaf.content.var, leaf.content.sample
         recorder.finish()
-        traces.append(Captured(graph, positions, results, result_structure))
+        traces.append(Captured(graph, positions, results, result_structure, seeded=draws.found))
         raise _Finished
 
     def work() -> None:
@@ -85,7 +88,7 @@ def trace(
         except _Finished:
             pass
         finally:
-            journal.on_read = journal.on_operator = None
+            journal.on_read = journal.on_operator = journal.on_draw = None
             journal.undo()
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
