@@ -40,7 +40,7 @@ def _on_tokens(function, *parts):
 def _attention(attend):
     def run(x, fused):
         queries, keys, values = fused(x).view(1, -1, 3, 2, 4).permute(2, 0, 3, 1, 4)
-        is_padding = torch.arange(x.shape[1]) >= x.shape[1] - 2 + x[:, :1, 0] * 0
+        is_padding = torch.arange(x.shape[1]) >= x.shape[1] - 2 + x[:, :1, 0].relu().clamp(max=0)  # At run time.
         return attend(queries, keys, values, is_padding[:, None, None]).transpose(1, 2).flatten(2)
 
     return lambda c, h, w: _on_tokens(run, nn.Linear(c, 24))
@@ -114,6 +114,8 @@ BLOCKS = {
     "pixel unshuffle": _plain(lambda x: F.pixel_unshuffle(x[:, :2].repeat(1, 1, 2, 2), 2)),
     "channel shuffle": _plain(lambda x: F.channel_shuffle(torch.cat([x, x.relu()], 1), 2)),
     "max pool": lambda c, h, w: nn.MaxPool2d(2, 1, 1, ceil_mode=True),
+    "zeros in a max pool": lambda c, h, w: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.MaxPool2d(2, 1)),
+    "edges in a mean": lambda c, h, w: nn.Sequential(nn.ReplicationPad2d(1), nn.AvgPool2d(3, 1)),
     "wide max pool": lambda c, h, w: nn.MaxPool2d(9, 1, 4),
     "padded mean": lambda c, h, w: nn.AvgPool2d(3, 1, 1),
     "unpadded mean": lambda c, h, w: nn.AvgPool2d(3, 1, 1, count_include_pad=False),

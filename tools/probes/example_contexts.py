@@ -44,7 +44,7 @@ CONTEXTS = [
         line = Conv <kernel_shape = [3], pads = [1, 1]> (x, w); y = Reshape(line, shape) }""",
     ),
     Context(
-        "Elu",
+        "Gelu x approximate=tanh",
         """(float[1, 4, 6, 5] x) => (y) { a = Relu(x); b = Gelu <approximate = "tanh"> (x); c = Add(a, b)
         d = HardSwish(x); e = Sub(c, d); f = Elu(x); y = Add(e, f) }""",
         opset=20,

@@ -66,7 +66,8 @@ def test_the_profile_is_what_the_probe_finds(target):
 
 @pytest.mark.large_tool_chain
 @pytest.mark.parametrize("target", ["rknn-2.5", "qnn-2.7"])
-def test_attention_and_windows_stay_on_the_npu(target):
+def test_common_blocks_stay_on_the_npu(target):
     python_of(target)
-    found = outcomes(target, {name: chain([name]) for name in ("causal attention", "bool mask", "windows", "choice")})
+    names = "convolution", "transposed", "layer norm", "channel shuffle", "choice", "unpadded mean", "activations"
+    found = outcomes(target, {name: chain(["pointwise", name], (1, 16, 8, 8)) for name in names})
     assert {name: outcome for name, outcome in found.items() if outcome.on_cpu or outcome.error > 1e-2} == {}

@@ -40,6 +40,7 @@ FAULTS = {
     "clip-bounds-as-inputs": "Clip cannot take its bounds as inputs, as it must from opset 11.",
     "power-fusion": "A product or a sum with a number after Pow is moved before it.",
     "product-fusion": "An activation or a factor after a MatMul of two computed tensors is dropped.",
+    "pad-pool-fusion": "A Pad before a MaxPool is taken for the pool's own padding, which no window counts.",
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
     "guessed-batch-axis": "The first axis is dropped from the tensors that lead to a layer for images, and no others.",

@@ -7,7 +7,7 @@ import torch
 
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.rewrites.fitting.judging import is_stored, result_shapes
+from torch_onnx_legacy.rewrites.fitting.judging import is_stored, result_shapes, target_of
 from torch_onnx_legacy.rewrites.fitting.logic import is_positive
 from torch_onnx_legacy.rewrites.fitting.ranges import sign_of
 from torch_onnx_legacy.rewrites.fitting.views import as_numbers, counts_to, fitting, from_numbers, sizes, view
@@ -18,6 +18,11 @@ _MOST_ROUNDS = 32
 
 def _can_rank(g: Builder, x: Value, axis: int) -> bool:
     return x.dtype == torch.float32 and not g.may_be_infinite(x) and sizes(x)[axis] <= counts_to(g)
+
+
+def _finds_peaks(g: Builder, x: Value, axis: int) -> bool:
+    """In float16 a maximum may be rounded where its element is not, and then equals none."""
+    return _can_rank(g, x, axis) and target_of(g).precision == "float32"
 
 
 def _places(g: Builder, x: Value, axis: int) -> Value:
@@ -32,7 +37,7 @@ def _first(g: Builder, flags: Value, axis: int) -> Value:
 
 @fitting("ArgMax")
 def _arg_max(g: Builder, x: Value, axis: int = 0, select_last_index: int = 0, *, node: NodeSpec, **_: int) -> Any:
-    if select_last_index or not _can_rank(g, x, axis):
+    if select_last_index or not _finds_peaks(g, x, axis):
         return None
     first = _first(g, 1 - is_positive(g, g.reduce("ReduceMax", x, [axis], True) - x), axis)
     return from_numbers(g, view(g, first, result_shapes(g, node)[0]), torch.int64, sizes(x)[axis])
@@ -42,7 +47,10 @@ def _arg_max(g: Builder, x: Value, axis: int = 0, select_last_index: int = 0, *,
 def _top_k(g: Builder, x: Value, k: Any, axis: int = -1, largest: int = 1, **_: int) -> list[Value] | None:
     """One maximum after the other. Those that are taken sink to the least element, and no longer count as peaks."""
     count = g.require_constant(k)
-    if not _can_rank(g, x, axis) or not 0 < (count := count[0] if isinstance(count, list) else count) <= _MOST_ROUNDS:
+    if (
+        not _finds_peaks(g, x, axis)
+        or not 0 < (count := count[0] if isinstance(count, list) else count) <= _MOST_ROUNDS
+    ):
         return None
     rest, free, peaks, places = x if largest else -x, None, [], []
     least = g.reduce("ReduceMin", rest, [axis], True)

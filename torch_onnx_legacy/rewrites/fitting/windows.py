@@ -78,7 +78,8 @@ def _of_one_image(g: Builder, window: _Window, x: Value) -> Value | None:
 @_windowed(f"Conv {_POOLS}")
 def _padded_first(g: Builder, window: _Window, x: Value, *weights: Any) -> Value | None:
     """Without dilation, a window that reaches into the padding holds the element at the edge, so that can fill it."""
-    if not any(window.pads) or (window.op_type == "MaxPool" and max(window.dilations) > 1):
+    overhangs = any(width > size for width, size in zip(window.kernel_shape, sizes(x)[2:]))  # RKNN would fuse it back.
+    if not any(window.pads) or (window.op_type == "MaxPool" and (max(window.dilations) > 1 or overhangs)):
         return None
     flat = {"pads": [0] * len(window.pads)} | ({"count_include_pad": 0} if window.op_type == "AveragePool" else {})
     result = window(g, window.padded(g, x, "edge" if window.op_type == "MaxPool" else "constant"), *weights, **flat)

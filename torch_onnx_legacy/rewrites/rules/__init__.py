@@ -3,6 +3,7 @@
 from torch_onnx_legacy.rewrites.rules import (  # noqa: F401
     activations,
     arithmetic,
+    barriers,
     comparisons,
     composites,
     fusions,

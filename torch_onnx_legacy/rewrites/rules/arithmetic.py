@@ -149,21 +149,6 @@ def _mean_taken_from(x: Value) -> Any:
     return terms[1].producer if terms and inputs_of(terms[1], "ReduceMean") else None
 
 
-@rule("Pow Div", fault="power-fusion")
-def _unfused_power(g: Builder, a: Value, b: Value, node: NodeSpec) -> Value | None:
-    """A number over a tensor is a power too."""
-    if is_fixed(a if node.op_type == "Pow" else b) or (node.op_type == "Div" and not is_fixed(a)):
-        return None
-    if node.op_type == "Div" and "limited-broadcasting" in g.options.faults:
-        return None
-    return g.op("Reshape", y := g.plain(node.op_type, a, b), list(y.shape))
-
-
-@rule("MatMul", fault="product-fusion")
-def _unfused_product(g: Builder, a: Value, b: Value) -> Value | None:
-    return None if is_fixed(b) else g.op("Reshape", y := g.plain("MatMul", a, b), list(y.shape))
-
-
 @rule("Add", fault="bias-gelu-fusion")
 def _bias_last(g: Builder, a: Value, b: Value) -> Value | None:
     return b + a if a.is_floating and a.has_rank and b.has_rank and a.rank == 1 < b.rank else None

@@ -1,0 +1,34 @@
+"""Puts a node that changes nothing between two that a tool chain would fuse wrongly."""
+
+from typing import Any
+
+from torch_onnx_legacy.builder.builder import Builder
+from torch_onnx_legacy.builder.values import NodeSpec, Value
+from torch_onnx_legacy.rewrites.operands import is_fixed
+from torch_onnx_legacy.rewrites.table import rule
+
+
+@rule("Pow Div", fault="power-fusion")
+def _unfused_power(g: Builder, a: Value, b: Value, node: NodeSpec) -> Value | None:
+    """A number over a tensor is a power too."""
+    if is_fixed(a if node.op_type == "Pow" else b) or (node.op_type == "Div" and not is_fixed(a)):
+        return None
+    if node.op_type == "Div" and "limited-broadcasting" in g.options.faults:
+        return None
+    return g.op("Reshape", y := g.plain(node.op_type, a, b), list(y.shape))
+
+
+@rule("MaxPool", fault="pad-pool-fusion")
+def _unfused_pool(g: Builder, x: Value, *, node: NodeSpec, **attributes: Any) -> Any:
+    if (pad := x.producer) is None or pad.op_type != "Pad":
+        return None
+    if (fill := pad.input(2)) is not None and g.may_be_infinite(fill):
+        return None
+    ones = [1] * (x.rank - 2)
+    same = g.op("Conv", x, g.full([x.shape[1], 1, *ones], 1, x.dtype), kernel_shape_i=ones, group_i=x.shape[1])
+    return g.node("MaxPool", [same], attributes, node.outputs)
+
+
+@rule("MatMul", fault="product-fusion")
+def _unfused_product(g: Builder, a: Value, b: Value) -> Value | None:
+    return None if is_fixed(b) else g.op("Reshape", y := g.plain("MatMul", a, b), list(y.shape))
