@@ -83,6 +83,9 @@ BLOCKS = {
     "depthwise": lambda c, h, w: nn.Sequential(nn.Conv2d(c, c, 3, 1, 2, 2, c), nn.ReLU6()),
     "same padding": lambda c, h, w: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(c, 4, 2)),
     "reflection": lambda c, h, w: nn.Conv2d(c, 4, 3, 1, 1, padding_mode="reflect"),
+    "filled padding": lambda c, h, w: nn.Sequential(nn.ConstantPad2d(1, 0.5), nn.Conv2d(c, 4, 3), nn.Hardtanh()),
+    "shift first": lambda c, h, w: Block(lambda x, own: own(x * -2 + 1) * -0.5 + 1, nn.Conv2d(c, 4, 3, 1, 1)),
+    "shift in a pool": _plain(lambda x: F.avg_pool2d(1 - F.max_pool2d(x * -2, 3, 1, 1), 3, 1, 1)),
     "transposed": lambda c, h, w: nn.ConvTranspose2d(c, 4, 3, 2, 1, 1),
     "lines": lambda c, h, w: Block(lambda x, own: own(F.pad(x.flatten(2), (2, 0))).view(x.shape), nn.Conv1d(c, c, 3)),
     "excitation": lambda c, h, w: Block(

@@ -7,7 +7,7 @@ import torch
 
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.rewrites.fitting.judging import is_stored, result_shapes, target_of
+from torch_onnx_legacy.rewrites.fitting.judging import is_stored, result_shapes
 from torch_onnx_legacy.rewrites.fitting.logic import is_positive
 from torch_onnx_legacy.rewrites.fitting.ranges import sign_of
 from torch_onnx_legacy.rewrites.fitting.views import as_numbers, counts_to, fitting, from_numbers, sizes, view
@@ -21,8 +21,8 @@ def _can_rank(g: Builder, x: Value, axis: int) -> bool:
 
 
 def _finds_peaks(g: Builder, x: Value, axis: int) -> bool:
-    """In float16 a maximum may be rounded where its element is not, and then equals none."""
-    return _can_rank(g, x, axis) and target_of(g).precision == "float32"
+    """It is no way to stay on an NPU: RKNN may round a maximum and not its element, which then differ."""
+    return _can_rank(g, x, axis) and not g.fitting.shuns_cpu
 
 
 def _places(g: Builder, x: Value, axis: int) -> Value:
