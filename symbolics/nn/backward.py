@@ -107,6 +107,15 @@ def _adaptive_avg_pool_backward(count: int, g: GraphContext, grad: Value, x: Val
     return _transposed(g, grad, x.shape[-count:], lambda basis, axis: g.call(name, basis, _only(sizes, axis, 1)))
 
 
+def _edge_pad_backward(g: GraphContext, grad: Value, x: Value, amounts: list[Size]) -> Value:
+    """Slower below opset 16, where it sorts."""
+    for axis, before in zip(range(x.rank - 1, -1, -1), amounts[::2]):
+        places = g.clip(g.arange(grad.shape[axis]) - before, 0, x.shape[axis] - 1)
+        zeros = g.full([*grad.shape[:axis], *x.shape[axis:]], 0, grad.dtype)
+        grad = g.call("aten::index_add", zeros, axis, places, grad)
+    return grad
+
+
 def _upsample_backward(
     name: str, g: GraphContext, grad: Value, sizes: list[Size], input_sizes: list[Size], *settings: Any
 ) -> Value:
@@ -119,6 +128,7 @@ def _upsample_backward(
     return _transposed(g, grad, tuple(input_sizes[2:]), layer)
 
 
+symbolic(*(f"aten::replication_pad{count}d_backward" for count in (1, 2, 3)))(_edge_pad_backward)
 for _count in (2, 3):
     symbolic(f"aten::max_pool{_count}d_with_indices_backward", f"aten::adaptive_max_pool{_count}d_backward")(
         functools.partial(_max_pool_backward, _count)

@@ -92,3 +92,25 @@ def _frequencies(is_half: bool, g: GraphContext, n: Size, d: Any = 1.0, *, dtype
 
 symbolic("aten::fft_fftfreq")(partial(_frequencies, False))
 symbolic("aten::fft_rfftfreq")(partial(_frequencies, True))
+
+
+# What autograd and `vmap` see. The number says whether the result is divided by 1, by the root of n, or by n.
+_FORWARD_NORMS = ("backward", "ortho", "forward")
+
+
+@symbolic("aten::_fft_r2c")
+def real_to_complex(g: GraphContext, x: Value, axes: list[int], norm: int, is_one_sided: bool) -> Any:
+    return g.call("aten::fft_rfftn" if is_one_sided else "aten::fft_fftn", x, None, axes, _FORWARD_NORMS[norm])
+
+
+@symbolic("complex::_fft_c2c")
+def complex_to_complex(g: GraphContext, x: Any, axes: list[int], norm: int, is_forward: bool) -> Any:
+    name, norm = ("aten::fft_fftn", norm) if is_forward else ("aten::fft_ifftn", 2 - norm)
+    return g.call(name, x, None, axes, _FORWARD_NORMS[norm])
+
+
+@symbolic("complex::_fft_c2r")
+def complex_to_real(g: GraphContext, x: Any, axes: list[int], norm: int, length: Size) -> Any:
+    return g.call(
+        "aten::fft_irfftn", x, [*(x.shape[axis] for axis in axes[:-1]), length], axes, _FORWARD_NORMS[2 - norm]
+    )

@@ -16,14 +16,43 @@ from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbo
 def from_coordinates(
     g: GraphContext, indices: Value, values: Value, sizes: list[Size], *, dtype: Any = None, is_coalesced: Any = None
 ) -> Sparse:
-    """Needs `size`, and one number for each position."""
+    """Needs one number for each position."""
     if values.rank != 1:
         refuse("A sparse tensor with dense axes has no ONNX form. Use index_add on a dense one.")
     return Sparse(g.cast(values, dtype), g.cast(indices, torch.int64), tuple(sizes), bool(is_coalesced))
 
 
-@symbolic("aten::to_sparse.default", "aten::_to_sparse.default")
-def to_sparse(g: GraphContext, x: Value, *, blocksize: Any = None, dense_dim: Any = None) -> Sparse:
+@symbolic("aten::sparse_coo_tensor.indices")
+def from_fixed_coordinates(
+    g: GraphContext, indices: Value, values: Value, *, dtype: Any = None, is_coalesced: Any = None
+) -> Sparse:
+    sizes = [g.as_size(g.call("aten::amax", g.gather(indices, 0, axis))) + 1 for axis in range(indices.shape[0])]
+    return from_coordinates(g, indices, values, sizes, dtype=dtype, is_coalesced=is_coalesced)
+
+
+@symbolic("aten::sparse_compressed_tensor.comp_plain_value_size")
+def from_compressed(
+    g: GraphContext,
+    ends: Value,
+    others: Value,
+    values: Value,
+    sizes: list[Size],
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+) -> Sparse:
+    """A matrix in the layout CSR or CSC, of a static size."""
+    if layout not in (torch.sparse_csr, torch.sparse_csc) or len(sizes) != 2:
+        refuse("Of the compressed layouts, only a matrix in CSR or CSC has an ONNX form.")
+    lines = g.call("aten::bucketize", g.arange(others.shape[0]), g.cast(ends, torch.int64), right=True) - 1
+    axes = [lines, g.cast(others, torch.int64)]
+    return from_coordinates(
+        g, g.stack(axes if layout == torch.sparse_csr else axes[::-1], 0), values, sizes, dtype=dtype
+    )
+
+
+@symbolic("aten::to_sparse.default", "aten::to_sparse_csr", "aten::_to_sparse.default")
+def to_sparse(g: GraphContext, x: Value, dense_dim: Any = None, *, blocksize: Any = None) -> Sparse:
     if blocksize or dense_dim:
         refuse("A sparse tensor with blocks or dense axes has no ONNX form.")
     indices = g.swap_axes(g.call("aten::nonzero", x), 0, 1)
@@ -69,6 +98,23 @@ def _entries(x: Sparse) -> Sparse:
     return x
 
 
+symbolic("sparse::to_sparse_csr")(lambda g, x, dense_dim=None: coalesce(g, x))
+
+
+@symbolic("sparse::add")
+def add(g: GraphContext, a: Any, b: Sparse, alpha: Any = 1) -> Any:
+    if not isinstance(a, Sparse):
+        return g.call("aten::add", a, to_dense(g, b), alpha)
+    values = g.call("aten::cat", [a.values, g.scale(b.values, alpha)], 0)
+    return Sparse(values, g.concat([a.indices, b.indices], 1), a.shape, False)
+
+
+symbolic("sparse::sub")(lambda g, a, b, alpha=1: add(g, a, b, -alpha))
+symbolic("sparse::_sparse_sum.default", "sparse::sum.default")(
+    lambda g, x, dtype=None: g.call("aten::sum", g.cast(x.values, dtype))
+)
+
+
 @symbolic("sparse::to", "sparse::_to_copy")
 def to(g: GraphContext, x: Sparse, *options: Any, dtype: Any = None, **_: Any) -> Sparse:
     return dataclasses.replace(x, values=g.call("aten::to", x.values, *options, dtype=dtype))
@@ -110,6 +156,15 @@ def product(g: GraphContext, a: Any, b: Any) -> Value:
     rows = g.gather(g.move_axis(b, axis, 0), 0, g.gather(a.indices, 0, 1))
     terms = rows * g.along(a.values, 0, b.rank)
     return g.move_axis(_summed(g, a.shape[0], g.gather(a.indices, 0, 0), terms), 0, axis)
+
+
+@symbolic("sparse::bmm")
+def batched_product(g: GraphContext, a: Sparse, b: Value) -> Value:
+    """As one matrix with the batch on its diagonal."""
+    (count, height, width), (batch, rows, columns) = a.shape, (g.gather(a.indices, 0, axis) for axis in range(3))
+    indices = g.stack([batch * height + rows, batch * width + columns], 0)
+    blocks = Sparse(a.values, indices, (count * height, count * width), False)
+    return g.reshape(product(g, blocks, g.flatten(b, 0, 1)), [count, height, b.shape[2]])
 
 
 @symbolic("sparse::addmm", "sparse::_sparse_addmm")

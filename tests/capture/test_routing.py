@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from tests.harness import assert_matches_eager, export
+from tests.harness import assert_matches_eager, assert_stops, export
 from torch_onnx_legacy import FrozenValueError
 
 
@@ -74,7 +74,26 @@ def by_offsets(experts, x, chosen, total):
     return total
 
 
-@pytest.mark.parametrize("route", [by_mask, by_length, by_hits, by_unique, by_split, by_offsets])
+def by_running_totals(experts, x, chosen, total):
+    order, ends = chosen.argsort(stable=True), chosen.bincount().numpy().cumsum(0)
+    for number, end in enumerate(ends):
+        if end > (start := ends[number - 1] if number else 0):
+            total.index_add_(0, order[start:end], experts[number](x[order[start:end]]))
+    return total
+
+
+def by_product(experts, x, chosen, total):
+    """Where the second expert is skipped, its infinity does no harm."""
+    for number, expert in enumerate(experts):
+        if (chosen == number).sum().item() != 0:
+            total += (chosen == number)[:, None] * (expert(x) / (number - 1))
+    return total
+
+
+ROUTES = by_mask, by_length, by_hits, by_unique, by_split, by_offsets, by_running_totals, by_product
+
+
+@pytest.mark.parametrize("route", ROUTES)
 def test_any_routing(route):
     assert_matches_eager(Mixture(route), tokens(1, 1), tokens(2, 0, 1, 0), tokens(2), tokens(0, 0, 2))
 
@@ -98,6 +117,12 @@ def with_another_mask(experts, x, chosen, total):
     return total
 
 
+def with_a_shorter_test(experts, x, chosen, total):
+    if len((rows := torch.where(chosen == 0)[0])[1:]):
+        total[rows] = experts[0](x[rows])
+    return total
+
+
 def with_a_summary(experts, x, chosen, total):
     rows = [expert(x[chosen == i]).sum(0, True) for i, expert in enumerate(experts) if (chosen == i).any()]
     return torch.cat(rows).mean(0)
@@ -111,11 +136,16 @@ def with_the_first_only(experts, x, chosen, total):
 
 
 @pytest.mark.parametrize(
-    "route", [with_a_capacity, with_a_count, with_another_mask, with_a_summary, with_the_first_only]
+    "route",
+    [with_a_capacity, with_a_count, with_another_mask, with_a_summary, with_the_first_only],
 )
 def test_a_branch_that_does_more_than_skip_idle_work_is_refused(route):
     with pytest.raises(FrozenValueError):
         export(Mixture(route), tokens(0, 0, 1, 1, 2, 2))
+
+
+def test_a_test_of_only_a_part_of_the_selection_is_guarded():
+    assert_stops(export(Mixture(with_a_shorter_test), tokens(0, 0, 1)), tokens(0, 1, 1))
 
 
 def test_the_loop_of_transformers():

@@ -65,10 +65,12 @@ SCALAR_TYPES: dict[int, torch.dtype] = dict(
         ]
     )
 )
+SCALAR_TYPES[44] = torch.float8_e8m0fnu
 MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn, torch.sparse_csc)  # type: ignore[attr-defined]
 ENUM_NUMBERS: dict[object, int] = {
-    member: number for table in (SCALAR_TYPES.values(), MEMORY_FORMATS, LAYOUTS) for number, member in enumerate(table)
+    **{member: number for table in (MEMORY_FORMATS, LAYOUTS) for number, member in enumerate(table)},
+    **{dtype: number for number, dtype in SCALAR_TYPES.items()},
 }
 
 

@@ -182,7 +182,9 @@ def test_seeded_noise_is_a_constant_and_other_noise_is_not():
         generator = torch.Generator().manual_seed(1)
         return x[:, torch.randperm(4, generator=generator)] * torch.empty(4).uniform_(generator=generator)
 
-    assert_matches_eager(lambda x: shuffled(seeded(x)), torch.rand(2, 4), torch.rand(3, 4))
+    assert_matches_eager(
+        lambda x: shuffled(seeded(x)) * nn.functional.dropout(x[0]), torch.rand(2, 4), torch.rand(3, 4)
+    )
     program = export(seeded_in_passing, x := torch.full([4], 1e4))
     torch.testing.assert_close(program(x), seeded_in_passing(x), rtol=0, atol=1)
     assert not torch.equal(program(x * 0), program(x * 0))

@@ -52,7 +52,14 @@ def test_least_squares():
 def test_complex_matrices():
     def beamform(a):
         covariance = a @ a.mH + torch.eye(3)
-        return eigh(covariance), linalg.solve(covariance, a), linalg.cholesky(covariance), linalg.pinv(a)
+        factor = linalg.cholesky(covariance)
+        return (
+            eigh(covariance),
+            linalg.solve(covariance, a),
+            factor,
+            linalg.pinv(a),
+            linalg.solve_triangular(factor, a, upper=False),
+        )
 
     assert_matches_eager(beamform, *matrices(3, 2, torch.complex64), atol=1e-4)
 

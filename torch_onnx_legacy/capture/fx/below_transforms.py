@@ -59,8 +59,14 @@ def _distances(a: torch.Tensor, b: torch.Tensor, order: float, mode: Any) -> tor
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
 
 
+def _pair_distances(x: torch.Tensor, order: float = 2) -> torch.Tensor:
+    first, second = torch.triu_indices(x.size(0), x.size(0), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+
+
 # PyTorch has their derivatives only as kernels.
 _DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten._cdist_forward.default: _distances,
+    aten._pdist_forward.default: _pair_distances,
     aten.grid_sampler_2d.default: decomposition_table[aten.grid_sampler_2d.default],
 }

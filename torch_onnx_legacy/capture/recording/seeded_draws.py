@@ -11,6 +11,7 @@ from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Frozen, Node, Stored, Var, hint_of, variables
 
 _UNLIKELY_SEED = 0x5EED_0000
+_DROPOUTS = ("aten::dropout", "aten::dropout_", "aten::feature_dropout", "aten::feature_dropout_")
 _WHY = "draws seeded random numbers, which a file can only hold as a constant."
 
 
@@ -40,28 +41,28 @@ class SeededDraws:
             self._unseeded.add(state_of(source))
         elif state_of(source) != before and isinstance(result, torch.Tensor):
             node, drawn = self._reader.last_node(), result.clone()
-            if node.kind() == func._schema.name:  # Not a step within another operator.
-                self._reader.on_reading[node] = lambda read: self._fix(
-                    read, drawn, generator if is_own else None, before
-                )
+            if node.kind() in (func._schema.name, *_DROPOUTS):  # Not a step within any other operator.
+                own = generator if is_own else None
+                self._reader.on_reading[node] = lambda read: self._fix(read, drawn, own, before)
         return result
 
     def _fix(self, node: Node, drawn: torch.Tensor, generator: torch.Generator | None, state: bytes) -> None:
         reader, origin = self._reader, (node.scope, node.stack)
         reader.graph.nodes.pop()
         self.found.append(SeededDraw(generator, state, node))
-        is_in_place, read = node.operator.name.endswith("_"), list(variables(node.args))
-        if is_in_place or node.operator.name.endswith("_like"):
-            sizes = enumerate(drawn.shape)
-            read[:1] = [
-                reader.append(numbers.SIZE, [read[0], i], [Var(number=n)], *origin).outputs[0] for i, n in sizes
-            ]
+        name, read, constant = node.operator.name, list(variables(node.args)), Var(hint_of(drawn))
+        if name.endswith(("_", "_like")) or name in _DROPOUTS:
+            x = read.pop(0)
+            for axis, size in enumerate(x.hint.sizes if x.hint else ()):
+                read += reader.append(numbers.SIZE, [x, axis], [Var(number=size)], *origin).outputs
         reader.append(Frozen.BRANCH.operator, [read, True, _WHY], [], *origin)
-        reader.graph.stored[constant := Var(hint_of(drawn))] = Stored(drawn)
-        reader.from_inputs.difference_update(node.outputs)
-        if is_in_place:
-            reader.append(
-                operator_of(torch.ops.aten.copy_.default), [node.args[0], constant, False], node.outputs, *origin
-            )
+        aten = torch.ops.aten
+        if name in _DROPOUTS:
+            drawn = drawn / (1 - node.args[1])
+            operator, args = aten.mul_.Tensor if name.endswith("_") else aten.mul.Tensor, [node.args[0], constant]
         else:
-            reader.append(operator_of(torch.ops.aten.clone.default), [constant, None], node.outputs, *origin)
+            reader.from_inputs.difference_update(node.outputs)
+            in_place = aten.copy_.default, [node.args[0], constant, False]
+            operator, args = in_place if name.endswith("_") else (aten.clone.default, [constant, None])
+        reader.graph.stored[constant] = Stored(drawn)
+        reader.append(operator_of(operator), args, node.outputs, *origin)

@@ -6,7 +6,7 @@ nothing. So it is traced again with some experts skipped, and must then give the
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.routing.emptiness import Emptiness
 from torch_onnx_legacy.capture.routing.history import name_of
 from torch_onnx_legacy.capture.routing.routes import ROUTES, Routes
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.capture.turning import Site
 from torch_onnx_legacy.errors import ExportError
 from torch_onnx_legacy.source.dead_code import remove_dead_code
@@ -35,7 +36,8 @@ def reads_of_values(graph: Graph) -> list[Node]:
         if values.isdisjoint(read := list(reads(node))):
             continue
         is_sized, name = not sized.isdisjoint(read), name_of(node)
-        if (node.operator in FROZEN_KINDS and not node.outputs) or (name == "unbind" and is_sized):
+        is_walked = name == "unbind" and is_sized and node.args[1] == 0
+        if (node.operator in FROZEN_KINDS and not node.outputs) or is_walked:
             found.append(node)
         if node.operator.name not in SIZE_READS or is_sized:
             values.update(node.outputs)
@@ -74,8 +76,29 @@ def _site(node: Node) -> Site | None:
     return node.args[-1] if node.operator is Frozen.BRANCH.operator and isinstance(node.args[-1], Site) else None
 
 
-def _without_branches(general: Collection[Site], graph: Graph) -> Graph:
-    return dataclasses.replace(graph, nodes=[node for node in graph.nodes if _site(node) not in general])
+def _without_branches(general: Mapping[Site, bool], graph: Graph) -> Graph:
+    """Where a skipped expert would add `mask * y`, that becomes 0, which it is not if `y` is infinite."""
+    facts, conditions, nodes = Emptiness(graph), dict[Hashable, Node](), []
+    for node in graph.nodes:
+        if (site := _site(node)) is not None and site in general:
+            conditions.update({test[0]: node} if (test := facts.test(node.args[0], node)) else {})
+            continue
+        for branch in (conditions[key] for key in conditions.keys() & facts.addend_keys(node) if conditions):
+            nodes += (steps := _zero_unless(branch.args[0], general[branch.args[-1]], node))
+            node.args[1] = steps[-1].outputs[0]
+            break
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=nodes)
+
+
+def _zero_unless(condition: Var, outcome: bool, addition: Node) -> list[Node]:
+    aten, addend, origin = torch.ops.aten, addition.args[1], (addition.scope, addition.stack)
+    flag, scalar = Var(), Var()
+    return [
+        Node(operator_of(aten.eq.Scalar if outcome else aten.ne.Scalar), [condition, 0], [flag], *origin),
+        Node(operator_of(aten.any.default), [flag], [scalar], *origin),
+        Node(operator_of(aten.masked_fill.Scalar), [addend, scalar, 0], [Var(addend.hint)], *origin),
+    ]
 
 
 def _under(routes: Routes, capture: Callable[..., Captured], leaves: Sequence[Any]) -> Captured:
@@ -117,7 +140,10 @@ class _Search:
                 return len(skipped) == count > 1
             if plan.visits[site] != count:
                 return False
-            graphs = [_if_zero(*pair, site, skipped) for pair in ((raw, facts), (other, Emptiness(other)))]
+            graphs = [
+                _if_zero(raw, facts, site, skipped, True),
+                _if_zero(other, Emptiness(other), site, skipped, False),
+            ]
             if graphs[0] is None or graphs[1] is None or first_difference(graphs[0], graphs[1]):
                 return False
         return True
@@ -127,8 +153,11 @@ def _is_among(site: Site, visits: range, other: Site, visit: int) -> bool:
     return other == site and visit in visits
 
 
-def _if_zero(graph: Graph, facts: Emptiness, site: Site, visits: range) -> Graph | None:
-    """The pure graph that is left if these visits of the branch find no tokens."""
+def _if_zero(graph: Graph, facts: Emptiness, site: Site, visits: range, drops_zeros: bool) -> Graph | None:
+    """The pure graph that is left if these visits of the branch find no tokens.
+
+    Only the full graph `drops_zeros` that are added. So the two agree only if the skipped code adds them all.
+    """
     branches = [node for node in graph.nodes if _site(node) == site]
     keys = set[Hashable]()
     for node in (branches[visit] for visit in visits):
@@ -146,10 +175,13 @@ def _if_zero(graph: Graph, facts: Emptiness, site: Site, visits: range) -> Graph
             return 0
         if node.operator is NUMBER_OPERATORS["add"] and 0 in args:
             return args[1 - args.index(0)]
+        if drops_zeros and not keys.isdisjoint(facts.addend_keys(node)):
+            return args[0]
         unchanged = facts.left_unchanged(node, keys)
         return unchanged and args[node.args.index(unchanged)]
 
     resolve_mutation(result := _copy(graph, arguments, replacement))
+    result = _copy(result, lambda node: node.args, lambda node, args: args[0] if name_of(node) == "clone" else None)
     remove_dead_code(result)
     return result
 

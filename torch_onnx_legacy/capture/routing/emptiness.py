@@ -17,7 +17,11 @@ Picks = dict[int, int]
 """A part of a tensor: the position on some of its axes."""
 _TOTALS = names("sum amax max any count_nonzero")
 _COUNTS = names("one_hot bincount histc count_nonzero size numel zeros new_zeros zeros_like ones new_ones ones_like")
-_MOVES = COPIES | RESHAPES | names("item trunc select unbind slice index permute transpose t numpy_T sum amax max")
+_MOVES = (
+    COPIES | RESHAPES | names("item trunc select unbind slice index permute transpose t numpy_T sum cumsum amax max")
+)
+_KEEP_ZEROS = COPIES | RESHAPES | names("mul sum slice select expand expand_as")
+_KEEP_ELEMENTS = COPIES | RESHAPES | names("select unbind t transpose permute numpy_T")
 _SELECTIONS = names("nonzero argwhere where nonzero_numpy")
 # With no element in their first argument, they give none.
 _ROW_WISE = names(
@@ -38,9 +42,19 @@ def _sizes(var: Var) -> tuple[int, ...]:
     return var.hint.sizes if var.hint else ()
 
 
+def _step(start: Any, end: Any) -> Var | None:
+    """The `n` of `end = start + n`."""
+    if not isinstance(end, Var):
+        return None
+    node = end.producer
+    terms = node.args[:2] if node and name_of(node) == "add" and node.args[2:] in ([], [1]) else [0, end]
+    return next((b for a, b in (terms, terms[::-1]) if a == start and isinstance(b, Var)), None)
+
+
 class Emptiness(History):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
+        self._counts: dict[Hashable, bool] = {}
         self._empty: dict[Var, tuple[Hashable, ...]] = {}
         """The keys under each of which a tensor has no elements. If it has none, the first holds."""
         for node in graph.nodes:
@@ -58,14 +72,51 @@ class Emptiness(History):
             return inner and (inner[0], not inner[1])
         if node and (outcome := self._outcome_unless_zero(node)) is not None:
             return self._key(node.args[0], node, {}, True), outcome
-        if node and name_of(node) in ("eq", "ne"):
-            return self._same(node.args[:2], node), name_of(node) == "ne"
-        if node and name_of(node) in ("lt", "le", "gt", "ge"):
-            return None
+        if node and (name := name_of(node)) in ("eq", "ne", "lt", "le", "gt", "ge"):
+            return self._test_of_bounds(name, node)
         return self._key(condition, reader, {}, True), True
+
+    def _test_of_bounds(self, name: str, node: Node) -> tuple[Hashable, bool] | None:
+        """For `start == end` and `end > start`, which ask whether a slice is empty."""
+        start, end = node.args[1::-1] if name in ("gt", "le") else node.args[:2]
+        outcome = name in ("ne", "gt", "lt")
+        if name not in ("eq", "ne"):
+            are_counts = self._is_count(start, node) and self._is_count(end, node)
+            return (self._key_of_span(start, end, node), outcome) if are_counts else None
+        start, end = (end, start) if _step(end, start) else (start, end)
+        return (
+            self._key(step, node, {}, False) if (step := _step(start, end)) else self._same([start, end], node)
+        ), outcome
+
+    def _key_of_span(self, start: Any, end: Any, reader: Node) -> Hashable:
+        """That `end` is not above `start`."""
+        if step := _step(start, end):
+            return self._key(step, reader, {}, False)
+        return "span", self.identity([start, end], reader)
 
     def is_zero(self, arg: Var, reader: Node, keys: Collection[Hashable]) -> bool:
         return self._key(arg, reader, {}, False) in keys
+
+    def vanishes_under(self, arg: Any, reader: Node, depth: int = 8) -> set[Hashable]:
+        """The keys under which it is all zeros, if its other factors are finite."""
+        if not isinstance(arg, Var):
+            return set()
+        keys = {self._key(arg, reader, {}, False)}
+        if depth and (node := self.producer(arg, reader)) and name_of(node) in _KEEP_ZEROS:
+            for factor in node.args[: 1 + (name_of(node) == "mul")]:
+                keys |= self.vanishes_under(factor, node, depth - 1)
+        return keys
+
+    def addend_keys(self, node: Node) -> set[Hashable]:
+        """For `total + mask * y`, the keys under which it is `total` if `y` is finite, and only then."""
+        if node.operator.name not in ("aten::add", "aten::add_") or not self._is_added_in_shape(node):
+            return set()
+        return self.vanishes_under(node.args[1], node) - {self._key(node.args[1], node, {}, False)}
+
+    @staticmethod
+    def _is_added_in_shape(node: Node) -> bool:
+        total, addend, result = (getattr(x, "hint", None) for x in (*node.args[:2], node.outputs[0]))
+        return bool(total and addend and result and total[:2] == result[:2])
 
     def is_empty(self, arg: Any, keys: Collection[Hashable]) -> bool:
         return any(key in keys for key in self._empty.get(arg, ()))
@@ -75,6 +126,8 @@ class Emptiness(History):
         name, args = name_of(node).removesuffix("_"), node.args
         if name == "where" and len(args) == 3 and _dtype(args[2]) and args[2].hint == node.outputs[0].hint:
             return args[2] if self.is_zero(args[0], node, keys) else None
+        if name == "add" and self._is_added_in_shape(node):
+            return args[0] if self.is_zero(args[1], node, keys) else None
         if name in ("index_put", "masked_fill", "masked_scatter"):
             is_idle = any(key in keys for index in variables(args[1:2]) for key in self._selects_nothing(index, node))
         else:
@@ -97,14 +150,22 @@ class Emptiness(History):
 
     def _is_count(self, arg: Any, reader: Node) -> bool:
         """Whether it holds whole numbers that are not negative."""
+        if (key := self.identity(arg, reader)) not in self._counts:
+            self._counts[key] = self._is_made_of_counts(arg, reader)
+        return self._counts[key]
+
+    def _is_made_of_counts(self, arg: Any, reader: Node) -> bool:
         if _dtype(arg) == torch.bool or (node := self.producer(arg, reader)) is None:
             return _dtype(arg) == torch.bool or (not isinstance(arg, Var) and self.integer(arg) in (0, 1))
         if (name := name_of(node).removesuffix("_")) in ("scatter", "scatter_add"):
             return self._is_count(node.args[0], node) and self._is_count(node.args[3], node)
+        if name == "add" and node.args[2:] in ([], [1]):
+            return all(self._is_count(term, node) for term in node.args[:2])
         if name in _COUNTS:
             return node.argument("weights") is None
         may_wrap = _dtype(arg) in (torch.int8, torch.uint8) and _dtype(node.args[0]) != torch.bool
-        return name in _MOVES and not may_wrap and self._is_count(node.args[0], node)
+        is_moved = name in _MOVES or (name == "constant_pad_nd" and node.args[2] == 0)
+        return is_moved and not may_wrap and self._is_count(node.args[0], node)
 
     def _key(self, var: Var, reader: Node, picks: Picks, reads_sizes: bool) -> Hashable:
         """A size of zero shows that its tensor is empty, but not the other way round."""
@@ -138,11 +199,13 @@ class Emptiness(History):
         if name in COPIES or name in ("item", "trunc"):
             is_lossless = name != "trunc" and (name == "item" or _dtype(var) in (_dtype(source), torch.bool))
             return picks if is_lossless or self._is_count(var, reader) else None
-        if self._outcome_unless_zero(node) or is_whole(node):
+        if self._outcome_unless_zero(node) or is_whole(node) or _step(0, var) is source:
             return picks if len(_sizes(var)) == len(before) else None
         if name in RESHAPES:
-            return picks if not picks or len(before) == len(_sizes(var)) == 1 else None
-        if name in _TOTALS and var is node.outputs[0] and len(list(variables(node.args))) == 1:
+            if [*picks] == [len(_sizes(var)) - 1] and before[-1:] == _sizes(var)[-1:]:
+                return dict.fromkeys(axes[-1:], *picks.values())
+            return None if picks else picks
+        if name in _TOTALS and var.number is None and var is node.outputs[0] and len(list(variables(node.args))) == 1:
             if name not in ("any", "count_nonzero") and not self._is_count(var, reader):
                 return None
             dim = node.argument("dim")
@@ -189,11 +252,10 @@ class Emptiness(History):
             return *own, self._key(args[3], node, {}, False)
         if name == "slice" and isinstance(args[3], Var):
             start, end = args[2:4]
-            total = end.producer.args if name_of(end.producer) == "add" else [0, end]
-            counts = [b for a, b in (total[:2], total[1::-1]) if a == start and isinstance(b, Var)]
-            return *own, self._same([start, end], node), *(self._key(n, node, {}, False) for n in counts)
+            return *own, self._same([start, end], node), self._key_of_span(start, end, node)
         if (base := views.possible_base(node, index)) is not None:
-            return self._empty.get(base, ())
+            keys = self._empty.get(base, ())
+            return keys if not keys or name in _KEEP_ELEMENTS or is_whole(node) else (*own, *keys)
         if torch.Tag.pointwise in getattr(node.operator.function, "tags", ()):
             keys = tuple(dict.fromkeys(key for var in variables(args) for key in self._empty.get(var, ())))
         else:

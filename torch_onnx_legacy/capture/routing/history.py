@@ -23,7 +23,8 @@ _PARTS = COPIES | RESHAPES | names("select slice index index_select gather unbin
 
 
 def name_of(node: Node | None) -> str:
-    return node.operator.name.partition("::")[2] if node else ""
+    namespace, _, name = node.operator.name.partition("::") if node else ("", "", "")
+    return name if namespace in ("aten", "number") else ""
 
 
 def is_whole(node: Node) -> bool:

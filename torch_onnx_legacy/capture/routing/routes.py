@@ -145,7 +145,26 @@ def _numbers(recorder: Recorder, frame: FrameType, x: torch.Tensor) -> Any:
     def items(x: torch.Tensor) -> Any:
         return [items(row) for row in x.unbind()] if x.dim() else recorder.item(x, frame)
 
-    return items(x)
+    if (experts := _experts_counted(recorder, frame, x)) is None:
+        return items(x)
+    # The list ends at the last expert that was hit. Here it has all, and the last stands for those that may be missing.
+    counts, routes, site = (
+        items(torch.constant_pad_nd(x, [0, experts - x.size(0)]).view(experts)),
+        _routes(),
+        site_of(frame),
+    )
+    routes.general[site] = True
+    recorder.freeze(Frozen.BRANCH, recorder.arg(counts[-1]), frame, is_hit := routes.decide(site, True), site)
+    return counts if is_hit else counts[:-1]
+
+
+def _experts_counted(recorder: Recorder, frame: FrameType, x: torch.Tensor) -> int | None:
+    """For the result of a `bincount` that `minlength` does not fix, its greatest length."""
+    history, var, reader = History(recorder.reader.graph), recorder.arg(x), None
+    while (node := history.producer(var, reader)) is not None and name_of(node) in COPIES:
+        var, reader = node.args[0], node
+    choices = history.choices(node.args[0]) if node and name_of(node) == "bincount" else None
+    return choices and _fixed_size(recorder, frame, *choices)
 
 
 def _to_list(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tensor) -> Any:

@@ -35,6 +35,7 @@ def patch_tensors(undo: ExitStack) -> None:
     intercept(undo, torch.Tensor, methods, __copy__=_plain_copy)
     intercept(undo, torch, {"tensor": _from_list, "as_tensor": _from_list, "diff": _on_alias})
     intercept(undo, torch, {"sparse_coo_tensor": _sparse})
+    intercept(undo, torch._C, {"_infer_size": _infer_size})
     replace_body(undo, torch.broadcast_tensors, _broadcast_tensors)
     replace_body(undo, dlpack.from_dlpack, _from_dlpack)
     patch_data(undo, lambda _: active(), _assign_data)
@@ -109,6 +110,10 @@ def _sparse(
     values, is_coalesced = values.to(options.get("device"), options.get("dtype")), options.get("is_coalesced")
     where = {"dtype": values.dtype, "device": values.device, "layout": torch.sparse_coo}
     return torch.ops.aten.sparse_coo_tensor(indices.long(), values, list(size), is_coalesced=is_coalesced, **where)
+
+
+def _infer_size(recorder: Recorder, frame: FrameType, original: Method, *shapes: Any) -> Any:
+    return torch.broadcast_shapes(*shapes) if _holds_tensor(shapes) else original(*shapes)
 
 
 def _holds_tensor(data: Any) -> bool:
