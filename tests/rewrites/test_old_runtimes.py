@@ -65,6 +65,13 @@ def test_opencv_gets_forms_that_it_reads(case, target):
     assert_matches_on(target, OPENCV_CASES[case], *randn((2, 4, 5, 6)), runtime="opencv-4.5")
 
 
+def test_opencv_gets_a_copy_of_a_constant_for_each_use():
+    def model(x):
+        return [torch.cat([torch.ones(1, 4, 1, 6), y], 2) for y in (x, x.exp())]
+
+    assert_matches_on("opencv-4.14", model, *randn((1, 4, 5, 6)))
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

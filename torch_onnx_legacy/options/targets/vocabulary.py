@@ -44,7 +44,7 @@ FAULTS = {
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
     "guessed-batch-axis": "The first axis is dropped from the tensors that lead to a layer for images, and no others.",
-    "shared-constants": "A constant is changed in place for one of its users.",
+    "shared-constants": "A constant with several users is changed in place for one, or fails to load.",
     "raw-pads": "A Pad before a convolution fails to compile if its amounts are stored as raw bytes.",
     "spaces-in-names": "A space in a weight's name makes the converted model unreadable.",
     "integers-as-indices": "Integers can only index a table, and an index beyond its end gives the last row.",

@@ -9,12 +9,14 @@ import torch
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import Value
+from torch_onnx_legacy.options.targets.forms import BROADCASTING
 from torch_onnx_legacy.rewrites.fitting import half_range
 from torch_onnx_legacy.rewrites.fitting.judging import target_of
 from torch_onnx_legacy.tensors import attributes as attrs
 from torch_onnx_legacy.tensors.weights import weight_of
 
 _FOR_IMAGES = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+_CHANGING_CONSTANTS = (*BROADCASTING.split(), "Concat")
 _WAY_OUT = "Compute it with other operators, or leave it to the host: export's outputs=[...] cuts a model."
 
 
@@ -51,7 +53,7 @@ def _unshare_constants(live: dict[ir.Node, None]) -> None:
     seen = set()
     for node in live:
         for index, value in enumerate(node.inputs):
-            if value in seen and value is not None and node.op_type in ("Add", "Sub", "Mul", "Div"):
+            if value in seen and value is not None and node.op_type in _CHANGING_CONSTANTS:
                 node.set_input(index, ir.Value(const_value=value.const_value, meta=dict(value.meta)))
             elif weight_of(value) is not None:
                 seen.add(value)
