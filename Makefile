@@ -30,7 +30,7 @@ toolchains: $(VENV)/.ready
 	$(BIN)/python tools/install/runtimes.py all
 	$(BIN)/python -m pytest -n auto -rfEs -m "" tests/rewrites/fitting $(PYTEST_FLAGS)
 
-# Ultralytics' and Brevitas' own export code under patch_torch(), in an environment of its own.
+# Ultralytics', Brevitas' and Optimum's own export code under patch_torch(), in an environment of its own.
 clients: $(CLIENTS)/.ready
 	$(CLIENTS)/bin/python -m tools.sweeps.clients
 

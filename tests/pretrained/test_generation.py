@@ -78,6 +78,15 @@ def test_onnx_runtime_1_2_generates(tmp_path):
     assert result.verification.runtime == "ONNX Runtime 1.2.0"
 
 
+def test_prompts_calibrate_both_files(tmp_path):
+    saved("t5", tmp_path / "model")
+    prompts = (torch.randint(3, 100, (1, length)) for length in (5, 9))
+    result = export_pretrained(tmp_path / "model", tmp_path / "out", precision="int8", calibration=prompts, verify=True)
+    assert str(result.verification).startswith("The float model matches") and len(result.verification.notes) == 2
+    for file in result.programs:
+        assert "QuantizeLinear" in {node.op_type for node in onnx.load(result.folder / file).graph.node}
+
+
 def test_a_wrong_file_is_not_written(tmp_path, register):
     saved("qwen3", tmp_path / "model")
     register("aten::sin", lambda g, x: g.op("Cos", x))

@@ -1,6 +1,6 @@
 """Run other projects' own export code, unmodified, under `patch_torch()`, and compare their files with eager PyTorch.
 
-Usage: make clients, or python -m tools.sweeps.clients [NAME ...] where Ultralytics and Brevitas are installed.
+Usage: make clients, or python -m tools.sweeps.clients [NAME ...] where Ultralytics, Brevitas and Optimum are installed.
 
 Weights are random, nothing is downloaded, and the clients' automatic installs and online checks are off.
 """
@@ -118,6 +118,47 @@ def brevitas_qcdq(bits: int, per_channel: bool, dynamo: bool = False) -> str:
     return f"difference {compare(proto, x, expected, rtol=1e-4, atol=1e-5):.1e}; {counts}"
 
 
+def optimum(class_name: str, task: str, runner: str, **sizes) -> str:
+    """Optimum's own classes then generate from the files."""
+    import transformers
+    from optimum import onnxruntime as runners
+    from optimum.exporters.onnx import main_export
+
+    kind, folder = getattr(transformers, class_name), Path(class_name)
+    tokens = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    model = kind(kind.config_class(**tokens, **sizes)).eval()
+    with torch.no_grad():  # With its initial weights it would repeat one token.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.3)
+    model.save_pretrained(folder)
+    with torch_onnx_legacy.patch_torch():
+        main_export(str(folder), folder / "onnx", task=task, opset=11)
+    files = sorted((folder / "onnx").glob("*.onnx"))
+    for file in files:
+        if "merged" in file.name:  # Optimum joins two of the others, and signs the result.
+            assert {entry.version for entry in onnx.load(file).opset_import if not entry.domain} == {11}
+        else:
+            ours(file, 11)
+    inputs = {"input_ids": torch.randint(3, 100, (2, 6)), "attention_mask": torch.tensor([[1] * 6, [0, 0] + [1] * 4])}
+    if model.main_input_name == "input_features":
+        inputs = {"input_features": torch.randn(2, 80, 3000)}
+    expected, result = (
+        transformers.GenerationMixin.generate(each, **inputs, min_new_tokens=32, max_new_tokens=32)
+        for each in (model, getattr(runners, runner).from_pretrained(folder / "onnx"))
+    )
+    assert torch.equal(result, expected) and len(expected[:, -32:].unique()) > 2, (result, expected)
+    return f"32 greedy tokens for each of 2 inputs, from {', '.join(file.name for file in files)}"
+
+
+_DECODER = functools.partial(
+    optimum,
+    task="text-generation-with-past",
+    runner="ORTModelForCausalLM",
+    hidden_size=32,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+)
+_WHISPER = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
 CASES = {
     "yolov8n": functools.partial(yolo, "yolov8n.yaml", simplify=False),
     "yolov8n-seg": functools.partial(yolo, "yolov8n-seg.yaml", simplify=False),
@@ -126,6 +167,31 @@ CASES = {
     "brevitas-8-bit": functools.partial(brevitas_qcdq, 8, per_channel=False),
     "brevitas-4-bit-per-channel": functools.partial(brevitas_qcdq, 4, per_channel=True),
     "brevitas-dynamo": functools.partial(brevitas_qcdq, 4, per_channel=True, dynamo=True),
+    "optimum-llama": functools.partial(_DECODER, "LlamaForCausalLM", intermediate_size=32, num_key_value_heads=2),
+    "optimum-qwen2": functools.partial(_DECODER, "Qwen2ForCausalLM", intermediate_size=32, num_key_value_heads=2),
+    "optimum-gemma": functools.partial(
+        _DECODER, "GemmaForCausalLM", intermediate_size=32, num_key_value_heads=2, head_dim=8
+    ),
+    "optimum-gpt2": functools.partial(_DECODER, "GPT2LMHeadModel"),
+    "optimum-t5": functools.partial(
+        optimum,
+        "T5ForConditionalGeneration",
+        "text2text-generation-with-past",
+        "ORTModelForSeq2SeqLM",
+        d_model=32,
+        d_kv=4,
+        d_ff=32,
+        num_layers=2,
+    ),
+    "optimum-whisper": functools.partial(
+        optimum,
+        "WhisperForConditionalGeneration",
+        "automatic-speech-recognition-with-past",
+        "ORTModelForSpeechSeq2Seq",
+        d_model=32,
+        begin_suppress_tokens=None,
+        **_WHISPER,
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """The arguments `precision` and `calibration`, which `export` and `convert` share."""
 
+import contextlib
 import dataclasses
 import os
 import zipfile
@@ -106,21 +107,33 @@ def for_convert(model: ir.Model, original: Original, options: Options, calibrati
 
 
 def _reader(calibration: Any, feeds: Callable[[Any], Feeds], graph: ir.Graph) -> Callable[[], Iterator[Feeds]] | None:
-    inputs, is_folder = {x.name: x for x in graph.inputs}, isinstance(calibration, (str, os.PathLike))
+    inputs = {x.name: x for x in graph.inputs}
 
     def read() -> Iterator[Feeds]:
-        index = -1
-        for index, item in enumerate(_files(calibration) if is_folder else calibration):
-            try:
-                tensors = pytree.tree_map_only(np.ndarray, _tensor, _loaded(item) if is_folder else item)
-                yield {name: _fitted(x, inputs[name]) for name, x in feeds(tensors).items()}
-            except InvalidArgumentError as error:
-                where = repr(str(item)) if is_folder else f"calibration[{index}]"
-                raise InvalidArgumentError(f"{where} is no example for this model. {error}") from None
-        if index < 0:
-            raise InvalidArgumentError("calibration has no examples, or is an iterator that has been used up.")
+        for where, item in calibration_items(calibration):
+            with _blaming(where):
+                yield {name: _fitted(x, inputs[name]) for name, x in feeds(item).items()}
 
     return None if calibration is None else read
+
+
+def calibration_items(calibration: Any) -> Iterator[tuple[str, Any]]:
+    """Each example's name for messages, and the example, with tensors for its arrays."""
+    index, is_folder = -1, isinstance(calibration, (str, os.PathLike))
+    for index, item in enumerate(_files(calibration) if is_folder else calibration):
+        with _blaming(where := repr(str(item)) if is_folder else f"calibration[{index}]"):
+            tensors = pytree.tree_map_only(np.ndarray, _tensor, _loaded(item) if is_folder else item)
+        yield where, tensors
+    if index < 0:
+        raise InvalidArgumentError("calibration has no examples, or is an iterator that has been used up.")
+
+
+@contextlib.contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{where} is no example for this model. {error}") from None
 
 
 def _files(folder: Any) -> list[Path]:

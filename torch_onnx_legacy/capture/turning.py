@@ -17,7 +17,7 @@ from torch_onnx_legacy.capture.libraries import transformers
 # takes the general path. That path is right at the special sizes too, so a capture that takes it needs no guard.
 _SHORTCUTS = {("torch.nn.functional", "local_response_norm"): {"numel() == 0": False}, **transformers.SHORTCUTS}
 PER_HEAD = "torch.nn.functional, with a mask for each head"
-# The same, where a capture takes the general path whatever the example's sizes are.
+# The same, where a capture takes the general path at any size. A package's name stands for all its modules.
 _FORCED = {(PER_HEAD, "multi_head_attention_forward"): {"attn_mask.size(0) == 1": False}, **transformers.NEEDLESS}
 
 
@@ -53,7 +53,9 @@ def decide(frame: FrameType, condition: object, outcome: bool) -> tuple[bool, Si
     if bytecode.is_check(frame):
         return outcome, None
     function, line = (frame.f_globals.get("__name__", ""), frame.f_code.co_name), bytecode.line_of(frame)
-    for text, general in _FORCED.get(function, {}).items():
+    for text, general in (
+        _FORCED.get(function) or _FORCED.get((function[0].partition(".")[0], function[1]), {})
+    ).items():
         if text in line:
             return general, None
     if any(text in line and outcome == general for text, general in _SHORTCUTS.get(function, {}).items()):

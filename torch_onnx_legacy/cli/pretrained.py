@@ -34,6 +34,8 @@ def export_by_name(flags: Namespace, options: dict[str, Any]) -> int:
     for file, program in result.programs.items():
         for line in str(program).split("\n") if flags.verbose else ():
             print(plain(line))
+        for line in str(program.precision_report).split("\n") if program.precision_report else ():
+            print(plain(line))
         for guard in (guard for guard in program.guards if guard.location):  # The rest say that a cache fits together.
             print(plain(f"Guard: a run stops unless {guard}"))
         print(plain(f"Wrote {result.folder / file} at opset {options['opset_version']}."))

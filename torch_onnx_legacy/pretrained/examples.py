@@ -59,6 +59,10 @@ def example_for(loaded: Loaded, sizes: Sizes) -> Example:
             f"A {type(model).__name__} takes {main!r}, and neither its preprocessors nor its configuration give an "
             "example of that. Load the model yourself, and call export() with one."
         )
+    if "decoder_input_ids" in parameters and model.base_model is model and not model.can_generate():  # No head.
+        example.inputs["decoder_input_ids"] = torch.arange(sizes.length or 3).remainder(3).repeat(batch, 1)
+        example.axes["decoder_input_ids"] = {} if sizes.length else {1: "decoder_sequence_length"}
+        example.axes["decoder_input_ids"] |= {} if sizes.batch else {0: BATCH}
     return example
 
 

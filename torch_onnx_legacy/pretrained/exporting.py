@@ -12,20 +12,23 @@ from typing import Any
 
 from torch_onnx_legacy.api.exporting import export
 from torch_onnx_legacy.encoding.files import as_write_error
-from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError, VerificationError
+from torch_onnx_legacy.errors import ExportError, ExportWarning, InvalidArgumentError, VerificationError
 from torch_onnx_legacy.options.settings import checked_opset, checked_target
 from torch_onnx_legacy.pipeline.program import ONNXProgram
+from torch_onnx_legacy.pretrained.calibrating import examples_by_file
 from torch_onnx_legacy.pretrained.examples import Sizes
 from torch_onnx_legacy.pretrained.loading import Loaded, load
 from torch_onnx_legacy.pretrained.parts import Part, generates, parts_of
 from torch_onnx_legacy.pretrained.verifying import longest, verify_generation
 from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.support.verification_report import VerificationReport
+from torch_onnx_legacy.tensors.absence import LOAD_FIRST
+from torch_onnx_legacy.tensors.weights import model_weights
 from torch_onnx_legacy.verification import sarif
 from torch_onnx_legacy.verification.during_export import checked_settings
+from torch_onnx_legacy.verification.verifying import Settings
 
 _FROM_THE_MODEL = ("model", "args", "kwargs", "f", "input_names", "dynamic_axes", "dynamic_shapes")
-_NEED_WEIGHTS = ("op_level_debug", "calibration")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,18 +72,32 @@ def export_pretrained(
     settings = checked_settings(verify, False, target := checked_target(options.get("target")))
     checked_opset(options.get("opset_version"), target)
     with sarif.reporting(options.pop("report", None), None), _staged(folder) as stage:
-        needs_weights = settings is not None or any(options.get(x) not in (None, False) for x in _NEED_WEIGHTS)
-        loaded = load(name, needs_weights)
-        sizes = _completed(sizes, loaded, options)
-        loaded.save_settings(stage)  # Now, since a tokenizer would save the truncation of its last call.
-        if not generates(loaded):
-            options["verify"] = verify
-        programs = {part.file: _export(part, loaded, stage, options) for part in parts_of(loaded, sizes)}
-        report = next(iter(programs.values())).verification
-        if settings is not None and generates(loaded):
-            is_exact = options.get("precision") in (None, "float32")
-            report = _required(verify_generation(loaded, stage, programs, sizes, settings, is_exact))
-    return PretrainedExport(folder, programs, report)
+        is_static = cache_length is not None
+        if settings is None and not options.get("op_level_debug") and options.get("calibration") is None:
+            try:
+                return PretrainedExport(
+                    folder, *_write(load(name, False, is_static), stage, sizes, False, None, options)
+                )
+            except ExportError as error:
+                if LOAD_FIRST not in str(error):  # Otherwise the model's code reads its weights' values.
+                    raise
+        return PretrainedExport(folder, *_write(load(name, True, is_static), stage, sizes, verify, settings, options))
+
+
+def _write(
+    loaded: Loaded, stage: Path, sizes: Sizes, verify: Any, settings: Settings | None, options: dict[str, Any]
+) -> tuple[dict[str, ONNXProgram], VerificationReport | None]:
+    sizes = _completed(sizes, loaded, options)
+    loaded.save_settings(stage)  # Now, since a tokenizer would save the truncation of its last call.
+    parts = parts_of(loaded, sizes)
+    own: dict[str, dict[str, Any]] = {part.file: {} if generates(loaded) else {"verify": verify} for part in parts}
+    if generates(loaded) and options.get("calibration") is not None:
+        found = examples_by_file(loaded, parts, sizes.cache, options["calibration"])
+        own = {file: {"calibration": examples} for file, examples in found.items()}
+    programs = {part.file: _export(part, loaded, stage, options | own[part.file]) for part in parts}
+    if settings is not None and generates(loaded):
+        return programs, _required(verify_generation(loaded, parts, programs, stage, sizes, settings))
+    return programs, programs[parts[0].file].verification
 
 
 def _checked_paths(name: Any, folder: Any) -> tuple[str, Path]:
@@ -139,6 +156,13 @@ def _export(part: Part, loaded: Loaded, folder: Path, options: Mapping[str, Any]
     }
     own |= {option: value for option, value in options.items() if value is not None}
     program = export(part.function, kwargs=inputs, dynamic_axes=axes, **own)
+    if random := sorted(
+        loaded.missing & {weight.state_name for weight in model_weights(program._file.weights.values())}
+    ):
+        raise InvalidArgumentError(
+            f"The checkpoint lacks {len(random)} of the weights of a {type(loaded.model).__name__}, which would be "
+            f"random: {', '.join(random[:8])}."
+        )
     if loaded.checkpoints:
         program.apply_weights(*loaded.checkpoints)
     program.save(folder / part.file, external_data=options.get("external_data"))

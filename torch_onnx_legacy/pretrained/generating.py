@@ -1,53 +1,44 @@
-"""Runs the files of a decoder, or of an encoder and a decoder, one token after another."""
+"""Runs a decoder, or an encoder and a decoder, one token after another."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
-from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pretrained.examples import Inputs
-from torch_onnx_legacy.pretrained.parts import DECODER, ENCODER, MODEL, PAST, PRESENT
-from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
-from torch_onnx_legacy.verification.runtimes import Runtime
+from torch_onnx_legacy.pretrained.loading import Loaded
+from torch_onnx_legacy.pretrained.parts import PAST, PRESENT, Part
 
 
-class _File:
-    def __init__(self, path: Path, program: ONNXProgram, runtime: Runtime) -> None:
-        self._session, self._graph = runtime.load(path, optimize=True), program._model.graph
-        self._inputs = [x for x in self._graph.inputs if x.name not in self._graph.initializers]
-
-    def __call__(self, known: Inputs) -> Inputs:
-        """Its outputs, with each `present.` under the name by which the next call takes it."""
-        results = self._session.run({x.name or "": known[x.name or ""] for x in self._inputs})
-        return {(x.name or "").replace(PRESENT, PAST): result for x, result in zip(self._graph.outputs, results)}
-
-    def empty_cache(self, batch: int) -> Inputs:
-        return {
-            x.name: torch.zeros(batch, *(n if type(n) is int else 0 for n in x.shape[1:]), dtype=FROM_ONNX[x.dtype])
-            for x in self._inputs
-            if x.name and x.shape and x.dtype and x.name.startswith(PAST) and ".encoder." not in x.name
-        }
+def start_token(loaded: Loaded) -> int:
+    settings = loaded.model.generation_config
+    return (settings.bos_token_id or 0) if settings.decoder_start_token_id is None else settings.decoder_start_token_id
 
 
 class Generation:
-    def __init__(self, folder: Path, programs: Mapping[str, ONNXProgram], runtime: Runtime, slots: int | None) -> None:
-        """`slots` is the length of a fixed cache."""
-        files = {name: _File(folder / name, program, runtime) for name, program in programs.items()}
-        self._encoder, self._decoder, self._slots = files.get(ENCODER), files.get(DECODER) or files[MODEL], slots
+    def __init__(
+        self, parts: Sequence[Part], run: Callable[[Part, Inputs], Sequence[torch.Tensor]], slots: int | None
+    ) -> None:
+        """`run` gives a part's outputs, from its file or from PyTorch. `slots` is the length of a fixed cache."""
+        *self._encoders, self._decoder = parts
+        self._run, self._slots = run, slots
         self._known: Inputs = {}
         self._mask = torch.empty(0, 0)
 
     def start(self, inputs: Inputs, prompt: torch.Tensor) -> torch.Tensor:
         """The first logits. `inputs` go to the encoder, if there is one, and `prompt` to the decoder."""
-        self._known = self._decoder.empty_cache(len(prompt))
         self._mask = prompt[:, :0]
-        if self._encoder is None:
-            return self.feed(prompt, inputs.get("attention_mask"))
-        self._known |= self._encoder(inputs) | {f"encoder_{name}": x for name, x in inputs.items()}
-        self._known["encoder_hidden_states"] = self._known["last_hidden_state"]
-        return self.feed(prompt)
+        self._known = {
+            name: x.new_zeros(len(prompt), *x.shape[1:-2], self._slots or 0, x.shape[-1])
+            for name, x in self._decoder.example.inputs.items()
+            if name.startswith(PAST)
+        }
+        for encoder in self._encoders:
+            if "input_ids" in inputs:
+                inputs = {"attention_mask": torch.ones_like(inputs["input_ids"]), **inputs}
+            self._known |= self._call(encoder, inputs) | {f"encoder_{name}": x for name, x in inputs.items()}
+            self._known["encoder_hidden_states"] = self._known["last_hidden_state"]
+        return self.feed(prompt, None if self._encoders else inputs.get("attention_mask"))
 
     def feed(self, tokens: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """The logits after the last of these tokens."""
@@ -61,5 +52,10 @@ class Generation:
             "position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, seen:],
             "cache_position": torch.tensor([seen]),
         }
-        self._known |= self._decoder(self._known)
+        self._known |= self._call(self._decoder, self._known)
         return self._known["logits"][:, -1]
+
+    def _call(self, part: Part, known: Inputs) -> Inputs:
+        """Its outputs, with each `present.` under the name by which the next call takes it."""
+        results = self._run(part, {name: known[name] for name in part.example.inputs})
+        return {name.replace(PRESENT, PAST): x for name, x in zip(part.output_names, results)}

@@ -14,6 +14,8 @@ import torch
 from torch_onnx_legacy.capture.libraries.transformers import avoid_hub_kernels
 from torch_onnx_legacy.errors import InvalidArgumentError, UnsatisfiedDependencyError
 from torch_onnx_legacy.pipeline.weightless.fake_mode import enable_fake_mode
+from torch_onnx_legacy.tensors.absence import is_absent
+from torch_onnx_legacy.tensors.origins import origin_of
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "spiece.model")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -27,6 +29,8 @@ class Loaded:
     processor: Any = None
     """A tokenizer, an image processor or a feature extractor, or a processor that holds several."""
     is_timm: bool = False
+    missing: frozenset[str] = frozenset()
+    """The weights that the checkpoint lacks, and that the library has made up."""
 
     def preprocessor(self, kind: str) -> Any:
         """The one of that class of transformers', or None."""
@@ -52,7 +56,7 @@ def library(name: str) -> Any:
         raise UnsatisfiedDependencyError(name, f"This model needs {name}: pip install {name}.") from error
 
 
-def load(name: str, with_weights: bool) -> Loaded:
+def load(name: str, with_weights: bool, is_static: bool) -> Loaded:
     """In float32 and in evaluation mode."""
     config = _config(name)
     is_timm = "model_type" not in config and "architecture" in config
@@ -64,13 +68,18 @@ def load(name: str, with_weights: bool) -> Loaded:
             # A quantizer computes from the weights as it loads them.
             is_real = with_weights or "quantization_config" in config
             with contextlib.nullcontext() if is_real else enable_fake_mode() as context:
-                model = _timm_model(name) if is_timm else _transformers_model(name, kind)
+                model, missing = (
+                    (_timm_model(name), frozenset[str]()) if is_timm else _transformers_model(name, kind, is_static)
+                )
             processor = None if is_timm else _processor(name)
         except (InvalidArgumentError, UnsatisfiedDependencyError):
             raise
         except Exception as error:
             raise InvalidArgumentError(f"Could not load {name!r}: {type(error).__name__}: {error}") from error
-    return Loaded(model.eval(), context.state_dict_paths if context else (), processor, is_timm)
+    absent = [x for key, x in model.state_dict(keep_vars=True).items() if key not in missing and is_absent(x)]
+    if not is_real and not all(map(origin_of, absent)):  # The model computes a weight itself, as Marian its sinusoids.
+        return load(name, True, is_static)
+    return Loaded(model.eval(), context.state_dict_paths if context else (), processor, is_timm, missing)
 
 
 def _file(name: str, file: str) -> str | None:
@@ -111,24 +120,20 @@ def _class(name: str, config: dict[str, Any]) -> Any:
     )
 
 
-def _transformers_model(name: str, kind: Any) -> Any:
-    # Naming both implementations overrides a config that names kernels on the Hub, which are code. A mixture's
-    # default loops in Python over the experts that the example happens to use.
+def _transformers_model(name: str, kind: Any, is_static: bool) -> tuple[Any, frozenset[str]]:
+    # Naming both implementations overrides a config that names kernels on the Hub, which are code.
     model, loading = kind.from_pretrained(
         name,
         dtype=torch.float32,
         attn_implementation="eager",
-        experts_implementation="batched_mm",
+        experts_implementation="batched_mm"
+        if is_static
+        else "eager",  # How many tokens an expert gets is no static size.
         trust_remote_code=False,
         weights_only=True,
         output_loading_info=True,
     )
-    if missing := sorted(loading["missing_keys"]):
-        raise InvalidArgumentError(
-            f"{name!r} lacks {len(missing)} of the weights of a {type(model).__name__}, which would be random: "
-            f"{', '.join(missing[:8])}."
-        )
-    return model
+    return model, frozenset(loading["missing_keys"])
 
 
 def _timm_model(name: str) -> Any:

@@ -185,7 +185,7 @@ def _add(example: Example, sizes: Sizes, name: str, x: torch.Tensor, axes: dict[
 def _add_past(example: Example, sizes: Sizes, cache: Any, suffix: str) -> list[str]:
     batch, slots = len(example.inputs["input_ids"]), _slots(cache, suffix)
     if sizes.cache:
-        example.inputs["cache_position"], example.axes["cache_position"] = torch.tensor([1]), {}
+        example.inputs["cache_position"], example.axes["cache_position"] = torch.tensor([sizes.cache // 2]), {}
     label = "past_decoder_sequence_length" if suffix else "past_sequence_length"
     for name, x in zip(_names(PAST, slots), (x for layer in cache.layers for x in (layer.keys, layer.values))):
         _add(example, sizes, name, _like(x, batch, sizes.cache or _PAST_TOKENS), {x.dim() - 2: label})

@@ -2,45 +2,91 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.errors import RunError
+from torch_onnx_legacy.errors import InvalidArgumentError, RunError
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pretrained.examples import Inputs, Sizes, example_for, pad_token, padded
-from torch_onnx_legacy.pretrained.generating import Generation
+from torch_onnx_legacy.pretrained.generating import Generation, start_token
 from torch_onnx_legacy.pretrained.loading import Loaded, library
+from torch_onnx_legacy.pretrained.parts import Part
 from torch_onnx_legacy.support.verification_report import Check, VerificationReport
-from torch_onnx_legacy.tensors.comparison import compare
+from torch_onnx_legacy.tensors.comparison import Tolerance, compare
 from torch_onnx_legacy.verification.verifying import Settings
 
 TOKENS = 32
 _OF_LARGEST = 1e-4  # Logits cancel, so rounding is a share of the largest and not of each.
 
 
+class _Trial(NamedTuple):
+    name: str
+    inputs: Inputs
+    prompt: torch.Tensor
+    tokens: torch.Tensor
+    logits: torch.Tensor
+    """Those that `model.generate` picked the tokens from."""
+
+
 def verify_generation(
-    loaded: Loaded, folder: Path, programs: Mapping[str, ONNXProgram], sizes: Sizes, settings: Settings, is_exact: bool
+    loaded: Loaded,
+    parts: Sequence[Part],
+    programs: Mapping[str, ONNXProgram],
+    folder: Path,
+    sizes: Sizes,
+    settings: Settings,
 ) -> VerificationReport:
-    """Unless `is_exact`, differences are reported and fail nothing."""
-    tolerance = settings.tolerance
-    if (tolerance.rtol, tolerance.atol, tolerance.of_largest) == (None, None, None):
+    """Under `precision=` the float model must match. The file must run, and is judged only by a tolerance given."""
+    runtime, tolerance = settings.runtime, settings.tolerance
+    is_given = tolerance.rtol is not None or tolerance.atol is not None
+    if not is_given and tolerance.of_largest is None:
         tolerance = dataclasses.replace(tolerance, of_largest=_OF_LARGEST)
-    checks = []
-    with settings.runtime.for_many_runs():
-        try:
-            generation = Generation(folder, programs, settings.runtime, sizes.cache)
-            for name, inputs in _trials(loaded, sizes, settings):
-                checks.append(_check(name, inputs, loaded, generation, sizes, tolerance, is_exact))
-        except RunError as error:
-            checks.append(Check("generation", None, "failed", str(error)))
+    trials = [_reference(loaded, name, inputs, sizes) for name, inputs in _prompts(loaded, sizes, settings)]
+
+    def logits_of(models: Mapping[str, Any]) -> list[torch.Tensor]:
+        """Each step is fed the model's token. So where all agree, the files have generated them by themselves."""
+        with runtime.for_many_runs():
+            sessions = {file: runtime.load(model, optimize=True) for file, model in models.items()}
+
+            def run(part: Part, inputs: Inputs) -> list[torch.Tensor]:
+                used = {x.name for x in programs[part.file]._model.graph.inputs}
+                return sessions[part.file].run({name: x for name, x in inputs.items() if name in used})
+
+            each = Generation(parts, run, sizes.cache)
+            return [
+                torch.stack([each.start(x.inputs, x.prompt), *map(each.feed, x.tokens.split(1, 1)[:-1])], 1)
+                for x in trials
+            ]
+
+    try:
+        results = logits_of({file: folder / file for file in programs})
+        if all(program._shrinking is None for program in programs.values()):
+            return _report([_check(*pair, tolerance) for pair in zip(trials, results)], settings)
+        floats = logits_of({file: program._float_model for file, program in programs.items()})
+    except RunError as error:
+        return _report([Check("generation", None, "failed", str(error))], settings)
+    checks = [_check(*pair, tolerance) for pair in zip(trials, floats)]
+    checks += [
+        _check(trial._replace(name=f"{trial.name}, in the smaller file"), logits, tolerance)
+        for trial, logits in zip(trials, results)
+        if is_given or not logits.isfinite().all()
+    ]
+    notes = tuple(
+        f"In the smaller file, after {x.name}, {_agreement(x, logits)}." for x, logits in zip(trials, results)
+    )
+    return dataclasses.replace(_report(checks, settings), subject="The float model", notes=notes)
+
+
+def _report(checks: Sequence[Check], settings: Settings) -> VerificationReport:
     return settings.report(checks, [str(check) for check in checks if check.status == "not verified"])
 
 
-def _trials(loaded: Loaded, sizes: Sizes, settings: Settings) -> Iterator[tuple[str, Inputs]]:
+def _prompts(loaded: Loaded, sizes: Sizes, settings: Settings) -> Iterator[tuple[str, Inputs]]:
     is_decoder = not loaded.model.config.is_encoder_decoder
     if is_decoder and sizes.cache:
         sizes = sizes._replace(length=max(1, min(8, sizes.cache // 2)))
@@ -50,28 +96,25 @@ def _trials(loaded: Loaded, sizes: Sizes, settings: Settings) -> Iterator[tuple[
         yield f"a {'left-' * is_decoder}padded batch", padded(batch, loaded, on_left=is_decoder)
     elif not sizes.batch:
         yield "a batch", batch
-    yield from ((f"inputs[{index}]", dict(inputs)) for index, inputs in enumerate(settings.inputs))
+    for index, inputs in enumerate(settings.inputs):
+        if not isinstance(inputs, Mapping) or not torch.is_tensor(inputs.get(main := loaded.model.main_input_name)):
+            raise InvalidArgumentError(f"verify's inputs[{index}] must be a dict of tensors, as model.generate takes.")
+        mask = {"attention_mask": torch.ones_like(inputs[main])} if main == "input_ids" else {}
+        yield f"inputs[{index}]", {**mask, **inputs}
 
 
-def _check(
-    name: str, inputs: Inputs, loaded: Loaded, generation: Generation, sizes: Sizes, tolerance: Any, is_exact: bool
-) -> Check:
-    """Each step is fed the model's token. So where all agree, the files have generated them by themselves."""
-    config = loaded.model.config
-    limit = sizes.cache or longest(loaded) or 2**31
-    count = min(TOKENS, limit - (0 if config.is_encoder_decoder else inputs["input_ids"].shape[1] - 1))
-    prompt, tokens, expected = _reference(loaded, inputs, count)
-    steps = [generation.start(inputs, prompt), *map(generation.feed, tokens[:, :-1].split(1, 1) if count > 1 else ())]
-    logits = torch.stack(steps, 1)
-    outcome, differs = compare(expected, logits, tolerance, lambda: None), logits.argmax(-1) != tokens
-    agreement = f"{int((~differs).sum())} of {tokens.numel()} greedy tokens are those of model.generate"
-    if not differs.any() and (outcome.problem is None or not is_exact):
-        return Check(f"{count} greedy tokens after {name}", None, "passed", max_error=outcome.max_error)
-    if not is_exact:
-        return Check(f"{name}, where {agreement}", None, "passed", max_error=outcome.max_error)
-    if outcome.problem is None:
-        return Check(name, "logits", "not verified", f"{agreement}; the rest are ties within the tolerance")
-    return Check(name, "logits", "failed", f"{agreement}, and {outcome.problem}", outcome.max_error)
+def _check(trial: _Trial, logits: torch.Tensor, tolerance: Tolerance) -> Check:
+    problem, error = compare(trial.logits, logits, tolerance, lambda: None)
+    if problem is not None:
+        return Check(trial.name, "logits", "failed", f"{_agreement(trial, logits)}, and {problem}", error)
+    if not torch.equal(logits.argmax(-1), trial.tokens):
+        return Check(trial.name, "logits", "not verified", f"{_agreement(trial, logits)}; the rest are near ties")
+    return Check(f"{trial.tokens.shape[1]} greedy tokens after {trial.name}", None, "passed", max_error=error)
+
+
+def _agreement(trial: _Trial, logits: torch.Tensor) -> str:
+    count = int((logits.argmax(-1) == trial.tokens).sum())
+    return f"{count} of {trial.tokens.numel()} greedy tokens are those of model.generate"
 
 
 def longest(loaded: Loaded) -> int | None:
@@ -80,19 +123,22 @@ def longest(loaded: Loaded) -> int | None:
     return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
 
 
-def _reference(loaded: Loaded, inputs: Inputs, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The decoder's prompt, the new tokens and their logits. No penalty applies, and no token ends the text."""
+def _reference(loaded: Loaded, name: str, inputs: Inputs, sizes: Sizes) -> _Trial:
+    """No penalty applies, and no token ends the text."""
     model, transformers = loaded.model, library("transformers")
-    start = model.generation_config.decoder_start_token_id
+    taken = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] - 1
+    count = min(TOKENS, (sizes.cache or longest(loaded) or sys.maxsize) - taken)
     plain = transformers.GenerationConfig(
         max_new_tokens=count,
         do_sample=False,
         pad_token_id=pad_token(loaded),
-        decoder_start_token_id=(model.generation_config.bos_token_id or 0) if start is None else start,
+        decoder_start_token_id=start_token(loaded),
         return_dict_in_generate=True,
         output_logits=True,
     )
     with contextlib.ExitStack() as undo:
         set_attribute(undo, model, "generation_config", plain)  # Its own would fill in what `plain` leaves open.
         results = transformers.GenerationMixin.generate(model, **inputs)  # Whisper's own would cut up and retry.
-    return results.sequences[:, :-count], results.sequences[:, -count:], torch.stack(results.logits, 1)
+    return _Trial(
+        name, inputs, results.sequences[:, :-count], results.sequences[:, -count:], torch.stack(results.logits, 1)
+    )

@@ -53,6 +53,8 @@ class VerificationReport:
     reference: str = "eager PyTorch"
     """What the file was compared with."""
     subject: str = "The file"
+    notes: tuple[str, ...] = ()
+    """What was measured and not judged, such as how many tokens a file of a lower precision keeps."""
 
     @property
     def status(self) -> Status:
@@ -91,7 +93,7 @@ class VerificationReport:
             lines.append(f"  Matched, within {max(check.max_error or 0 for check in passed):.3g}, on: {inputs}.")
         lines += [f"  The tolerance is {self.tolerance}."] if self.tolerance else []
         lines += _listing([f"left to the CPU: {layer}" for layer in self.on_cpu])
-        return "\n".join(lines)
+        return "\n".join(lines + _listing(list(self.notes)))
 
 
 def _listing(items: list[str]) -> list[str]:

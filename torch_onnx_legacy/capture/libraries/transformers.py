@@ -12,8 +12,13 @@ SHORTCUTS = {
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
     ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
 }
-NEEDLESS = {("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True}}
-"""Conditions that skip a step which would do no harm, here an `expand` to the same size. A capture takes the step."""
+NEEDLESS = {
+    # An `expand` to the same size.
+    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
+    # In each model of transformers 4, a `triu` that clears only what the next line clears anyway.
+    ("transformers", "_prepare_4d_causal_attention_mask_with_cache_position"): {"sequence_length != 1": True},
+}
+"""Conditions that skip a step which would do no harm. A capture takes the step."""
 
 
 def avoid_hub_kernels(undo: ExitStack) -> None:
