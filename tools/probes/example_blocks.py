@@ -130,6 +130,7 @@ BLOCKS = {
     "warp": lambda c, h, w: Block(_warp, nn.Conv2d(c, 2, 1)),
     "softmax": _plain(lambda x: x.softmax(1) + x.log_softmax(2) / 4 + x.logsumexp(3, True) / 4),
     "activations": _plain(lambda x: F.mish(x) + F.gelu(x, approximate="tanh") - F.hardswish(x) + F.elu(x)),
+    "own hard swish": _plain(lambda x: x * F.hardsigmoid(x)),
     "leaky": lambda c, h, w: nn.Sequential(nn.PReLU(c), nn.LeakyReLU(0.5)),
     "clamps": _plain(lambda x: x.clamp(min=0.1) + x.clamp(-1, 0.5) + torch.minimum(x, x.flip(1))),
     "choice": _plain(lambda x: torch.where((x > 0) & (x <= 1), x * x, x)),

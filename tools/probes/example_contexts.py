@@ -54,5 +54,9 @@ CONTEXTS = [
         "(float[1, 4, 6, 5] x) => (y) { a = Neg(x); b = GreaterOrEqual(x, a); y = Cast <to = 1> (b) }",
         opset=12,
     ),
+    Context(
+        "HardSigmoid",
+        "(float[1, 4, 6, 5] x) => (y) { a = HardSigmoid <alpha = 0.16666667, beta = 0.5> (x); y = Mul(x, a) }",
+    ),
     Context("Celu", "(float[1, 4, 6, 5] x) => (y) { a = Celu <alpha = 0.5> (x); y = Sin(a) }", opset=12),
 ]
