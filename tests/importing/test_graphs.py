@@ -144,3 +144,18 @@ def test_strings_and_maps_pass_through():
       best = ArgMax <axis = 1, keepdims = 0, select_last_index = 1> (p) name = Gather (names, best)
       axes = Constant <value_ints = [-1]> () label = Unsqueeze (name, axes) }"""
     assert_converts(model(18, graph, names=np.array(["no", "yes"], object)), {"x": floats(3, 2)})
+
+
+@pytest.mark.parametrize("opset", [9, 11, 14])
+def test_a_computed_shape_may_hold_zeros_or_a_minus_one(opset):
+    graph = "(float[n, m] x, int64[3] s) => (float[a, b, c] y) { y = Reshape <allowzero = 1> (x, s) }"
+    cases = [((4, 6), (2, 3, 4)), ((4, 6), (2, -1, 4)), ((4, 0), (0, 3, 0)), ((0, 6), (5, 0, 1)), ((0, 6), (2, -1, 3))]
+    assert_converts(model(20, graph), *({"x": floats(*x), "s": np.array(s)} for x, s in cases), opset=opset)
+
+
+def test_a_size_that_is_not_followed_beside_a_minus_one():
+    graph = """(float[n, m] x) => (float[a, b, 2] y) {
+        rows = Shape <end = 1> (x) fewer = Sub (rows, two) half = Div (fewer, two) a = Add (half, one)
+        s = Concat <axis = 0> (a, rest) y = Reshape <allowzero = 1> (x, s) }"""
+    original = model(20, graph, one=[1], two=[2], rest=[-1, 2])
+    assert op_types(assert_converts(original, {"x": floats(6, 4)})).count("Reshape") == 1

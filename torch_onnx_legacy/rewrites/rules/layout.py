@@ -56,8 +56,10 @@ def _axes_of_any_version(g: Builder, x: Value, axes: Any = None, *, node: NodeSp
 @rule("Reshape", When.OTHER_VERSION)
 def _reshape_of_any_version(g: Builder, x: Value, shape: Any, allowzero: int = 0) -> Value | None:
     sizes = known_ints(shape) if isinstance(shape, Value) else shape
-    if allowzero and (sizes is None or not dims.is_static(sizes) or 0 in sizes):
-        return None if sizes is None and g.opset >= 14 else g.reshape(x, ints(g, shape))
+    if allowzero and sizes is None and not _has_minus_one(shape):
+        return None if g.opset >= 14 else _reshape_with_zeros(g, x, shape)
+    if allowzero and sizes is not None and (not dims.is_static(sizes) or 0 in sizes):
+        return g.reshape(x, sizes)
     if sizes is None or not x.has_rank:
         return g.op("Reshape", x, shape)
     # A 0 copies the axis, and needs no nodes that compute its size.
@@ -66,6 +68,20 @@ def _reshape_of_any_version(g: Builder, x: Value, shape: Any, allowzero: int = 0
     ]
     target = reshaped(x.shape, [x.shape[axis] if size == 0 else size for axis, size in enumerate(spelled)])
     return x if target == x.shape else g.op("Reshape", x, g.tensor(spelled, torch.int64))
+
+
+def _has_minus_one(shape: Value) -> bool:
+    """Then it may not hold a 0 too, and `allowzero` changes nothing."""
+    pieces = shape.producer.inputs if shape.producer and shape.producer.op_type == "Concat" else ()
+    return any(-1 in (known_ints(piece) or ()) for piece in pieces)
+
+
+def _reshape_with_zeros(g: Builder, x: Value, shape: Value) -> Value:
+    """For a shape that may hold a -1 or zeros. Those axes get the size 1 beside a spare empty one, and then expand."""
+    is_zero = g.cast(g.op("Equal", shape, 0), torch.int64)
+    spare = 1 - 2 * g.cast(g.cast(g.reduce("ReduceSum", is_zero, [0], True), torch.bool), torch.int64)
+    wider = g.op("Reshape", x, g.op("Concat", shape + is_zero, spare, axis_i=0))
+    return g.op("Reshape", g.op("Expand", wider, g.op("Concat", 1 - is_zero, [1], axis_i=0)), shape)
 
 
 @rule("ConstantOfShape", When.OTHER_VERSION)
