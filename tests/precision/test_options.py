@@ -94,6 +94,7 @@ def test_a_model_without_layers_gets_a_warning():
         ({}, "needs calibration"),
         ({"calibration": [], "opset_version": 9}, "opsets 10 to 27"),
         ({"precision": "float16", "export_params": False}, "does not go with export_params=False"),
+        ({"precision": "int8-weights", "target": "rknn-2.5"}, "would only cost accuracy"),
         ({"calibration": []}, "has no examples"),
         ({"calibration": torch.ones(2, 3, 8, 8)}, "iterable of examples, or a folder, not Tensor"),
         ({"calibration": "nowhere"}, "is not a folder"),

@@ -40,6 +40,14 @@ def test_layers_of_any_size(layer, shape, precision, opset):
     assert share(proto, model) < 0.4 and error(proto, model, x) < BOUNDS[precision][2]
 
 
+@pytest.mark.parametrize("shape", [(), (1, 1), (0, 3), (2, 1, 3)])
+@pytest.mark.parametrize("precision", BOUNDS)
+def test_an_embedding_of_static_indices(precision, shape):
+    table, rows = Text().table, ids(*shape)
+    program, _ = exported(table, rows, precision=precision)
+    torch.testing.assert_close(program(rows), table(rows), rtol=0, atol=0.1)
+
+
 def test_weights_that_are_on_the_grid_come_back_exactly():
     model = nn.Linear(64, 32, bias=False).eval()
     model.weight.data = ((torch.arange(2048) * 7 % 16 - 5) * 2.0 ** (torch.arange(2048) // 32 % 5)).reshape(32, 64)

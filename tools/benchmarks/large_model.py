@@ -28,7 +28,7 @@ def build() -> torch.nn.Module:
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def prepare(folder: Path, capture: str) -> None:
+def prepare(folder: Path, _: str) -> None:
     torch.manual_seed(0)
     model = build()
     model.save_pretrained(folder, max_shard_size="1GB")
@@ -49,10 +49,19 @@ def export(folder: Path, capture: str) -> None:
     finish("Export", start, MOST_GIGABYTES)
 
 
-def convert(folder: Path, capture: str) -> None:
+def convert(folder: Path, _: str) -> None:
     start = time.perf_counter()
     torch_onnx_legacy.convert(folder / "llama.onnx", folder / "llama.onnx", opset_version=13)
     finish("Conversion", start, MOST_TO_CONVERT)
+
+
+def shrink(folder: Path, precision: str) -> None:
+    start, calibration = time.perf_counter(), [OTHER_IDS]
+    program = torch_onnx_legacy.convert(
+        folder / "llama.onnx", folder / "small.onnx", precision=precision, calibration=calibration
+    )
+    print(program.precision_report)
+    finish(f"Conversion to {precision}, with its report", start, MOST_GIGABYTES)
 
 
 def finish(step: str, start: float, most: float) -> None:
@@ -61,7 +70,7 @@ def finish(step: str, start: float, most: float) -> None:
     sys.exit(peak >= most)
 
 
-def compare(folder: Path, capture: str) -> None:
+def compare(folder: Path, _: str) -> None:
     import onnxruntime
 
     [logits] = onnxruntime.InferenceSession(folder / "llama.onnx").run(None, {"input_ids": OTHER_IDS.numpy()})
@@ -71,21 +80,22 @@ def compare(folder: Path, capture: str) -> None:
     sys.exit(not error <= TOLERANCE)
 
 
-STEPS = {step.__name__: step for step in (prepare, export, convert, compare)}
+STEPS = {step.__name__: step for step in (prepare, export, convert, shrink, compare)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capture", nargs="+", choices=("trace", "export"), default=["trace", "export"])
-    parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--precision", nargs="*", default=["float16", "int4-weights", "int8"])
+    parser.add_argument("--step", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.step:
-        STEPS[options.step[0]](Path(options.step[1]), options.capture[0])
+        STEPS[options.step[0]](Path(options.step[1]), options.step[2])
         return 0
     with tempfile.TemporaryDirectory() as folder:
 
-        def fails(step: str, capture: str = "trace") -> bool:
-            flags = ["--capture", capture, "--step", step, folder]
+        def fails(step: str, choice: str = "") -> bool:
+            flags = ["--step", step, folder, choice]
             return subprocess.run([sys.executable, "-m", "tools.benchmarks.large_model", *flags]).returncode != 0
 
         if fails("prepare"):
@@ -95,6 +105,7 @@ def main() -> int:
             print(f'capture="{capture}"', flush=True)
             failures += fails("export", capture) + fails("compare", capture)
         failures += fails("convert") + fails("compare")
+        failures += sum(fails("shrink", precision) for precision in options.precision)
     return int(failures > 0)
 
 

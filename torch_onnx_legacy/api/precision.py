@@ -20,6 +20,7 @@ from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.observing import Feeds
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.pipeline.shrinking import Shrinking
+from torch_onnx_legacy.precision.weights_only import takes_integer_weights
 from torch_onnx_legacy.signature.arguments import Arguments, example_arguments
 from torch_onnx_legacy.tensors.absence import is_absent
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX, dtype_name
@@ -41,13 +42,18 @@ def check(options: Options, calibration: Any) -> None:
             f"{asked} changes the weights, so they must be the main graph's own. It does not go with "
             "export_params=False, keep_initializers_as_inputs or export_modules_as_functions."
         )
+    if options.precision.endswith("-weights") and options.target and not takes_integer_weights(options):
+        raise InvalidArgumentError(
+            f"{options.target.name} stores the weights of float layers in float16, so {asked} would only cost "
+            "accuracy. Leave precision out, or pass precision='int8'."
+        )
     if options.precision == "int8":
         if calibration is None:
             raise InvalidArgumentError(f"{asked} needs calibration: typical inputs. 'int8-weights' needs none.")
         if schema_at("QuantizeLinear", options.opset) is None or not options.permits("QuantizeLinear"):
             raise InvalidArgumentError(
                 f"{asked} needs QuantizeLinear, which this file cannot have. Without a target or avoid_ops, opsets 10 "
-                "to 27 have it. 'int8-weights' does without."
+                "to 27 have it."
             )
     if isinstance(calibration, (str, os.PathLike)):
         _files(calibration)

@@ -16,6 +16,7 @@ from torch_onnx_legacy.encoding import writer
 from torch_onnx_legacy.ir import serializing
 from torch_onnx_legacy.pipeline.running import Session, SessionSettings, installed_runtime
 from torch_onnx_legacy.precision.copying import Ranges, fixed, floats_of
+from torch_onnx_legacy.support.garbage_collection import release_freed_memory
 from torch_onnx_legacy.support.naming import Namer
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, is_plain
 from torch_onnx_legacy.tensors.weights import weight_of
@@ -58,7 +59,7 @@ class _Parts:
             made = dict.fromkeys(x for node in nodes for x in node.outputs)
             read = dict.fromkeys(x for node in nodes for x in _reads(node) if x not in made)
             results = [x for x in made if self._last_read.get(x, 0) >= end]
-            weights = {x: weight.evaluate() for x in read if (weight := weight_of(x)) and _is_fed(x)}
+            weights = {x: weight.evaluate().contiguous() for x in read if (weight := weight_of(x)) and _is_fed(x)}
             for values in alive:
                 feeds = {x: values[x] for x in read if x in values} | weights
                 if end not in self._sessions:
@@ -72,6 +73,7 @@ class _Parts:
                 for x in [x for x in values if self._last_read.get(x, 0) < end]:
                     del values[x]
             del weights, feeds
+            release_freed_memory()
         return [[values[x] for x in graph.outputs] for values in alive]
 
     def _cut(self) -> Iterator[list[ir.Node]]:
@@ -129,6 +131,6 @@ def _frugal() -> SessionSettings:
     options.log_severity_level = 4
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED  # Otherwise each value lives until the end.
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return SessionSettings(options)

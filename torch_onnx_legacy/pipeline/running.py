@@ -23,6 +23,8 @@ from torch_onnx_legacy.tensors.edges import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import Weight
 
+_LARGE = 1 << 20  # Elements. Such an input is lent to the runtime, and not copied.
+
 
 @dataclasses.dataclass(frozen=True)
 class Calling:
@@ -155,7 +157,10 @@ class Session:
             raise RunError(f"ONNX Runtime could not run the model: {error}") from error
 
     def _to_runtime(self, tensor: torch.Tensor) -> Any:
-        array = Weight.of(tensor).numpy()
+        is_ready = (
+            tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > _LARGE
+        )
+        array = np.from_dlpack(tensor.detach().resolve_neg()) if is_ready else Weight.of(tensor).numpy()
         if tensor.dtype == torch.bfloat16:
             return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(
                 array.view(np.uint16), TO_ONNX[tensor.dtype]

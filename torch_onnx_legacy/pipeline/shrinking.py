@@ -31,6 +31,7 @@ from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.support.precision_report import OutputError, PrecisionReport
 
 _SAMPLES = 4  # Of the calibration's examples, for the report.
+_MOST_REASONS = 4
 _READ_BY_INFERENCE = 1024  # Bytes.
 
 
@@ -70,7 +71,9 @@ class Shrinking:
     def _refused(self, reasons: Sequence[str]) -> UnsupportedOperatorError:
         head = f"The model cannot have precision={self.options.precision!r} at opset {self.options.opset}."
         advice = "Leave precision out. The compilers of NPUs and mobile runtimes lower a float file's themselves."
-        return UnsupportedOperatorError("\n".join([head, *(f"  {reason}" for reason in reasons), advice]))
+        return UnsupportedOperatorError(
+            "\n".join([head, *(f"  {reason}" for reason in reasons[:_MOST_REASONS]), advice])
+        )
 
     def _ranges(self, model: ir.Model) -> Ranges:
         if self.calibration is not None:

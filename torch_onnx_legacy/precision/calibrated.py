@@ -15,7 +15,7 @@ from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.precision import rounding
 from torch_onnx_legacy.precision.copying import Ranges, fixed
-from torch_onnx_legacy.precision.layers import Layer
+from torch_onnx_legacy.precision.layers import Layer, is_table
 from torch_onnx_legacy.precision.weights_only import WeightsOnly
 from torch_onnx_legacy.rewrites.rules.linear_quantization import dequantized
 from torch_onnx_legacy.tensors.weights import Weight
@@ -77,6 +77,8 @@ class Calibrated(WeightsOnly):
         x, weight, bias = (*node.inputs, None)[:3]
         layer = self.layers.get(weight)  # type: ignore[arg-type]
         if layer is None or x not in self._ranges or node.outputs[0] not in self._ranges:
+            return False
+        if weight is None or is_table(weight):  # The file would hold a tied head twice.
             return False
         channels = layer.sizes[1 - layer.depth]
         if bias is not None and ((known := fixed(bias)) is None or known.sizes != (channels,)):

@@ -32,7 +32,7 @@ def dtype_of(x: ir.Value | None) -> torch.dtype | None:
     """None for a value that only other domains' operators and control flow touch."""
     if (weight := fixed(x)) is not None:
         return weight.torch_dtype
-    return x.meta["value"].dtype if x is not None and "value" in x.meta else None
+    return known.dtype if x is not None and type(known := x.meta.get("value")) is Value else None
 
 
 def floats_of(values: Sequence[ir.Value | None]) -> list[ir.Value]:
@@ -63,8 +63,11 @@ class Copier:
                 self.values.update(zip(node.outputs, self.copy(node)))
             for part in g.nodes[start:]:
                 part.meta.setdefault("part_of", node.name)
-        outputs = [g.handle(self.value(x)) for x in old.outputs]
-        for handle, x in zip(outputs, old.outputs):
+        outputs: list[ir.Value] = []
+        for x in old.outputs:
+            if x.producer and ((handle := g.handle(self.value(x))).producer is None or handle in outputs):
+                self.values[x] = g.unfolded("Identity", self.value(x))  # Each needs a node and a name of its own.
+            outputs.append(handle := g.handle(self.value(x)))
             handle.name, handle.dtype, handle.shape, handle.doc_string = x.name, x.dtype, x.shape, x.doc_string
         graph = ir.Graph(inputs, outputs, live_nodes(g.nodes, outputs), old.name, old.opset_imports)
         graph.doc_string = old.doc_string
@@ -73,7 +76,7 @@ class Copier:
         names = Namer([*graph.initializers, *(x.name or "" for x in (*inputs, *outputs))])
         place_constants(graph, g.options)
         place_weights(graph, g.options, names)
-        name_nodes(graph, names, ())
+        name_nodes(graph, names, g.taken_names)
         return dataclasses.replace(model, graph=graph)
 
     def value(self, x: ir.Value) -> Value:
@@ -132,7 +135,7 @@ class Copier:
         value.handle = handle
         if weight is not None:
             return self.g.assume_shape(value, weight.sizes)
-        if known is not None and known.has_rank:
+        if type(known) is Value and known.has_rank:
             return self.g.assume_shape(value, [size if isinstance(size, int) else None for size in known.shape])
         return value
 

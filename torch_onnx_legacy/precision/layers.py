@@ -55,6 +55,10 @@ def is_lookup(node: ir.Node) -> bool:
     return table is not None and len(table.sizes) == 2 and node.attribute("axis", 0) in (0, -2)
 
 
+def is_table(x: ir.Value) -> bool:
+    return any(index == 0 and is_lookup(node) for node, index in x.uses)
+
+
 def _matrix(x: ir.Value, rank: int) -> tuple[int, int] | None:
     """How many axes of `x` make the matrix's rows, and its depth axis. None if no layer reads `x`."""
     rows = rank - 1, 1

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from torch_onnx_legacy.precision.layers import Layer
+from torch_onnx_legacy.support.garbage_collection import release_freed_memory
 from torch_onnx_legacy.tensors.dtypes import UINT4
 from torch_onnx_legacy.tensors.weights import Weight
 
@@ -56,6 +57,8 @@ class InBlocks:
             channels = layer.weight.evaluate().reshape(layer.sizes).movedim(layer.depth, 1)
             pieces = map(_in_4_bits, channels.split(max(1, _AT_ONCE // channels.shape[1])))
             codes, scales, zeros = (torch.cat(part).movedim(1, layer.depth).contiguous() for part in zip(*pieces))
+            del channels
+            release_freed_memory()
             last = self._last = layer, (codes.view(UINT4), scales, zeros.view(UINT4))
         return last[1][index]
 

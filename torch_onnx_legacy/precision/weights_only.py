@@ -11,7 +11,7 @@ from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.precision import rounding
 from torch_onnx_legacy.precision.copying import Copier
-from torch_onnx_legacy.precision.layers import is_lookup, layers_of
+from torch_onnx_legacy.precision.layers import is_lookup, is_table, layers_of
 from torch_onnx_legacy.rewrites import narrow_types
 from torch_onnx_legacy.rewrites.rules.linear_quantization import dequantized
 from torch_onnx_legacy.tensors.dtypes import UINT4
@@ -22,6 +22,11 @@ _SMALL_TABLE = 0.05  # Of all weights. It holds positions or kinds of token, and
 _PER_AXIS_SINCE = 13
 
 
+def takes_integer_weights(options: Options) -> bool:
+    """In a float layer. An NPU's compiler would make float16 of them, and RKNN's fails on them."""
+    return options.target is None or options.target.precision != "float16"
+
+
 class WeightsOnly(Copier):
     def __init__(self, graph: ir.Graph, options: Options, bits: int) -> None:
         super().__init__(options)
@@ -29,10 +34,10 @@ class WeightsOnly(Copier):
         self._bits: dict[ir.Value | None, int] = {}
         total = sum(layer.weight.numel for layer in self.layers.values())
         for x, layer in self.layers.items():
-            is_small_table = _is_table(x) and layer.weight.numel < _SMALL_TABLE * total
+            is_small_table = is_table(x) and layer.weight.numel < _SMALL_TABLE * total
             is_odd = layer.sizes[1] % 2 and layer.sizes[0] % 2
             is_short = layer.sizes[layer.depth] < rounding.BLOCK
-            if layer.weight.numel >= _FEWEST:
+            if layer.weight.numel >= _FEWEST and takes_integer_weights(options):
                 self._bits[x] = 8 if is_small_table or is_odd or is_short else bits
 
     def restore(self, x: ir.Value) -> Value | None:
@@ -51,11 +56,11 @@ class WeightsOnly(Copier):
         rows = self._floats_of(table, *(g.op("Gather", part, g.flatten(indices)) for part in self._stored(table)))
         result = g.cast(g.reshape(rows, [*indices.shape, sizes[1]]), self.layers[table].weight.torch_dtype)
         g.handle(result).meta["name"] = node.outputs[0].name
-        self.values[node.outputs[0]] = g.unfolded("Identity", result) if node.outputs[0].is_graph_output else result
+        self.values[node.outputs[0]] = result
         return True
 
     def _is_read_by_row(self, x: ir.Value) -> bool:
-        return _is_table(x) and (self._bits[x] == 8 or self.layers[x].sizes[1] % 2 == 0)
+        return is_table(x) and (self._bits[x] == 8 or self.layers[x].sizes[1] % 2 == 0)
 
     def _stored(self, x: ir.Value) -> list[Value]:
         """The codes, the scales and any zero points."""
@@ -70,7 +75,7 @@ class WeightsOnly(Copier):
                 recipes = [Weight(lambda w: w.reshape(sizes), [codes], torch.int8, sizes), Weight.of(scale)]
             else:
                 recipes = self._rounding.recipes(layer)
-                if _is_table(x) or not self._has_operator_for(x):
+                if is_table(x) or not self._has_operator_for(x):
                     recipes[0] = narrow_types.in_pairs(recipes[0])
                     recipes[2] = Weight(lambda z: z.view(torch.uint8), recipes[2:], torch.uint8, recipes[2].sizes)
             return [self.store(x, *part) for part in zip(("quantized", "scale", "zero_point"), recipes)]
@@ -84,11 +89,7 @@ class WeightsOnly(Copier):
     def _floats_of(self, x: ir.Value, codes: Value, scale: Value, zero: Value | None = None) -> Value:
         g, layer = self.g, self.layers[x]
         if zero is None:
-            steps = codes if self._has_operator_for(x) and not _is_table(x) else g.cast(codes, torch.float32)
+            steps = codes if self._has_operator_for(x) and not is_table(x) else g.cast(codes, torch.float32)
             return dequantized(g, steps, scale, None, 1 - layer.depth)
         steps = codes if codes.dtype == UINT4 else narrow_types.from_pairs(g, codes, layer.sizes)
         return dequantized(g, steps, scale, zero, layer.depth, rounding.BLOCK)
-
-
-def _is_table(x: ir.Value) -> bool:
-    return any(index == 0 and is_lookup(node) for node, index in x.uses)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import warnings
 
 import torch
 
-from torch_onnx_legacy.errors import RunError, VerificationError
+from torch_onnx_legacy.errors import ExportWarning, RunError, VerificationError
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.signature.structure import flatten
+from torch_onnx_legacy.source.location import users_stack_level
 from torch_onnx_legacy.tensors.comparison import compare
 from torch_onnx_legacy.verification.verifying import Settings
 
@@ -19,8 +21,11 @@ def verify_smaller(program: ONNXProgram, settings: Settings) -> None:
     program.verification = dataclasses.replace(report, subject="The float model")
     try:
         examples, expected = shrinking.expected(program._float_model)
-    except RunError:
-        return  # The report on the float model has said so.
+    except RunError as error:
+        gap = f"The file of the lower precision was not run. {error}"
+        program.verification = dataclasses.replace(program.verification, gaps=(*report.gaps, gap))
+        warnings.warn(ExportWarning(gap), stacklevel=users_stack_level())
+        return
     head = f"With precision={shrinking.options.precision!r} the file"
     try:
         session = settings.runtime.load(program._model, optimize=True)
