@@ -41,7 +41,7 @@ def test_a_fixed_cache_gives_static_shapes(architecture, tmp_path):
     assert_generates(result)
     for file, program in result.programs.items():
         assert all(type(size) is int for shape in edges(result.folder / file).values() for size in shape)
-        assert not {"Shape", "Range", "ScatterND"} & {node.op_type for node in program.model_proto.graph.node}
+        assert not {"Shape", "Range", "ScatterND", "Sin"} & {node.op_type for node in program.model_proto.graph.node}
     shapes = edges(result.folder / file)
     inputs = {
         name: torch.zeros(shapes[name], dtype=torch.int64 if len(shapes[name]) < 3 else None)
@@ -89,7 +89,7 @@ def test_prompts_calibrate_both_files(tmp_path):
 
 def test_a_wrong_file_is_not_written(tmp_path, register):
     saved("qwen3", tmp_path / "model")
-    register("aten::sin", lambda g, x: g.op("Cos", x))
+    register("aten::neg", lambda g, x: x)
     with pytest.raises(VerificationError, match=r"of 32 greedy tokens are those of model\.generate"):
         export_pretrained(tmp_path / "model", tmp_path / "out", cache_length=40, verify=True)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
@@ -101,6 +101,7 @@ def test_a_wrong_file_is_not_written(tmp_path, register):
         ("gpt-neo", {"cache_length": 8}, "no fixed cache for a GPTNeoForCausalLM"),
         ("qwen3", {"cache_length": 65}, "positions for 64 tokens"),
         ("qwen3", {"sequence_length": 8}, "Use cache_length"),
+        ("qwen3", {"target": "qnn-2.7"}, "only static shapes. Pass cache_length"),
         ("vit", {"cache_length": 8}, "has no cache"),
     ],
 )

@@ -71,6 +71,8 @@ def export_pretrained(
             raise InvalidArgumentError(f"{option} must be a positive integer, not {size!r}.")
     settings = checked_settings(verify, False, target := checked_target(options.get("target")))
     checked_opset(options.get("opset_version"), target)
+    if target and target.static_shapes:
+        sizes = sizes._replace(batch=batch_size or 1)
     with sarif.reporting(options.pop("report", None), None), _staged(folder) as stage:
         is_static = cache_length is not None
         if settings is None and not options.get("op_level_debug") and options.get("calibration") is None:
@@ -150,6 +152,11 @@ def _completed(sizes: Sizes, loaded: Loaded, options: Mapping[str, Any]) -> Size
 
 def _export(part: Part, loaded: Loaded, folder: Path, options: Mapping[str, Any]) -> ONNXProgram:
     inputs, axes = part.example
+    if (target := checked_target(options.get("target"))) and target.static_shapes and any(axes.values()):
+        option = "cache_length" if generates(loaded) else "sequence_length"
+        raise InvalidArgumentError(
+            f"{target.name} takes only static shapes. Pass {option}, or --{option.replace('_', '-')}."
+        )
     own: dict[str, Any] = {
         "keep_unused_inputs": False,
         "output_names": None if options.get("outputs") else part.output_names,

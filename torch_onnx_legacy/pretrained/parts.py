@@ -11,6 +11,7 @@ from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.errors import CaptureError, InvalidArgumentError
 from torch_onnx_legacy.pretrained.examples import BATCH, LENGTH, Example, Inputs, Sizes, example_for
 from torch_onnx_legacy.pretrained.loading import Loaded, library
+from torch_onnx_legacy.pretrained.rotary import RotaryTables
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 PAST, PRESENT = "past_key_values", "present"
@@ -88,18 +89,22 @@ def _decoder(model: Any, sizes: Sizes) -> Part:
 
     example = _new_tokens(sizes, LENGTH)
     ids = example.inputs["input_ids"]
-    cache = _cache_in(model, _rehearse(model, {"input_ids": ids}, use_cache=True))
+    with (rotary := RotaryTables(model, sizes.cache)).making():
+        cache = _cache_in(model, _rehearse(model, {"input_ids": ids}, use_cache=True))
     length = sizes.cache or _PAST_TOKENS + _NEW_TOKENS
     mask = torch.ones(len(ids), length, dtype=torch.int64)
     mask[-1, 0] = 0
     _add(example, sizes, "attention_mask", mask, {1: "total_sequence_length"})
     if _takes(model, "position_ids"):
-        _add(example, sizes, "position_ids", torch.arange(ids.shape[1]) + torch.ones_like(ids), {1: LENGTH})
+        _add(
+            example, sizes, "position_ids", torch.arange(ids.shape[1]) + torch.full_like(ids, length // 2), {1: LENGTH}
+        )
     slots = _add_past(example, sizes, cache, "")
 
     def call(inputs: Inputs) -> list[torch.Tensor]:
         cache = caches.cache_of(_take_pairs(inputs, slots), inputs.pop("cache_position", None))
-        return [_logits(model, cache, **inputs), *_flat(caches.pairs_of(cache))]
+        with rotary.in_use():
+            return [_logits(model, cache, **inputs), *_flat(caches.pairs_of(cache))]
 
     return _part(MODEL, model, call, example, ["logits", *_names(PRESENT, slots)])
 

@@ -62,9 +62,9 @@ class Runtime:
 
     @contextlib.contextmanager
     def for_many_runs(self) -> Iterator[None]:
-        """Meanwhile one process does all runs in another Python."""
+        """Meanwhile one process does all runs in another Python's ONNX Runtime. Other tool chains need a new one."""
         with contextlib.ExitStack() as undo:
-            if self.python is not None:
+            if self.python is not None and self.tool_chain == "onnxruntime":
                 self._runner = undo.enter_context(job_runner(self.python, self.tool_chain))
                 undo.callback(setattr, self, "_runner", None)
             yield
