@@ -3,7 +3,8 @@ VENV ?= .venv
 EXTRAS ?= test,lint
 CLIENTS ?= .clients
 RELEASES ?= .releases
-TORCH_RELEASES ?= 2.13.0 2.14.1 newest
+OLD_RELEASES := 2.1 2.4 2.8
+TORCH_RELEASES ?= $(OLD_RELEASES) newest
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint runtimes toolchains clients clean
@@ -12,13 +13,14 @@ demo: $(VENV)/.ready
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n auto -rfEs $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto -rfEs $(TESTS) $(PYTEST_FLAGS)
 
-# The tests on each release of PyTorch, each in an environment of its own.
+# The tests on each release of PyTorch, each in an environment of its own. An old one gets those that it can run.
 test-releases: $(TORCH_RELEASES:%=test-torch-%)
 
 test-torch-%:
-	TORCH_VERSION=$* $(MAKE) test VENV=$(RELEASES)/$*
+	$(PYTHON) tools/install/old_pytorch.py $* $(RELEASES)/$*
+	TORCH_VERSION=$* $(MAKE) test VENV=$(RELEASES)/$* EXTRAS=test $(if $(filter $*,$(OLD_RELEASES)),TESTS=tests/releases)
 	$(RELEASES)/$*/bin/python -c "import torch; print('Passed on torch', torch.__version__)"
 
 # Old ONNX Runtime releases and the small tool chains, for the tests: in .runtimes, or $TORCH_ONNX_LEGACY_RUNTIMES.

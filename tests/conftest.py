@@ -1,6 +1,8 @@
+import torch  # First, since a build from conda-forge needs its own C++ library.
+
+# isort: split
 import onnxruntime
 import pytest
-import torch
 
 import torch_onnx_legacy
 

@@ -128,7 +128,10 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with without_full_collections():
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        from torch_onnx_legacy import releases
+
+        with releases.naming_what_is_gone():
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.onnx
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
 
@@ -33,7 +34,7 @@ def patched_selector(fn: F, patched_fn: F) -> F:
     """`patched_fn` while the model is being exported, and `fn` otherwise. Call it inside `forward`."""
     if not callable(fn) or not callable(patched_fn):
         raise InvalidArgumentError(f"patched_selector takes two functions, not {fn!r} and {patched_fn!r}.")
-    return patched_fn if torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting() else fn
+    return patched_fn if torch.onnx.is_in_onnx_export() or releases.is_exporting() else fn
 
 
 def patched_float_arange(start: Any, end: Any, step: Any) -> torch.Tensor:
@@ -62,15 +63,18 @@ def register_patched_expressions(namespace: str = "patched") -> None:
 
 
 @functools.cache
-def _register(namespace: str) -> None:
+def _register(namespace: str) -> Any:
+    """The operators last as long as the library that it returns, which the cache keeps."""
     for name in _NAMES:
         if hasattr(getattr(torch.ops, namespace), name):
             raise InvalidArgumentError(f"Other code has defined {namespace}::{name}. Choose another namespace.")
-    for name in (f"{namespace}::{name}" for name in _NAMES):
-        torch.library.define(name, "(Tensor start, Tensor end, Tensor step) -> Tensor")
-        torch.library.impl(name, "default", _arange)
-        torch.library.register_fake(name, _fake_arange)
-        symbolic(name)(_export_arange)
+    library = torch.library.Library(namespace, "FRAGMENT")
+    for name in _NAMES:
+        library.define(f"{name}(Tensor start, Tensor end, Tensor step) -> Tensor")
+        library.impl(name, _arange, "CompositeExplicitAutograd")
+        releases.register_fake(f"{namespace}::{name}", _fake_arange)
+        symbolic(f"{namespace}::{name}")(_export_arange)
+    return library
 
 
 def _dtype(*bounds: Any) -> torch.dtype:

@@ -13,6 +13,7 @@ from torch_onnx_legacy.builder.parts import Operand, as_complex, conjugate, each
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.rewrites.algorithms.primitives import absolute, equal, has_minus_sign, negated_where, sqrt, where
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+from torch_onnx_legacy.tensors.dtypes import real_dtype
 
 from .operands import same_precision, with_precision
 
@@ -23,7 +24,7 @@ _MULTIPLIED_POWERS = 16
 def _scaled(g: GraphContext, x: Operand, factor: Any) -> Operand:
     if isinstance(factor, (int, float)) and factor == 1:
         return x
-    return times(x, with_precision(g, factor, x.dtype.to_real()))
+    return times(x, with_precision(g, factor, real_dtype(x.dtype)))
 
 
 @symbolic("complex::add", promote=_BOTH)

@@ -10,6 +10,7 @@ from torch_onnx_legacy.builder.parts import Operand, as_complex, conjugate, each
 from torch_onnx_legacy.lowering import edges
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+from torch_onnx_legacy.tensors.dtypes import complex_dtype
 
 from .operands import convert, same_precision
 
@@ -129,7 +130,7 @@ for _name in ("sum", "mean", "cumsum"):
 
 @symbolic("complex::full")
 def full(g: GraphContext, shape: list[Size], fill: Any, *, dtype: torch.dtype | None = None) -> Operand:
-    element = convert(g, fill, dtype or torch.get_default_dtype().to_complex())
+    element = convert(g, fill, dtype or complex_dtype(torch.get_default_dtype()))
     return each(lambda part: g.call("aten::full", shape, part, dtype=part.dtype), element)
 
 

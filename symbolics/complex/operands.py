@@ -9,6 +9,7 @@ from torch_onnx_legacy.builder.parts import Operand, as_complex
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.lowering.promotion import Promotion, result_type
 from torch_onnx_legacy.symbolic_helper import GraphContext
+from torch_onnx_legacy.tensors.dtypes import real_dtype
 
 
 def with_precision(g: Builder, x: Any, dtype: torch.dtype) -> Operand:
@@ -21,7 +22,7 @@ def with_precision(g: Builder, x: Any, dtype: torch.dtype) -> Operand:
 def convert(g: GraphContext, x: Any, dtype: torch.dtype) -> Operand:
     """PyTorch's cast, to or from a complex dtype."""
     if dtype.is_complex:
-        return as_complex(g, with_precision(g, x, dtype.to_real()))
+        return as_complex(g, with_precision(g, x, real_dtype(dtype)))
     if dtype == torch.bool and isinstance(x, Complex):
         return g.cast(x.real, dtype) | g.cast(x.imag, dtype)
     return g.cast(x.real if isinstance(x, (Complex, complex)) else x, dtype)

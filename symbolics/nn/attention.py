@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.folding import FOLD_LIMIT, folds, recipes_of
 from torch_onnx_legacy.builder.shape_inference import matmul_shape
@@ -150,7 +151,7 @@ def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tup
         sees_any = sees_any if not mask.rank or dims.at_least(mask.shape[-1], 1) else g.op("Relu", sees_any)
         return _far_if_negative(g, allowed - (sees_any - 0.5)), None if _is_always(g, sees_any, 1) else sees_any
     bias = _as_bias(g, mask, dtype) if mask.dtype == torch.bool else g.cast(mask, dtype)
-    if not g.may_be_infinite(bias):
+    if not g.may_be_infinite(bias) or not releases.HAS_SAFE_SOFTMAX:
         return bias, None
     is_blind = g.reduce("ReduceMax", bias, [-1], keepdim=True) < torch.finfo(dtype).min
     if _is_always(g, is_blind, False):

@@ -11,7 +11,7 @@ from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.builder.parts import Operand, conjugate, each, times
 from torch_onnx_legacy.rewrites.algorithms.dft_by_matmul import transform
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, symbolic
-from torch_onnx_legacy.tensors.dtypes import compute_dtype
+from torch_onnx_legacy.tensors.dtypes import compute_dtype, real_dtype
 
 from ..complex.operands import with_precision
 
@@ -32,7 +32,7 @@ def _along(g: GraphContext, x: Operand, axis: int, n: Size, half: str | None) ->
         # Each bin but 0 and n / 2 also stands for its mirror image, which has the same real contribution.
         count = dims.minimum(x.shape[-1], n // 2 + 1)
         twice = g.arange(count) * 2
-        weights = g.cast((twice > 0) & (twice < n), x.dtype.to_real()) + 1
+        weights = g.cast((twice > 0) & (twice < n), real_dtype(x.dtype)) + 1
         x = times(each(lambda part: g.narrow(part, -1, 0, count), x), weights)
     result = transform(g, x, n, n // 2 + 1 if half == "output" else n)
     return each(lambda part: g.swap_axes(part, axis, -1), result.real if half == "input" else result)
@@ -50,7 +50,7 @@ def fft_n(
     sizes = [x.shape[axis] if n == -1 else n for axis, n in zip(axes, s or [-1] * len(axes))]
     if half == "input" and (not s or s[-1] == -1):
         sizes[-1] = 2 * (sizes[-1] - 1)
-    precision = x.dtype.to_real() if x.dtype.to_real().is_floating_point else torch.get_default_dtype()
+    precision = real_dtype(x.dtype) if real_dtype(x.dtype).is_floating_point else torch.get_default_dtype()
     x = with_precision(g, x, compute_dtype(precision))
     x = conjugate(x) if inverse else x
     steps = [(axis, n, half if axis == axes[-1] else None) for axis, n in zip(axes, sizes)]
@@ -59,7 +59,7 @@ def fft_n(
         x = _along(g, x, axis, n, side)
     x = conjugate(x) if inverse else x
     if norm == "ortho" or (norm == "forward") != inverse:
-        total = g.tensor(dims.product(sizes), x.dtype.to_real())
+        total = g.tensor(dims.product(sizes), real_dtype(x.dtype))
         x = each(lambda part: part / (g.op("Sqrt", total) if norm == "ortho" else total), x)
     return with_precision(g, x, precision)
 

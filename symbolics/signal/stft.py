@@ -10,6 +10,7 @@ from torch_onnx_legacy.builder.parts import Operand, each, times
 from torch_onnx_legacy.lowering.compound import Complex
 from torch_onnx_legacy.rewrites.algorithms.dft_by_matmul import basis, resized
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, refuse, symbolic
+from torch_onnx_legacy.tensors.dtypes import real_dtype
 
 from ..complex.operands import with_precision
 from .fft import fft_n
@@ -42,7 +43,7 @@ def stft(
         refuse("align_to_window=True has no ONNX form. Pad the signal by (n_fft - win_length) // 2 instead.")
     n_fft, hop, win_length = g.require_constant([n_fft, hop or n_fft // 4, win_length])
     dtype = torch.promote_types(x.dtype, x.dtype if window is None else window.dtype)
-    x, window = with_precision(g, x, dtype.to_real()), _window(g, window, win_length, n_fft, dtype.to_real())
+    x, window = with_precision(g, x, real_dtype(dtype)), _window(g, window, win_length, n_fft, real_dtype(dtype))
     onesided = not dtype.is_complex if onesided is None else onesided
     if isinstance(x, Value) and isinstance(window, Value) and n_fft <= _KERNEL_LIMIT and onesided:
         bins = n_fft // 2 + 1
@@ -90,7 +91,7 @@ def istft(
 ) -> Operand:
     """The number of frames and `length` may be dynamic."""
     n_fft, step, win_length = g.require_constant([n_fft, hop or n_fft // 4, win_length])
-    if window is not None and window.dtype.to_real() != x.real.dtype:
+    if window is not None and real_dtype(window.dtype) != x.real.dtype:
         refuse("The window has another precision than the spectrum. Convert one of them.")
     window, count = _window(g, window, win_length, n_fft, x.real.dtype), x.shape[-1]
     spectra = each(lambda part: g.swap_axes(part, -1, -2), x)

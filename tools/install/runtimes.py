@@ -48,6 +48,14 @@ def _can_make_environments(python: Path | str) -> bool:
     return subprocess.run([python, "-c", "import ensurepip, venv"], capture_output=True).returncode == 0
 
 
+def create_with_conda(folder: Path, *packages: str) -> None:
+    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    if conda is None:
+        sys.exit(f"This needs {' '.join(packages)} from conda-forge. Install micromamba or conda.")
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    subprocess.run([conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, *packages], check=True)
+
+
 def _find_python(version: str) -> Path | str:
     name = f"python{version}"
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -57,11 +65,7 @@ def _find_python(version: str) -> Path | str:
     for candidate in [shutil.which(name), *pyenv.glob(f"versions/{version}.*/bin/{name}"), fetched]:
         if candidate and Path(candidate).exists() and _can_make_environments(candidate):
             return candidate
-    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
-    if conda is None:
-        sys.exit(f"Python {version} was not found. Put {name} on PATH, or install pyenv, micromamba or conda.")
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    subprocess.run([conda, "create", "--yes", "--prefix", FOLDER / name, *channel, f"python={version}"], check=True)
+    create_with_conda(FOLDER / name, f"python={version}")
     return fetched
 
 

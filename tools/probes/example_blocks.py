@@ -99,7 +99,9 @@ BLOCKS = {
     "group norm": lambda c, h, w: nn.GroupNorm(2 - c % 2, c),
     "unit length": _plain(lambda x: F.normalize(x + 3, dim=1)),
     "layer norm": lambda c, h, w: _on_tokens(lambda x, a, b: b(a(x)), nn.Linear(c, 8), nn.LayerNorm(8)),
-    "rms norm": lambda c, h, w: _on_tokens(lambda x, own: own(x), nn.RMSNorm(c, 0.1)),
+    "rms norm": lambda c, h, w: _on_tokens(
+        lambda x, gain: x * (x.pow(2).mean(-1, True) + 0.1).rsqrt() * gain, torch.rand(c)
+    ),
     "perceptron": lambda c, h, w: _on_tokens(lambda x, a, b: x + b(F.gelu(a(x))), nn.Linear(c, 8), nn.Linear(8, c)),
     "attention": _attention(lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v)),
     "causal attention": _attention(lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True)),

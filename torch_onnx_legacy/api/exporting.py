@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.api.reviewing import Review
 from torch_onnx_legacy.builder import finiteness
 from torch_onnx_legacy.capture.models import checked_capture, opened
@@ -126,7 +127,7 @@ def export(
         op_level_debug: With True, verify, and also find the first operator whose result differs.
         report: A path to write the unsupported operators, warnings and mismatches to, as SARIF, even on failure.
     """
-    with without_full_collections(), sarif.reporting(report, f):
+    with without_full_collections(), sarif.reporting(report, f), releases.naming_what_is_gone():
         model, args, kwargs = opened(model, args, kwargs)
         profile = settings.checked_target(target)
         foreign = Registered()

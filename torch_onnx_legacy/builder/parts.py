@@ -9,6 +9,7 @@ import torch
 from torch_onnx_legacy.builder.dims import Shape, Size, product
 from torch_onnx_legacy.builder.protocol import NodeBuilder
 from torch_onnx_legacy.builder.values import Origin, Value
+from torch_onnx_legacy.tensors.dtypes import complex_dtype
 
 
 class Compound:
@@ -56,7 +57,7 @@ class Complex(Compound):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.real.dtype.to_complex()
+        return complex_dtype(self.real.dtype)
 
 
 Operand: TypeAlias = Value | Complex

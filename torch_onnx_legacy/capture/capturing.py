@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.agreement import check_against_eager
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
@@ -28,6 +29,7 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
     try:
         return _checked(model, example, interface, options, foresee)
     except UsesTransforms:
+        releases.require_export("A model that calls autograd, torch.func or flex_attention")
         options = dataclasses.replace(options, capture="export", has_transforms=True)
     try:
         return _checked(model, example, interface, options, foresee)

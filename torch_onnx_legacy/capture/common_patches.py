@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.onnx
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
-from torch_onnx_legacy.capture.libraries.transformer_encoder import patch_encoder
+from torch_onnx_legacy.capture.libraries.transformer_encoder import avoid_fast_paths
 
-DATA: Any = torch._C.TensorBase.data
+DATA: Any = releases.TensorBase.data
 """PyTorch's own descriptor for `Tensor.data`."""
 
 
@@ -26,9 +27,7 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
     for owner in (torch, torch.Tensor):
         set_attribute(undo, owner, "is_same_size", _is_same_size)
-    patch_encoder(undo, is_capturing)
-    # Attention's fast paths are fused operators on nested tensors.
-    replace_body(undo, torch.backends.mha.get_fastpath_enabled, lambda original: not is_capturing() and original())
+    avoid_fast_paths(undo, is_capturing)
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture import PROGRAM
 from torch_onnx_legacy.errors import InvalidArgumentError
 
@@ -13,6 +14,7 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """The model as something to call, and its example: an exported program, or a file of one, brings its own."""
     if isinstance(model, (str, os.PathLike)) and str(os.fspath(model)).lower().endswith(".pt2"):
+        releases.require_export("A .pt2 file")
         from torch_onnx_legacy.capture.fx.archives import load_archive
 
         model = load_archive(model)
@@ -26,6 +28,7 @@ def opened(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
             "Export one of its methods, or script a module that calls it."
         )
     if isinstance(model, torch.export.ExportedProgram):
+        releases.require_export("An ExportedProgram")
         from torch_onnx_legacy.capture.fx.given_programs import as_module
 
         return as_module(model, args, kwargs)
@@ -49,7 +52,10 @@ def checked_capture(capture: Any, model: Any) -> str:
         model, (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
     ):
         raise InvalidArgumentError("torch.export cannot take TorchScript. Leave capture out for this model.")
-    return capture or ("export" if _needs_export(model) else "trace")
+    if capture == "export" or (capture is None and _needs_export(model)):
+        releases.require_export('capture="export"' if capture else "An FX graph with control flow or PT2E quantization")
+        return "export"
+    return "trace"
 
 
 def _needs_export(model: Any) -> bool:

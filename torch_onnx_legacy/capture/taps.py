@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.model_state import Around, reachable_modules
 from torch_onnx_legacy.signature.structure import Structure, flatten
 from torch_onnx_legacy.source.location import is_users
@@ -126,7 +127,7 @@ def _watch(
             see(site, counts[site] - 1, result)
 
     def hook(path: str, module: nn.Module, _: Any, result: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and threading.get_ident() == thread:  # Not within torch.cond.
+        if not releases.is_dynamo_compiling() and threading.get_ident() == thread:  # Not within torch.cond.
             count(path, result)
 
     with contextlib.ExitStack() as undo:
@@ -148,7 +149,7 @@ class _Lines(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_dynamo_compiling():
+        if releases.is_dynamo_compiling():
             return result
         # `n - x` is `sub` where n is traced, and `__rsub__` where it is an int.
         name = re.sub("^__r?|__$", "", getattr(func, "__name__", ""))

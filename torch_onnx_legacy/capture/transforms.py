@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._functorch import eager_transforms, vmap
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 
 _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
@@ -34,9 +34,7 @@ def stop_at_transforms(undo: ExitStack, is_recording: Callable[[], Any]) -> None
         torch.autograd.grad,
         torch.autograd.backward,
         torch.autograd.forward_ad.make_dual,
-        eager_transforms.grad_increment_nesting,
-        eager_transforms.jvp_increment_nesting,
-        vmap.vmap_increment_nesting,
+        *releases.transform_entries(),
     ):
         replace_body(undo, function, stop)
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.libraries import transformers
 
-# Libraries' shortcuts for special sizes, by module and function: a part of the condition's line, and the outcome that
-# takes the general path. That path is right at the special sizes too, so a capture that takes it needs no guard.
-_SHORTCUTS = {("torch.nn.functional", "local_response_norm"): {"numel() == 0": False}, **transformers.SHORTCUTS}
 PER_HEAD = "torch.nn.functional, with a mask for each head"
+# Libraries' shortcuts for special sizes, by module and function: what a size is compared with, and the outcome that
+# takes the general path. That path is right at the special sizes too, so a capture that takes it needs no guard.
+_SHORTCUTS = {("torch.nn.functional", "local_response_norm"): {"== 0": False}, **transformers.SHORTCUTS}
 # The same, where a capture takes the general path at any size. A package's name stands for all its modules.
-_FORCED = {(PER_HEAD, "multi_head_attention_forward"): {"attn_mask.size(0) == 1": False}, **transformers.NEEDLESS}
+_FORCED = {(PER_HEAD, "multi_head_attention_forward"): {"== 1": False}, **transformers.NEEDLESS}
 
 
 class Site(NamedTuple):
@@ -44,21 +44,22 @@ def site_of(frame: FrameType) -> Site:
     return Site(tuple((x.f_code.co_filename, x.f_lineno, x.f_lasti) for x in (frame, *bytecode.model_frames(frame))))
 
 
-def decide(frame: FrameType, condition: object, outcome: bool) -> tuple[bool, Site | None]:
-    """What the model gets for `condition`, whose value is `outcome`, and its site unless it is known not to matter."""
+def decide(frame: FrameType, condition: object, outcome: bool, comparison: str) -> tuple[bool, Site | None]:
+    """What the model gets for `condition`, whose value is `outcome`, and its site unless it is known not to matter.
+
+    `comparison` is "> 1" for `size > 1`, "!=" for two sizes that differ, and empty for any other condition.
+    """
     if (turns := TURNS.get()) is not None:
         if any(condition is other for other in turns.turned):  # A flag that is tested again.
             return not outcome, None
         turns.was_last = False
     if bytecode.is_check(frame):
         return outcome, None
-    function, line = (frame.f_globals.get("__name__", ""), frame.f_code.co_name), bytecode.line_of(frame)
-    for text, general in (
-        _FORCED.get(function) or _FORCED.get((function[0].partition(".")[0], function[1]), {})
-    ).items():
-        if text in line:
-            return general, None
-    if any(text in line and outcome == general for text, general in _SHORTCUTS.get(function, {}).items()):
+    function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+    forced = _FORCED.get(function) or _FORCED.get((function[0].partition(".")[0], function[1]), {})
+    if comparison in forced:
+        return forced[comparison], None
+    if _SHORTCUTS.get(function, {}).get(comparison) is outcome:
         return outcome, None
     site = site_of(frame)
     if turns is None or turns.left[site] <= 0:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.api import exporting
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
 from torch_onnx_legacy.foreign import builtin_exporter
 from torch_onnx_legacy.options.settings import (
+    MAX_OPSET,
     TORCHS_OPSET,
     checked_export_type,
     checked_opset,
@@ -45,7 +47,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
     if unknown := sorted(set(options) - set(inspect.signature(exporting.export).parameters)):
         raise InvalidArgumentError(f"torch.onnx.export has no argument {unknown[0]!r}.")
     if options.get("opset_version") is None and options.get("target") is None:
-        options["opset_version"] = TORCHS_OPSET
+        options["opset_version"] = min(releases.DEFAULT_OPSET, TORCHS_OPSET, MAX_OPSET)
     options.setdefault("strict_names", False)
     is_script = isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
     if is_dynamo and not is_script:

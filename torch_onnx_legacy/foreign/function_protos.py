@@ -17,7 +17,7 @@ from torch_onnx_legacy.lowering.promotion import Promotion
 from torch_onnx_legacy.rewrites.versions import restate
 from torch_onnx_legacy.source.graph import Node, Var
 from torch_onnx_legacy.tensors.attributes import from_proto
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX
+from torch_onnx_legacy.tensors.dtypes import TO_ONNX, real_dtype
 
 _Kind = onnx.AttributeProto
 _STORAGE_TYPES = ("Device", "Layout", "MemoryFormat")
@@ -107,7 +107,7 @@ def _result(g: GraphContext, value: Value, var: Var) -> Any:
     if var.hint is None:
         return g.as_scalar(value)
     if var.hint.dtype.is_complex:
-        return edges.from_pairs(g, g.declare(value, var.hint.dtype.to_real(), [*[None] * len(var.hint.sizes), 2]))
+        return edges.from_pairs(g, g.declare(value, real_dtype(var.hint.dtype), [*[None] * len(var.hint.sizes), 2]))
     return g.declare(value, var.hint.dtype)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from torch_onnx_legacy import ir
+from torch_onnx_legacy import ir, releases
 from torch_onnx_legacy.builder import unchecked
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
@@ -54,7 +54,7 @@ class Walk:
     def __init__(self, g: Builder, model: onnx.ModelProto, tensors: StoredTensors, stops_at_first: bool) -> None:
         self.g, self._tensors, self._stops_at_first = g, tensors, stops_at_first
         self.faults: dict[str, Fault] = {}
-        self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+        self._functions = {(domain_of(f), f.name, releases.overload_of(f)): f for f in model.functions}
         self._shapes = ShapeArithmetic(g)
         self._stand_ins: set[Value] = set()
         """The results of refused nodes, and of those after them."""
@@ -109,7 +109,7 @@ class Walk:
 
     def _build(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope, read: set[str]) -> Sequence[Any]:
         g, domain, opset = self.g, domain_of(node), scope.opsets.get("", self.g.opset)
-        if (function := self._functions.get((domain, node.op_type, node.overload))) is not None:
+        if (function := self._functions.get((domain, node.op_type, releases.overload_of(node)))) is not None:
             prefix = None if scope.prefix is None else f"{scope.prefix}{node.name or node.output[0]}/"
             return self._call(function, node, inputs, dataclasses.replace(scope, prefix=prefix), read)
         if domain and not has_rule(_operator(node)):
@@ -152,7 +152,7 @@ class Walk:
         scope = Scope(
             outer.values.new_child({**dict.fromkeys(function.input), **dict(zip(function.input, inputs))}),
             {**outer.opsets, **opsets_of(function)},
-            {x.name: x.type for x in function.value_info},
+            {x.name: x.type for x in releases.types_in(function)},
             {x.name: x for x in (*function.attribute_proto, *node.attribute)},
             outer.prefix,
             outer.depth + 1,
@@ -211,8 +211,7 @@ class Walk:
     ) -> list[Value]:
         """Results that are not computed here, with the types that the file or ONNX's inference gives them."""
         kinds, domain = [scope.declared.get(name) for name in node.output], domain_of(node)
-        if None in kinds and onnx.defs.has(node.op_type, scope.opsets.get(domain, 1), domain):
-            schema = onnx.defs.get_schema(node.op_type, scope.opsets.get(domain, 1), domain)
+        if None in kinds and (schema := releases.onnx_schema(node.op_type, scope.opsets.get(domain, 1), domain)):
             spec = NodeSpec(node.op_type, tuple(inputs), {}, len(node.output))
             with contextlib.suppress(Exception):
                 found = containers.inferred_types(schema, spec, map(self._kept, node.attribute))

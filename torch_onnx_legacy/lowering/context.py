@@ -20,7 +20,7 @@ from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.rewrites import applying
 from torch_onnx_legacy.source.graph import TensorHint
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST
-from torch_onnx_legacy.tensors.dtypes import dtype_name, limits
+from torch_onnx_legacy.tensors.dtypes import UINT16, dtype_name, limits
 from torch_onnx_legacy.tensors.quantization import Grid
 from torch_onnx_legacy.tensors.weights import model_weights, weight_of
 
@@ -88,7 +88,7 @@ class GraphContext(Builder):
     @property
     def quantized_types(self) -> tuple[torch.dtype, ...]:
         """What `QuantizeLinear` gives at this opset, narrowest first."""
-        return (torch.uint8, torch.int8, *((torch.int16, torch.uint16) if self.opset >= 21 else ()))
+        return (torch.uint8, torch.int8, *((torch.int16, UINT16) if self.opset >= 21 else ()))
 
     def on_grid(self, integers: Value, grid: Grid) -> Quantized:
         return self.quantized(integers, self.constant(grid.scale), self.constant(grid.zero_point), grid.axis)

@@ -20,7 +20,7 @@ from torch_onnx_legacy.lowering.tensor_lists import TensorList
 from torch_onnx_legacy.signature.images import Image
 from torch_onnx_legacy.source.graph import Stored, TensorHint, Var
 from torch_onnx_legacy.support.naming import describe_axis
-from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES, dtype_name
+from torch_onnx_legacy.tensors.dtypes import NUMBER_DTYPES, dtype_name, real_dtype
 from torch_onnx_legacy.tensors.quantization import Grid
 
 
@@ -69,7 +69,7 @@ def enter(g: GraphContext, var: Var, spec: InputSpec) -> tuple[Edge, Any]:
 def leaf(g: GraphContext, hint: TensorHint, shape: list[Size], origin: Origin) -> tuple[Edge, Any]:
     """A tensor like `hint` that no node computes."""
     if hint.dtype.is_complex:
-        pairs = g.store.leaf(hint.dtype.to_real(), [*shape, 2], origin)
+        pairs = g.store.leaf(real_dtype(hint.dtype), [*shape, 2], origin)
         return Edge(pairs, is_complex=True), from_pairs(g, pairs)
     if hint.dtype in INTEGER_DTYPES:
         integers = g.store.leaf(INTEGER_DTYPES[hint.dtype], shape, origin)

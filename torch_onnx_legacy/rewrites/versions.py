@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.builder import unchecked
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
@@ -50,7 +51,7 @@ _NEGATIVE_AXES_SINCE = 11
 @functools.cache
 def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     """Unlike `schema_at`, a deprecated one too."""
-    return onnx.defs.get_schema(op_type, opset, "") if onnx.defs.has(op_type, opset, "") else None
+    return releases.onnx_schema(op_type, opset)
 
 
 def restate(g: Builder, node: NodeSpec) -> Sequence[Value]:

@@ -8,7 +8,7 @@ import torch
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.schemas import Binding
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
+from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION, UINT16, UINT32
 
 # These only move, pick or compare elements, so any type that holds every value gives the same result.
 _SELECTING = frozenset(
@@ -23,8 +23,8 @@ _WRAPPING = frozenset(
 )
 _SMALL = (torch.int32, torch.int64, torch.float32, torch.float64)
 _WIDER: dict[torch.dtype, Sequence[torch.dtype]] = {
-    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16), _SMALL),
-    **dict.fromkeys((torch.int32, torch.uint32), (torch.int64, torch.float64)),
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, UINT16), _SMALL),
+    **dict.fromkeys((torch.int32, UINT32), (torch.int64, torch.float64)),
     **dict.fromkeys(HALF_PRECISION, (torch.float32, torch.float64)),
     torch.float32: (torch.float64,),
 }

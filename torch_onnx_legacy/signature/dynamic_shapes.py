@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.options.settings import is_text
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
@@ -17,6 +18,7 @@ from torch_onnx_legacy.signature.structure import Structure, flatten
 
 def declare_shapes(interface: Interface, given: Any, model: Any, signature: Signature, example: Arguments) -> None:
     """Add what `dynamic_shapes=given` says to `interface`. True stands for `Dim.AUTO` on every axis."""
+    releases.require_export("dynamic_shapes, unlike dynamic_axes,")
     leaves = example.leaves
     if given is True:
         specs = [[torch.export.Dim.AUTO] * leaf.dim() if torch.is_tensor(leaf) else None for leaf in leaves]

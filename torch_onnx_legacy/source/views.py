@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute, variables
 
 Emit = Callable[..., Var]
@@ -137,7 +138,7 @@ def _shares_when_run(node: Node, index: int, base: Var) -> bool:
 
     result = node.operator.run(substitute(node.args, example))
     result = result[index] if isinstance(result, (list, tuple)) else result
-    return result.untyped_storage() is memory.untyped_storage()
+    return releases.storage_of(result) is releases.storage_of(memory)
 
 
 def write_back(emit: Emit, replay: Callable[[Var], list[Var]], view: Node, index: int, base: Var, new: Var) -> Var:

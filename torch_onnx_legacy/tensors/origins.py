@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
+
+from torch_onnx_legacy import releases
 
 _WRITES = re.compile(r"__(setitem|iadd|isub|imul|itruediv|idiv|ipow)__|(?!requires_grad|detach)\w*[^_]_")
 
@@ -28,7 +30,7 @@ _KNOWN: "weakref.WeakKeyDictionary[Any, dict[Any, Origin]]" = weakref.WeakKeyDic
 
 def _views(tensor: Any) -> dict[Any, Origin]:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
-    return _KNOWN.setdefault(tensor.untyped_storage(), {}) if is_plain else {}
+    return _KNOWN.setdefault(releases.storage_of(tensor), {}) if is_plain else {}
 
 
 def _view(tensor: torch.Tensor) -> Any:
@@ -54,9 +56,9 @@ def copy_origin(target: torch.Tensor, source: torch.Tensor) -> None:
 def following(func: Any, args: Any, kwargs: Any) -> Any:
     """Calls a function of torch's. Its results get an origin if all its meta arguments have one."""
     result, name = func(*args, **kwargs), getattr(func, "__name__", "")
-    absent = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.is_meta]
+    absent = [x for x in releases.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.is_meta]
     if _WRITES.fullmatch(name) or "out" in kwargs:
-        for written in tree_leaves(kwargs.get("out")) if "out" in kwargs else absent[:1]:
+        for written in releases.tree_leaves(kwargs.get("out")) if "out" in kwargs else absent[:1]:
             _views(written).clear()
         return result
     if not absent or "rand" in name or "empty" in name:
@@ -64,7 +66,7 @@ def following(func: Any, args: Any, kwargs: Any) -> Any:
     origins = {id(x): origin for x in absent if (origin := origin_of(x))}
     if all(id(x) in origins for x in absent):
         call = tree_map(lambda x: origins[id(x)].load if id(x) in origins else lambda: x, (args, kwargs))
-        for index, part in enumerate(tree_leaves(result)):
+        for index, part in enumerate(releases.tree_leaves(result)):
             if isinstance(part, torch.Tensor) and part.is_meta and origin_of(part) is None:
                 set_origin(part, origins[id(absent[0])]._replace(load=functools.partial(_again, func, call, index)))
     return result
@@ -72,4 +74,4 @@ def following(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _again(func: Any, call: Any, index: int) -> torch.Tensor:
     args, kwargs = tree_map(lambda make: make(), call)
-    return tree_leaves(func(*args, **kwargs))[index]
+    return releases.tree_leaves(func(*args, **kwargs))[index]

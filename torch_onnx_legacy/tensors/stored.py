@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from torch_onnx_legacy import ir
-from torch_onnx_legacy.tensors.dtypes import INT2, INT4, PACKED_BITS, STORAGE_SINCE, STRING, TO_ONNX, UINT2, UINT4
+from torch_onnx_legacy.tensors.dtypes import E8M0, INT2, INT4, PACKED_BITS, STORAGE_SINCE, STRING, TO_ONNX, UINT2, UINT4
 from torch_onnx_legacy.tensors.weights import Weight
 
 WIDER = {
     **{dtype: torch.float16 for dtype in STORAGE_SINCE if dtype != STRING},
-    torch.float8_e8m0fnu: torch.float32,
+    E8M0: torch.float32,
     **dict.fromkeys((INT4, INT2), torch.int8),
     **dict.fromkeys((UINT4, UINT2), torch.uint8),
 }

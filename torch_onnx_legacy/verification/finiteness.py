@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.builder.finiteness import masks_among
 from torch_onnx_legacy.capture.eager.running import run_eager
 from torch_onnx_legacy.options.settings import TrainingMode
@@ -35,5 +35,5 @@ class _Watch(TorchDispatchMode):
 
 
 def _is_finite(values: Any) -> bool:
-    leaves = tree_leaves(values)
+    leaves = releases.tree_leaves(values)
     return not masks_among(leaves) and all(math.isfinite(x) for x in leaves if isinstance(x, float))

@@ -137,7 +137,7 @@ def test_an_axis_that_python_pins_is_refused_with_the_line(model, line):
 
 
 def test_a_list_of_indices_that_the_tracer_would_misread_is_refused():
-    with pytest.raises(CaptureError, match=r"Write x\[torch.tensor"):
+    with pytest.raises(CaptureError, match=r"(?s)does not give PyTorch's result.*x\[\[0, x.shape"):
         export(lambda x: x[[0, x.shape[0] - 1]], SIZES[0])
     assert "min" not in globals()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import torch.onnx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, replace_body
@@ -78,7 +78,7 @@ def _run(
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
         patch(undo)
         if unfuse_flex_attention(undo):
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(releases.without_compiling())
         patch_functional_call(undo, lambda: threading.get_ident() == thread, state.adopt_template)
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
@@ -144,7 +144,7 @@ def without_effects(
 ) -> Iterator[WriteJournal]:
     """Afterwards puts back torch's generators and every tensor that was written. `blanks` skips large products."""
     journal, generators = _EagerJournal(blanks, around), default_generators()
-    with unset_fake_temporarily(), torch.random.fork_rng(range(len(generators) - 1)), torch.no_grad():
+    with releases.outside_fake_mode(), torch.random.fork_rng(range(len(generators) - 1)), torch.no_grad():
         if seed is not None:
             for generator in generators:
                 generator.manual_seed(seed)

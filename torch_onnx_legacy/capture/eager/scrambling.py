@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.source.graph import Graph
 
@@ -52,7 +53,7 @@ def checksum(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _memory(x: torch.Tensor) -> int:
-    return torch._C._storage_address(x)  # type: ignore[attr-defined]
+    return releases.storage_address(x)
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.source.graph import Graph
 from torch_onnx_legacy.source.location import format_stack
@@ -92,5 +92,5 @@ class _Watch(TorchDispatchMode):
 
 
 def _storages(nest: Any) -> Iterator[Any]:
-    tensors = (x for x in tree_leaves(nest) if isinstance(x, torch.Tensor) and torch._C._has_storage(x))
-    return map(torch._C.TensorBase.untyped_storage, tensors)
+    tensors = (x for x in releases.tree_leaves(nest) if isinstance(x, torch.Tensor) and torch._C._has_storage(x))
+    return map(releases.storage_of, tensors)

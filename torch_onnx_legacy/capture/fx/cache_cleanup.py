@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import graph_module
-from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 
 
 def forget_symbols(undo: ExitStack) -> None:
-    start, keep_source, thread = ShapeEnv._init, graph_module._loader.cache, threading.get_ident()
+    start, keep_source, thread = ShapeEnv.__init__, graph_module._loader.cache, threading.get_ident()
 
     def start_for_now(environment: Any, *args: Any, **kwargs: Any) -> None:
         start(environment, *args, **kwargs)
@@ -32,18 +32,18 @@ def forget_symbols(undo: ExitStack) -> None:
     undo.callback(_clear_caches)
     set_attribute(undo, graph_module._loader, "cache", keep_source_for_now)
     set_attribute(undo, FakeTensorMode, "cache", {})
-    set_attribute(undo, ShapeEnv, "_init", start_for_now)
+    set_attribute(undo, ShapeEnv, "__init__", start_for_now)
 
 
 def _open_cycles(environment: Any) -> None:
     """Break a `ShapeEnv`'s reference cycles that pass through C++, where the garbage collector cannot follow."""
-    environment.fake_tensor_cache.clear()
+    vars(environment).get("fake_tensor_cache", {}).clear()
     if getattr(environment, "tracked_fakes", None):
         environment.tracked_fakes = []
 
 
 def _clear_caches() -> None:
-    proxy_tensor._FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT.clear()
+    releases.find("torch.fx.experimental.proxy_tensor:_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", default={}).clear()
     for method in vars(ShapeEnv).values():
         while method is not None and not hasattr(method, "cache_clear"):
             method = getattr(method, "__wrapped__", None)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.fx.example_sizes import Examples
 from torch_onnx_legacy.capture.fx.higher_order_ops import READERS
-from torch_onnx_legacy.capture.fx.reader import FxReader
+from torch_onnx_legacy.capture.fx.reader import FxReader, placeholders
 from torch_onnx_legacy.capture.fx.silencing import silence
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.source.dead_code import remove_dead_code
@@ -68,7 +69,7 @@ def _definition(overload: Any) -> Callable[..., Any] | None:
         return torch.onnx.ops.aten_decompositions().get(overload)
     if overload in decomposition_table:
         return decomposition_table[overload]
-    return overload.decompose if overload._can_decompose() else None
+    return overload.decompose if releases.is_composite(overload) else None
 
 
 @functools.cache
@@ -123,7 +124,7 @@ def _trace(
 
     with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher():
         _filled(args, add_input)
-        module = make_fx(function, primitives_as_aten(), "symbolic", pre_dispatch=is_coarse)(*inputs)
+        module = make_fx(function, primitives_as_aten(), pre_dispatch=is_coarse)(*inputs)
     conditions = [guard.expr for guard in environment.guards if not _is_harmless(guard.expr, may_equate)]
     constrained = {n for n, symbol in symbols.items() if any(symbol in c.free_symbols for c in conditions)}
     return _read(module), constrained
@@ -144,6 +145,6 @@ def _is_harmless(condition: Any, may_equate: bool) -> bool:
 def _read(module: torch.fx.GraphModule) -> Graph:
     reader = FxReader(Examples(), READERS)
     graph = reader.graph
-    graph.inputs = [reader.examples.var(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
+    graph.inputs = [reader.examples.var(node.meta.get("val")) for node in placeholders(module)]
     graph.outputs = reader.read(module, graph.inputs)
     return graph

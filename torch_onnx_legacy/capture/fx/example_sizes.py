@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.source.graph import TensorHint, Var
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -50,7 +51,7 @@ class Examples:
     def _unnoted(self, environment: Any, symbol: Any) -> Any:
         import sympy
 
-        if (hint := environment.backed_var_to_val.get(symbol)) is not None:
+        if (hint := releases.example_of(environment, symbol)) is not None:
             return hint
         self._has_guessed = True
         bounds = environment.var_to_range.get(symbol)

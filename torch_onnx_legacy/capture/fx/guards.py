@@ -143,7 +143,7 @@ class Guards:
                 if self._compiled_branch:
                     self._note_branch(expression, outcome, self._compiled_branch)
             elif expression.free_symbols and _is_the_models(frame):
-                outcome, site = turning.decide(frame, condition, outcome)
+                outcome, site = turning.decide(frame, condition, outcome, _comparison(expression))
                 if site is not None:
                     self._note_branch(expression, outcome, format_stack(frame), site)
             return outcome
@@ -290,6 +290,14 @@ def _outcome(condition: Any, sizes: Mapping[Any, int]) -> bool | None:
         return bool(condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}))
     except (ArithmeticError, TypeError, ValueError, AssertionError):
         return None
+
+
+def _comparison(expression: Any) -> str:
+    """In the words of `turning.decide`."""
+    if not expression.is_Relational:
+        return ""
+    numbers = [side for side in expression.canonical.args if side.is_number]
+    return " ".join(map(str, (expression.canonical.rel_op, *numbers)))
 
 
 def _is_the_models(frame: FrameType) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture import synonyms
 from torch_onnx_legacy.capture.fx.example_sizes import Examples
 from torch_onnx_legacy.capture.quantized import without_observing
@@ -21,10 +22,11 @@ ORIGIN = "torch_onnx_legacy.origin"
 _NUMBERS = numbers.NUMBER_OPERATORS
 _NUMBER_FUNCTIONS: dict[Any, Operator] = {
     **{found.function: found for found in _NUMBERS.values()},
-    **{getattr(torch, f"sym_{name}"): _NUMBERS[name] for name in ("float", "min", "max", "not", "sqrt")},
+    **{releases.find(f"torch:sym_{name}"): _NUMBERS[name] for name in ("float", "min", "max", "not", "sqrt")},
     torch.sym_int: _NUMBERS["trunc"],
     math.pow: _NUMBERS["pow"],
 }
+_SUM, _IF_ELSE = releases.find("torch:sym_sum"), releases.find("torch:sym_ite")
 _SIZE_QUERIES = {
     "aten::sym_size": numbers.SIZE,
     "aten::sym_numel": numbers.NUMEL,
@@ -44,6 +46,10 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def placeholders(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
 class FxReader:
     def __init__(self, examples: Examples, higher_order: Mapping[str, Callable[..., Any]]) -> None:
         """`higher_order` has, by name, the functions that read operators with subgraphs, such as `cond`."""
@@ -58,7 +64,7 @@ class FxReader:
 
     def read(self, module: torch.fx.GraphModule, args: Sequence[Any]) -> list[Any]:
         """Append the module's nodes, as if it were called on `args`. Returns its results."""
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
+        values = dict(zip(placeholders(module), args, strict=True))
 
         def arg(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
@@ -75,7 +81,7 @@ class FxReader:
                 self._locate(node)
                 kwargs = {name: arg(value) for name, value in node.kwargs.items()}
                 values[node] = self._call(node.target, arg(node.args), kwargs, node.meta.get("val"))
-        result = arg(module.graph.output_node().args[0])
+        result = arg(next(iter(reversed(module.graph.nodes))).args[0])
         return result if isinstance(result, list) else [result]
 
     def store(self, stored: Stored) -> Var:
@@ -107,9 +113,9 @@ class FxReader:
             return read(self, example, *args, **kwargs)
         if hasattr(type(target), "read_into"):  # An autograd Function that is kept whole.
             return target.read_into(self, args, example)
-        if target is torch.sym_sum:
+        if target is _SUM:
             return functools.reduce(functools.partial(self._compute, "add"), args[0])
-        if target is torch.sym_ite and isinstance(example, torch.SymInt):
+        if target is _IF_ELSE and isinstance(example, torch.SymInt):
             condition, then, otherwise = args
             step = self._compute("mul", self._compute("sub", then, otherwise), condition)
             return self._compute("add", otherwise, step)

@@ -14,6 +14,8 @@ _ABSENT = object()
 
 
 def set_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name.startswith("_") and not name.endswith("__"):
+        getattr(owner, name)  # Were a private name gone, the patch would silently do nothing.
     previous = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     if previous is _ABSENT:

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.source.graph import Stored
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST
 
 aten = torch.ops.aten
-_storage = torch._C.TensorBase.untyped_storage
+_storage = releases.storage_of
 _WORTH_SKIPPING = 1 << 26  # Multiplications, which take some milliseconds. A smaller model never runs twice.
 _UNDISPATCHED_READS = ("tolist", "numpy", "__dlpack__", "data_ptr", "untyped_storage", "__repr__", "__format__")
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -96,8 +97,10 @@ class Blanks:
     def have_escaped(self) -> bool:
         """Whether something still holds a blank, now that the trace is over and the model has been restored."""
         for generation in range(3):
+            releases.forget_freed()
             if self._storages:
                 gc.collect(generation)
+        releases.forget_freed()
         return bool(self._storages)
 
     def _is_worth_skipping(self, multiplications: int) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
 from torch_onnx_legacy.errors import CaptureError, InvalidArgumentError
 from torch_onnx_legacy.source.dead_code import read_by_python
@@ -20,7 +21,7 @@ from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST, is_absent, on_meta
 from torch_onnx_legacy.tensors.origins import Origin, origin_of
 
-_storage = torch._C.TensorBase.untyped_storage
+_storage = releases.storage_of
 _CONTAINERS = (list, dict)
 
 
@@ -64,7 +65,7 @@ class StandIns:
     def in_place(self) -> Iterator[None]:
         originals = {id(original): original for _, _, original, _ in self.places}
         with contextlib.ExitStack() as undo:
-            undo.enter_context(unset_fake_temporarily())
+            undo.enter_context(releases.outside_fake_mode())
             zeros = np.zeros(max(map(_extent, originals.values()), default=0), np.uint8)
             made = {key: _stand_in(original, zeros) for key, original in originals.items()}
             self.tensors = [*made.values()]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from torch_onnx_legacy import releases
 
 T = TypeVar("T")
 
@@ -52,8 +53,8 @@ def _thread_settings() -> list[Callable[[], Any]]:
     def autocast(device: str, dtype: torch.dtype) -> Callable[[], Any]:
         return lambda: torch.autocast(device, dtype, cache_enabled=False)  # A cached cast would be a constant.
 
-    settings += [autocast(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
-    if (default := torch.get_default_device()).type not in ("cpu", "meta"):
+    settings += [autocast(*pair) for pair in releases.autocast_dtypes().items()]
+    if (default := releases.default_device()).type not in ("cpu", "meta"):
         settings.append(lambda: default)
     if torch.cuda.is_initialized():
         stream = torch.cuda.current_stream()
@@ -64,5 +65,5 @@ def _thread_settings() -> list[Callable[[], Any]]:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Torch without the caller's autograd, autocast, default device or fake mode, for computing constants."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), unset_fake_temporarily():
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), releases.outside_fake_mode():
         yield

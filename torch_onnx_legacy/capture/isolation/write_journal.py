@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.source.graph import Stored
@@ -18,7 +19,7 @@ ELEMENTWISE_CALLBACKS = ("apply_", "map_", "map2_")
 """Methods that overwrite each element with what a Python function makes of it."""
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
-_address = torch._C._storage_address  # type: ignore[attr-defined]
+_address = releases.storage_address
 _READ_ELEMENT = torch.ops.aten._local_scalar_dense.default
 _CONVOLUTION = torch.ops.aten.convolution.default
 _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
@@ -26,7 +27,7 @@ _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 
 def tracer_allowed() -> Any:
     """A context that lifts the ban on tracing which holds inside a dispatch mode and inside `torch.tensor`."""
-    return torch._C._SetExcludeDispatchKeyGuard(_TRACER, False)
+    return releases.excluding(_TRACER, False)
 
 
 class Interrupted(BaseException):
@@ -110,7 +111,7 @@ class WriteJournal(TorchDispatchMode):
         blanks = self._blanks
         if (address := _address(tensor)) not in self._settled and not (blanks and blanks.is_writable(tensor)):
             self._settled.add(address)
-            storage = torch._C.TensorBase.untyped_storage(tensor)  # The patched method counts as a read by the model.
+            storage = releases.TensorBase.untyped_storage(tensor)  # The patched method counts as a read by the model.
             self._undo.append(functools.partial(_restore_storage, storage, storage.clone()))
 
     def watch_untraced_writes(self, undo: ExitStack) -> None:
@@ -120,7 +121,7 @@ class WriteJournal(TorchDispatchMode):
             @functools.wraps(original, updated=())
             def method(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
                 if self in _get_current_dispatch_mode_stack():  # In this thread.
-                    with torch._C._SetExcludeDispatchKeyGuard(_TRACER, True), _disable_current_modes():
+                    with releases.excluding(_TRACER, True), _disable_current_modes():
                         self._save(x)
                 return original(x, *args, **kwargs)
 
@@ -141,7 +142,7 @@ class WriteJournal(TorchDispatchMode):
 
     def save_data(self, tensor: torch.Tensor) -> None:
         """Remember the tensor's shape, and which storage it has."""
-        data: Any = torch._C.TensorBase.data
+        data: Any = releases.TensorBase.data
         self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
 
     def undo(self) -> None:

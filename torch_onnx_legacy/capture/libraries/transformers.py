@@ -5,18 +5,15 @@ from contextlib import ExitStack
 
 # Branches on a size that only pick a faster path: see `capture/turning.py`.
 SHORTCUTS = {
-    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {
-        "q_length == 1": False,
-        "q_length > 1": True,
-    },
-    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"q_length == 1 or": False},
-    ("transformers.cache_utils", "get_seq_length"): {"numel() == 0": False},
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): {"== 1": False, "> 1": True},
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"): {"== 1": False},
+    ("transformers.cache_utils", "get_seq_length"): {"== 0": False},
 }
 NEEDLESS = {
     # An `expand` to the same size.
-    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"batch_size != position_ids.shape[0]": True},
+    ("transformers.masking_utils", "_preprocess_mask_arguments"): {"!=": True, "!= 1": True},
     # In each model of transformers 4, a `triu` that clears only what the next line clears anyway.
-    ("transformers", "_prepare_4d_causal_attention_mask_with_cache_position"): {"sequence_length != 1": True},
+    ("transformers", "_prepare_4d_causal_attention_mask_with_cache_position"): {"!= 1": True},
 }
 """Conditions that skip a step which would do no harm. A capture takes the step."""
 

@@ -7,7 +7,6 @@ has `n` among its arguments.
 from collections.abc import Collection
 from typing import Any
 
-from torch_onnx_legacy.capture.recording.arithmetic import example
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, Var, variables
 
@@ -26,12 +25,6 @@ def settle(graph: Graph, reads: Collection[Node]) -> None:
             harmless.update(read for read in pending if _takes(node, read.args[0]) or _adopts(node, read))
             pending.clear()
     graph.nodes = [node for node in graph.nodes if node not in harmless]
-
-
-def ends_in_a_number(graph: Graph, reads: Collection[Node]) -> bool:
-    """Whether one of `reads` is of a number, on the graph's last line."""
-    latest = graph.nodes[-16:]
-    return any(n in reads and _line(n) == _line(latest[-1]) and example(n.args[0]) is not None for n in latest)
 
 
 def _takes(node: Node, number: Var) -> bool:

@@ -18,12 +18,21 @@ _PLAIN = {
     "aten::bitwise_right_shift": "rshift",
 }
 _LOGICAL = {"aten::bitwise_and": "and", "aten::bitwise_or": "or"}
+_SIGNS = {"number::eq": "==", "number::ne": "!=", "number::gt": ">"}
 _RECIPROCAL = NUMBER_OPERATORS["truediv"]
 
 
 def example(arg: Any) -> Any:
     """A number's value on the example; None for anything else."""
     return arg.number if isinstance(arg, Var) else arg if isinstance(arg, (int, float)) else None
+
+
+def comparison(arg: Any) -> str:
+    """In the words of `turning.decide`."""
+    node = arg.producer if isinstance(arg, Var) else None
+    if node is None or node.operator.name not in _SIGNS:
+        return ""
+    return _SIGNS[node.operator.name] + ("" if isinstance(node.args[1], Var) else f" {node.args[1]}")
 
 
 def as_number_operation(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]] | None:

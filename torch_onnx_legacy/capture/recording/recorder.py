@@ -180,13 +180,6 @@ class Recorder:
         with tracer_allowed():
             self._parsed.update(filter(None, [self.freeze(Frozen.NUMBER, self.arg(tensor), frame)]))
 
-    def has_just_read_a_number(self) -> bool:
-        """Whether PyTorch's argument parser has read a traced number on the line that ran last."""
-        with self.paused():
-            return argument_parser.ends_in_a_number(
-                self.reader.graph, {*self._parsed, *(node for node, _, _ in self._indices)}
-            )
-
     def finish(self) -> None:
         with self.paused():
             argument_parser.settle(self.reader.graph, self._parsed)

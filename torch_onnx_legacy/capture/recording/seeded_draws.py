@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.recording.jit_reader import JitReader
 from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source import numbers
@@ -23,7 +24,7 @@ class SeededDraw(NamedTuple):
 
 
 def state_of(generator: torch.Generator) -> bytes:
-    return bytes(torch._C.TensorBase.numpy(generator.get_state()))
+    return bytes(releases.TensorBase.numpy(generator.get_state()))
 
 
 class SeededDraws:

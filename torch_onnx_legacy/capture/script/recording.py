@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.libraries.torchvision import is_only_a_shortcut
 from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.script.values import (
@@ -176,7 +177,7 @@ class Recording:
     def before_write(self, tensor: Tensor) -> None:
         x = tensor.example
         if self._attempts:
-            key = torch._C._storage_address(x), x.storage_offset(), x.shape, x.stride()  # type: ignore[attr-defined]
+            key = releases.storage_address(x), x.storage_offset(), x.shape, x.stride()
             if key not in (overwritten := self._attempts[-1].overwritten):
                 overwritten[key] = x.detach(), x.clone()
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.model_state import innermost, is_plain_object, references
 from torch_onnx_legacy.capture.isolation.script_state import is_scripted
 from torch_onnx_legacy.capture.recording.recorder import active, number_tensor
@@ -196,7 +197,7 @@ class Attributes:
             if type(value := pending.pop()) in _ATOMS or value is _END:
                 marks.append(value)
             elif isinstance(value, torch.Tensor):
-                storage = torch._C.TensorBase.untyped_storage(value)._cdata if torch._C._has_storage(value) else 0
+                storage = releases.TensorBase.untyped_storage(value)._cdata if torch._C._has_storage(value) else 0
                 marks.append((_Same(value), 0 if value.is_inference() else value._version, storage))
             elif id(value) in seen or (items := self._items(value)) is None:
                 marks.append(value if isinstance(value, (torch.device, torch.dtype)) else _Same(value))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.model_state import Around
 from torch_onnx_legacy.capture.state.attributes import Attributes, Slot, changed, is_stash, outermost
 from torch_onnx_legacy.errors import CaptureError
@@ -57,7 +58,7 @@ class Watched(Around):
         attributes, thread, called = Attributes(self.__wrapped__), threading.get_ident(), []
 
         def add(module: nn.Module, _: Any = None) -> None:
-            if torch.compiler.is_dynamo_compiling() or isinstance(module, torch.fx.GraphModule):
+            if releases.is_dynamo_compiling() or isinstance(module, torch.fx.GraphModule):
                 return  # `torch.cond` and its like have Dynamo trace their functions, and call the graphs.
             if threading.get_ident() == thread and module not in attributes:  # A function reaches it only by a call.
                 attributes.add(module, type(module).__name__)

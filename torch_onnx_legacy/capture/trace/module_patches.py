@@ -20,8 +20,6 @@ from torch_onnx_legacy.capture.trace.number_methods import BUILTINS
 from torch_onnx_legacy.capture.transforms import patch_functional_call, stop_at_transforms
 from torch_onnx_legacy.source.graph import Scope
 
-_LIST_AS_TUPLE = "Using a non-tuple sequence for multidimensional indexing"
-
 
 def patch_torch(undo: ExitStack) -> None:
     set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
@@ -35,15 +33,6 @@ def patch_torch(undo: ExitStack) -> None:
     # The recorder reports the reads that matter; the tracer would warn of all.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
     warnings.filterwarnings("ignore", message="To copy construct from a tensor")
-    warnings.filterwarnings("always", message=_LIST_AS_TUPLE)
-    warnings.showwarning = functools.partial(_watch_indexing, warnings.showwarning)
-
-
-def _watch_indexing(show: Callable[..., None], message: Any, *args: Any, **kwargs: Any) -> None:
-    """PyTorch takes a list that holds a tensor for a tuple of indices, and only this warning tells that it did."""
-    if str(message).startswith(_LIST_AS_TUPLE) and (recorder := active()) and recorder.has_just_read_a_number():
-        raise TypeError("while tracing, x[[..., size]] is read as x[..., size]. Write x[torch.tensor([..., size])]")
-    show(message, *args, **kwargs)
 
 
 def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import dlpack
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
@@ -71,7 +72,7 @@ def _resize(recorder: Recorder, frame: FrameType, original: Method, x: torch.Ten
     with recorder.paused():
         if not x.is_contiguous():
             raise RuntimeError("resize_ of a tensor that is not contiguous cannot be traced: use reshape")
-        room = torch._C.TensorBase.untyped_storage(x).nbytes() // x.itemsize - x.storage_offset()
+        room = releases.TensorBase.untyped_storage(x).nbytes() // x.itemsize - x.storage_offset()
         if 0 < x.numel() < min(room, grown.numel()):
             raise RuntimeError("resize_ would bring in elements that lie behind the tensor: resize a clone()")
         original(x, grown.shape, **kwargs).copy_(grown)

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.builtin_numbers import CALLERS
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
+from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder
 from torch_onnx_legacy.capture.routing.routes import ROUTES
@@ -65,7 +67,7 @@ def _bool(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tenso
 
 
 def _branch(recorder: Recorder, frame: FrameType, condition: Any, outcome: bool) -> bool:
-    outcome, site = decide(frame, condition, outcome)
+    outcome, site = decide(frame, condition, outcome, arithmetic.comparison(condition))
     if site is not None:
         outcome = routes.decide(site, outcome) if (routes := ROUTES.get()) else outcome
         recorder.freeze(Frozen.BRANCH, condition, frame, outcome, site)
@@ -81,7 +83,7 @@ def _item(recorder: Recorder, frame: FrameType, original: Method, x: torch.Tenso
     """An input's element stays in the graph as a number, as a size does. A truth value is only good for a branch."""
     if x.dtype == torch.bool:
         untraced(recorder, original, x)
-        return _bool(recorder, frame, torch._C.TensorBase.__bool__, x)
+        return _bool(recorder, frame, releases.TensorBase.__bool__, x)
     if recorder.number(x) is None and recorder.arg(x) in recorder.reader.from_inputs and not x.is_complex():
         return recorder.item(x, frame)
     number = traced_result("item", frame, x) if frame.f_code in CALLERS.get().served else None

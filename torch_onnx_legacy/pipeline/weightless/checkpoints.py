@@ -7,7 +7,9 @@ import functools
 import json
 import os
 import re
+import tarfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -15,6 +17,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.absence import is_absent
 
@@ -211,13 +214,15 @@ def load(source: Any, **options: Any) -> Any:
                 return _safetensors().torch.load(source.read())
         elif format_of(source) in ("safetensors", "index"):
             return {key: entry.load() for key, entry in Reader().open(source).entries.items()}
-        with warnings.catch_warnings(), torch.serialization.safe_globals(_plain_data()):
+        if _would_run(source):
+            raise InvalidArgumentError(f"{label} is a TorchScript or tar archive, and loading that could run code.")
+        with warnings.catch_warnings(), releases.allowing(_plain_data()):
             warnings.simplefilter("ignore")
             return _for_real(torch.load, source, weights_only=True, **{"map_location": "cpu", **options})
     except InvalidArgumentError:
         raise
     except Exception as error:
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
+        if found := re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error)):
             raise InvalidArgumentError(
                 f"{label} holds {found[1]}, and loading that would run code. Save model.state_dict() alone."
             ) from None
@@ -227,6 +232,21 @@ def load(source: Any, **options: Any) -> Any:
                 "without running its code. If you trust it, load it yourself and save it again."
             ) from None
         raise _damaged(label) from None
+
+
+def _would_run(source: Any) -> bool:
+    """Before PyTorch 2.6, `weights_only=True` does not hold for these."""
+    with contextlib.nullcontext(source) if hasattr(source, "read") else open(source, "rb") as file:
+        is_zip = file.read(2) == b"PK"
+        file.seek(0)
+        found = _is_script(file) if is_zip else tarfile.is_tarfile(file)
+        file.seek(0)
+        return found
+
+
+def _is_script(file: IO[bytes]) -> bool:
+    with zipfile.ZipFile(file) as archive:
+        return any(name.lower().endswith("/constants.pkl") for name in archive.namelist())
 
 
 def _is_old_format(source: Any) -> bool:

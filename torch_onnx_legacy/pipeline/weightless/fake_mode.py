@@ -16,6 +16,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
 from torch_onnx_legacy.capture.libraries import transformers
 from torch_onnx_legacy.pipeline.weightless import checkpoints
@@ -196,4 +197,4 @@ class _StayOnMeta(TorchFunctionMode):
         return origins.following(func, args, kwargs)
 
 
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SET_DATA = vars(releases.TensorBase)["data"].__set__

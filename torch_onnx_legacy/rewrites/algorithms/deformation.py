@@ -29,7 +29,7 @@ def as_pointwise(
     taps = kernel[0] * kernel[1]
     shifts = g.reshape(offset, [batch, offset_groups, taps, 2, *size])
     points = []
-    for axis, tap in enumerate(torch.unravel_index(torch.arange(taps), kernel)):
+    for axis, tap in enumerate(torch.ones(kernel).nonzero().T):
         origins = lined_up(g, g.scale(g.arange(size[axis]), strides[axis]), 2, axis)
         regular = origins + g.constant(tap.reshape(-1, 1, 1) * dilations[axis] - pads[axis])
         points.append(g.cast(regular, x.dtype) + g.gather(shifts, 3, axis))

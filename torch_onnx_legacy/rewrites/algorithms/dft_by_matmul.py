@@ -11,6 +11,7 @@ from torch_onnx_legacy.builder.dims import Size
 from torch_onnx_legacy.builder.parts import Complex, Operand, as_complex, conjugate, each, times
 from torch_onnx_legacy.builder.values import Value
 from torch_onnx_legacy.rewrites.algorithms.contraction import matmul
+from torch_onnx_legacy.tensors.dtypes import real_dtype
 
 _MATRIX_LIMIT = 128  # A longer transform is factored.
 
@@ -42,7 +43,7 @@ def resized(g: Builder, x: Value, length: Size) -> Value:
 
 def transform(g: Builder, x: Operand, n: Size, count: Size) -> Complex:
     """The first `count` bins of the unscaled forward transform of `x`, cut or padded to the length `n`."""
-    dtype = x.dtype.to_real()
+    dtype = real_dtype(x.dtype)
     # ONNX Runtime's DFT loses digits at other lengths than powers of two.
     is_native = g.has("DFT") and isinstance(n, int) and n > 1 and n & (n - 1) == 0
     if isinstance(n, int) and n <= _MATRIX_LIMIT and not is_native:
@@ -85,7 +86,7 @@ def _native(g: Builder, x: Operand) -> Complex:
 
 def _in_two_steps(g: Builder, x: Operand, rows: Size, columns: Size) -> Complex:
     """Cooley and Tukey: lay the signal out as a matrix, transform its columns, twiddle, and transform its rows."""
-    dtype, batch = x.dtype.to_real(), x.shape[:-1]
+    dtype, batch = real_dtype(x.dtype), x.shape[:-1]
 
     def down_columns(grid: Operand, n: Size) -> Complex:
         grid = each(lambda part: g.swap_axes(part, -1, -2), grid)
@@ -98,7 +99,7 @@ def _in_two_steps(g: Builder, x: Operand, rows: Size, columns: Size) -> Complex:
 
 def _by_chirp(g: Builder, x: Operand) -> Complex:
     """Bluestein: a prime or dynamic length, as a circular convolution whose length is a square of at least 2n."""
-    n, dtype = x.shape[-1], x.dtype.to_real()
+    n, dtype = x.shape[-1], real_dtype(x.dtype)
     side: Size
     if isinstance(n, int):
         side = 8 * (math.isqrt(2 * n) // 8 + 1)
