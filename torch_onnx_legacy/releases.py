@@ -28,9 +28,13 @@ def find(*paths: str, default: Any = None) -> Any:
     return default
 
 
+def has_export() -> bool:
+    """The private names that `capture="export"` uses are too many to look for, so this alone goes by the number."""
+    return torch.__version__ >= _EXPORT_SINCE  # type: ignore[operator]
+
+
 def require_export(purpose: str) -> None:
-    """Its private names are too many to look for, so this alone goes by the number."""
-    if torch.__version__ < _EXPORT_SINCE:  # type: ignore[operator]
+    if not has_export():
         since = ".".join(map(str, _EXPORT_SINCE))
         raise UnsatisfiedDependencyError("torch", f"{purpose} needs PyTorch {since} or later, not {torch.__version__}.")
 
@@ -177,11 +181,6 @@ def transform_entries() -> list[Any]:
         ("vmap:vmap_increment_nesting", "vmap:_flat_vmap"),
     )
     return [find(*(f"torch._functorch.{path}" for path in paths)) for paths in places]
-
-
-def without_compiling() -> Any:
-    """A context in which compiled functions run as they are."""
-    return find("torch.compiler:set_stance", default=contextlib.nullcontext)("force_eager")
 
 
 DEFAULT_OPSET: int = find("torch.onnx._constants:ONNX_DEFAULT_OPSET", default=20)

@@ -67,7 +67,7 @@ def needs_grad_mode(error: BaseException | None) -> bool:
 
 def unfuse_flex_attention(undo: ExitStack) -> bool:
     """`flex_attention` runs its reference form, a `vmap` of `score_mod`. False if it is not imported."""
-    if (module := sys.modules.get(_FLEX_ATTENTION)) is not None:
+    if (module := sys.modules.get(_FLEX_ATTENTION) if releases.has_export() else None) is not None:
         from torch._higher_order_ops.flex_attention import math_attention
 
         set_attribute(undo, module, "flex_attention_hop", math_attention)

@@ -78,7 +78,7 @@ def _run(
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
         patch(undo)
         if unfuse_flex_attention(undo):
-            undo.enter_context(releases.without_compiling())
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         patch_functional_call(undo, lambda: threading.get_ident() == thread, state.adopt_template)
         if is_export:
             replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())

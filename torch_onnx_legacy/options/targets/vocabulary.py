@@ -45,7 +45,7 @@ FAULTS = {
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
     "guessed-batch-axis": "The first axis is dropped from the tensors that lead to a layer for images, and no others.",
     "shared-constants": "A constant with several users is changed in place for one, or fails to load.",
-    "raw-pads": "A Pad before a convolution fails to compile if its amounts are stored as raw bytes.",
+    "raw-integers": "Fusing a node fails if its shape or its pads are stored as raw bytes.",
     "spaces-in-names": "A space in a weight's name makes the converted model unreadable.",
     "integers-as-indices": "Integers can only index a table, and an index beyond its end gives the last row.",
 }
@@ -55,8 +55,8 @@ WITHOUT_KERNEL = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"), 28),
 }
 """The opset from which ONNX Runtime 1.32 cannot load each of these. A file without a target does not have them then."""
-DEFAULT_FAULTS = frozenset({"saturating-products", "quantized-float-operands"})
-"""Those of today's ONNX Runtime, which an export without a target is for."""
+DEFAULT_FAULTS = frozenset({"saturating-products", "quantized-float-operands", "pad-pool-fusion"})
+"""Those of today's ONNX Runtime, which an export without a target is for, and one of its release 1.22."""
 NON_FINITE_FAULTS = frozenset({"sqrt-of-infinity", "erf-of-nan", "extreme-of-nan", "top-k-of-nan"})
 """Those that do not matter under `assume_finite`."""
 

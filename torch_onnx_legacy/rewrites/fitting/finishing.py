@@ -17,6 +17,7 @@ from torch_onnx_legacy.tensors.weights import weight_of
 
 _FOR_IMAGES = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _CHANGING_CONSTANTS = (*BROADCASTING.split(), "Concat")
+_MOST = 16  # Integers that say what to do, and are no data.
 _WAY_OUT = "Compute it with other operators, or leave it to the host: export's outputs=[...] cuts a model."
 
 
@@ -32,8 +33,8 @@ def finish(g: Builder, inputs: Sequence[Value], outputs: Sequence[Value]) -> lis
         unfit |= half_range.limit_constants(g, live, {g.handle(x) for x in outputs})
     if "shared-constants" in target.faults:
         _unshare_constants(live)
-    for node in live if "raw-pads" in target.faults else ():
-        _spell_out_pads(g, node)
+    for node in live if "raw-integers" in target.faults else ():
+        _spell_out_integers(g, node)
     for x in inputs if "guessed-batch-axis" in target.faults else ():
         _mark_batch_axis(g, x, live)
     return list(dict.fromkeys((node.meta["source"], reason) for node, reason in unfit.items()))
@@ -65,12 +66,13 @@ def _put_first(g: Builder, node: ir.Node) -> None:
     node.meta["taken_names"] = 0
 
 
-def _spell_out_pads(g: Builder, node: ir.Node) -> None:
-    """As a list of numbers, of which each node has its own."""
-    if node.op_type == "Pad" and len(node.inputs) > 1 and (weight := weight_of(node.inputs[1])) is not None:
-        pads = onnx.helper.make_tensor("", weight.dtype, weight.sizes, weight.evaluate().tolist())
-        _put_first(g, constant := ir.Node("", "Constant", [], attrs.to_ir({"value": ir.ProtoTensor(pads)})))
-        node.set_input(1, constant.outputs[0])
+def _spell_out_integers(g: Builder, node: ir.Node) -> None:
+    """Shapes, axes and pads become lists of numbers, of which each node has its own."""
+    for index, weight in enumerate(map(weight_of, node.inputs)):
+        if weight is not None and weight.is_constant and weight.torch_dtype == torch.int64 and weight.numel <= _MOST:
+            numbers = onnx.helper.make_tensor("", weight.dtype, weight.sizes, weight.evaluate().flatten().tolist())
+            _put_first(g, constant := ir.Node("", "Constant", [], attrs.to_ir({"value": ir.ProtoTensor(numbers)})))
+            node.set_input(index, constant.outputs[0])
 
 
 def _mark_batch_axis(g: Builder, x: Value, live: dict[ir.Node, None]) -> None:

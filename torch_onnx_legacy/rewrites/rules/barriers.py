@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.operands import is_fixed
@@ -20,9 +22,10 @@ def _unfused_power(g: Builder, a: Value, b: Value, node: NodeSpec) -> Value | No
 
 @rule("MaxPool", fault="pad-pool-fusion")
 def _unfused_pool(g: Builder, x: Value, *, node: NodeSpec, **attributes: Any) -> Any:
-    if (pad := x.producer) is None or pad.op_type != "Pad":
+    if (pad := x.producer) is None or pad.op_type != "Pad" or x.dtype != torch.float32 or not g.has("Conv"):
         return None
-    if (fill := pad.input(2)) is not None and g.may_be_infinite(fill):
+    fill = pad.attributes.get("value", 0) if (given := pad.input(2)) is None else given.const
+    if (fill is not None and fill <= torch.finfo(x.dtype).min) or not x.has_rank or not isinstance(x.shape[1], int):
         return None
     ones = [1] * (x.rank - 2)
     same = g.op("Conv", x, g.full([x.shape[1], 1, *ones], 1, x.dtype), kernel_shape_i=ones, group_i=x.shape[1])
