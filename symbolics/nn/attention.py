@@ -84,6 +84,30 @@ def scaled_dot_product_attention_23(
     return g.cast(g.squeeze(result if sees_any is None else g.assume_shape(result * sees_any, shape), added), dtype)
 
 
+@symbolic("aten::_scaled_dot_product_flash_attention_for_cpu")
+def attention_with_logsumexp(
+    g: GraphContext,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, Value]:
+    result = g.call(
+        "aten::scaled_dot_product_attention", query, key, value, attn_mask, dropout_p, is_causal, scale, True
+    )
+    query, key = (g.cast(x, compute_dtype(query.dtype)) for x in (query, _repeat_heads(g, key, query)))
+    scale = g.call("number::pow", query.shape[-1], -0.5) if scale is None else scale
+    scores = g.scale(g.op("MatMul", query, g.swap_axes(key, -1, -2)), scale)
+    if (mask := _causal(g, query, key, attn_mask) if is_causal else attn_mask) is not None:
+        scores = scores + (g.cast(mask, scores.dtype) if mask.is_floating else _as_bias(g, mask, scores.dtype))
+    total = g.call("aten::logsumexp", scores, [-1])
+    return result, g.op("Where", total < torch.finfo(total.dtype).min, 0, total)  # A query that sees no key gets 0.
+
+
 def _is_one_node(query: Value, key: Value, value: Value, scale: Any) -> bool:
     """ONNX Runtime's `Attention` takes no empty tensors, so it gets no size that depends on data."""
     sizes = [*query.shape, *key.shape, *value.shape]

@@ -74,3 +74,12 @@ def test_transformer(norm_first, hint):
 
     examples = [(*randn((n, batch, 8), (m, batch, 8)), padding(batch, n)) for batch, n, m in ((2, 5, 3), (3, 4, 7))]
     assert_matches_eager(Translate(), *examples)
+
+
+def test_the_cpu_kernel_with_its_logsumexp():
+    def attend(x, mask):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, attn_mask=mask)
+
+    assert_matches_eager(
+        attend, (torch.randn(1, 2, 3, 4), torch.randn(3, 3).index_fill(0, torch.tensor(0), -torch.inf))
+    )
