@@ -90,7 +90,8 @@ def by_onnx_runtime(source: Path, path: Path, examples: list[torch.Tensor], form
 
     kind = quantization.QuantFormat.QDQ if form == "qdq" else quantization.QuantFormat.QOperator
     types = dict.fromkeys(("activation_type", "weight_type"), quantization.QuantType.QUInt8)
-    by_channel = {"per_channel": True, "extra_options": {"WeightSymmetric": True}} if opset >= 13 else {}
+    by_channel = {"per_channel": True, "extra_options": {"WeightSymmetric": True}}
+    by_channel = by_channel if opset >= 13 or form == "qoperator" else {}
     quantization.quantize_static(source, path, Reader(), kind, **types, **by_channel)
 
 
