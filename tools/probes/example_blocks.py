@@ -65,6 +65,7 @@ def _assignment(x):
     x = x.clone()
     x[..., ::2] = x[..., ::2].tanh()
     x[:, 0] = 1
+    x[:, :, 1:] *= 2
     return x
 
 

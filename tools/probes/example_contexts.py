@@ -58,5 +58,15 @@ CONTEXTS = [
         "HardSigmoid",
         "(float[1, 4, 6, 5] x) => (y) { a = HardSigmoid <alpha = 0.16666667, beta = 0.5> (x); y = Mul(x, a) }",
     ),
+    Context(
+        "(Gemm|MatMul) x2b w2",
+        """(float[12, 32] x, float[32, 96] w, float[96] wb) => (y) <int64[3] tokens = {1, 12, 96},
+        int64[4] heads = {1, 12, 4, 8}, int64[2] rows = {12, 32}, float scale = {0.002}> {
+        a = Gemm(x, w, wb); b = Reshape(a, tokens); q, k, v = Split <axis = 2> (b)
+        q4 = Reshape(q, heads); k4 = Reshape(k, heads); v4 = Reshape(v, heads)
+        qt = Transpose <perm = [0, 2, 1, 3]> (q4); kt = Transpose <perm = [0, 2, 3, 1]> (k4)
+        vt = Transpose <perm = [0, 2, 1, 3]> (v4); c = MatMul(qt, kt); d = Mul(c, scale); e = Softmax <axis = 3> (d)
+        f = MatMul(e, vt); g = Transpose <perm = [0, 2, 1, 3]> (f); y = Reshape(g, rows) }""",
+    ),
     Context("Celu", "(float[1, 4, 6, 5] x) => (y) { a = Celu <alpha = 0.5> (x); y = Sin(a) }", opset=12),
 ]

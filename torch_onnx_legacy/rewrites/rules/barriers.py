@@ -1,9 +1,10 @@
-"""Puts a node that changes nothing between two that a tool chain would fuse wrongly."""
+"""Keeps apart nodes that a tool chain would fuse wrongly, mostly by a node between them that changes nothing."""
 
 from typing import Any
 
 import torch
 
+from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.operands import is_fixed
@@ -35,3 +36,18 @@ def _unfused_pool(g: Builder, x: Value, *, node: NodeSpec, **attributes: Any) ->
 @rule("MatMul", fault="product-fusion")
 def _unfused_product(g: Builder, a: Value, b: Value) -> Value | None:
     return None if is_fixed(b) else g.op("Reshape", y := g.plain("MatMul", a, b), list(y.shape))
+
+
+@rule("Concat", fault="piece-fusion")
+def _pieces_without_numbers(g: Builder, *pieces: Value, axis: int) -> Value | None:
+    def spelled_out(piece: Value) -> Value:
+        if (step := piece.producer) is None or step.op_type not in ("Add", "Sub", "Mul", "Div"):
+            return piece
+        numbers = [x.const if x.numel == 1 else None for x in step.inputs]
+        if all(number is None for number in numbers) or not dims.is_static(piece.shape):
+            return piece
+        operands = [x if n is None else g.constant(n.expand(piece.shape)) for x, n in zip(step.inputs, numbers)]
+        return g.plain(step.op_type, *operands)
+
+    is_cut = any(x.producer and x.producer.op_type in ("Slice", "Split") for x in pieces)
+    return g.plain("Concat", *map(spelled_out, pieces), axis=axis) if is_cut else None
