@@ -1,10 +1,14 @@
 """The contents of initializers and of tensor attributes."""
 
 import enum
+import importlib
+import re
 from typing import Protocol
 
 import numpy as np
 import onnx
+
+from torch_onnx_legacy.errors import UnsatisfiedDependencyError
 
 
 class DataType(enum.IntEnum):
@@ -40,11 +44,15 @@ class DataType(enum.IntEnum):
 
 
 def numpy_dtype(dtype: int) -> np.dtype:
-    if dtype == DataType.BFLOAT16:
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return onnx.helper.tensor_dtype_to_np_dtype(dtype)
+    """ml-dtypes comes with onnx 1.19. It is no requirement of ours, since installing it can upgrade NumPy."""
+    if dtype < DataType.BFLOAT16:
+        return onnx.helper.tensor_dtype_to_np_dtype(dtype)
+    name = re.sub(r"(?<=\d)(?=e\dm)", "_", DataType(dtype).name.lower(), count=1)
+    name += "fn" * (dtype == DataType.FLOAT4E2M1) + "fnu" * (dtype == DataType.FLOAT8E8M0)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise UnsatisfiedDependencyError("ml-dtypes", f"A NumPy array of {name} needs a recent ml-dtypes.") from None
 
 
 class Tensor(Protocol):

@@ -41,7 +41,7 @@ FAULTS = {
     "power-fusion": "A product or a sum with a number after Pow is moved before it.",
     "product-fusion": "An activation or a factor after a MatMul of two computed tensors is dropped.",
     "pad-pool-fusion": "A Pad before a MaxPool is taken for the pool's own padding, which no window counts.",
-    "piece-fusion": "Arithmetic with a number on one piece of a tensor fails to compile, if the pieces are joined again.",
+    "piece-fusion": "Arithmetic with a number on one piece of a tensor fails to compile, if it is joined again.",
     "single-index-gather": "Gather takes one fixed index.",
     "ignored-attributes": "Padding never counts in AveragePool, MaxPool has no dilation, and Resize is never cubic.",
     "guessed-batch-axis": "The first axis is dropped from the tensors that lead to a layer for images, and no others.",
