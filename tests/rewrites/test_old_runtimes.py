@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torch_onnx_legacy
 from tests.capture.script import test_control_flow as flows
 from tests.capture.script import test_lists as lists
 from tests.capture.script.support import script
 from tests.harness import assert_refused, randn
+from tests.importing.support import floats
+from tests.importing.support import model as parsed
 from tests.rewrites.support import ONNX_RUNTIMES, assert_matches_on, python_of
 from tools.probes.example_networks import NETWORKS
 from tools.probes.kernels import MARKER, probe
@@ -57,6 +60,21 @@ OPENCV_CASES = {
 @pytest.mark.parametrize("case", HARD_CASES)
 def test_faults_and_kernel_gaps_are_steered_round(case, target):
     assert_matches_on(target, *HARD_CASES[case])
+
+
+def test_a_converted_scatter_of_a_computed_shape_loads():
+    original = parsed(
+        13,
+        """(float[n, m] x) => (float[m] y) {
+        size = Shape(x) turned = Gather(size, order) z = Reshape(x, turned) w = ScatterND(z, at, one)
+        y = Gather <axis = 1> (w, zero) }""",
+        order=[1, 0],
+        at=[[0, 0]],
+        one=floats(1),
+        zero=0,
+    )
+    runtime = {"runtime": str(python_of("onnxruntime-1.2"))}
+    assert torch_onnx_legacy.convert(original, target="onnxruntime-1.2", verify=runtime).verification.passed
 
 
 @pytest.mark.parametrize("case", OPENCV_CASES)

@@ -30,6 +30,7 @@ FAULTS = {
     "bias-gelu-fusion": "GELU is fused wrongly with an Add that has its bias first.",
     "float64-matmul-fusion": "A float64 MatMul is fused into an operator that has no float64 kernel.",
     "scatter-index-count": "ScatterElements rejects more indices than its axis has places.",
+    "scatter-rank": "ScatterND is taken to give a scalar if the rank of its data is not known on loading.",
     "slice-inference": "A Slice of a dynamic axis is taken to keep its size, so buffers are shared wrongly.",
     "empty-sum": "ReduceSum fails along an empty axis.",
     "no-3d-conv-transpose": "ConvTranspose takes one or two spatial axes.",

@@ -91,3 +91,11 @@ def _update_cache(
     places = places if starts is None else places + g.along(starts, 0, cache.rank)
     places = g.op("Mod", places, cache.shape[axis]) if mode == "circular" else places
     return g.op("ScatterElements", cache, g.expand(places, update.shape), update, axis_i=axis)
+
+
+@rule("ScatterND", fault="scatter-rank")
+def _with_a_stated_rank(g: Builder, x: Value, *others: Value, **attributes: Any) -> Value | None:
+    if not x.has_rank or x.producer is None:
+        return None
+    same = g.assume_shape(g.plain("Reshape", x, g.constant([0] * x.rank, torch.int64)), x.shape)
+    return g.plain("ScatterND", same, *others, **attributes)
