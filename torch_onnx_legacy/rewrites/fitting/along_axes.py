@@ -204,15 +204,11 @@ def _pad(g: Builder, x: Value, pads: Any, value: Any = None, *axes: Any, mode: s
     amounts, fill = fixed_ints(pads), 0 if value is None else value
     if axes or min(amounts) < 0:
         return None
-
     for axis, (before, after) in enumerate(zip(amounts, amounts[x.rank :])):
         shape = (*x.shape[:axis], x.shape[axis] + before + after, *x.shape[axis + 1 :])
+        build = functools.partial(_padded, g, before, after, mode=mode, fill=fill)
         if before or after:
-            if (
-                results := along(
-                    g, [x], axis, axis, functools.partial(_padded, g, before, after, mode=mode, fill=fill), [shape]
-                )
-            ) is None:
+            if (results := along(g, [x], axis, axis, build, [shape])) is None:
                 return None
             [x] = results
     return x
