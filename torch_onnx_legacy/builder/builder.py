@@ -513,7 +513,7 @@ class Builder:
         axis = axis_of(x.rank, axis)
         # Tool chains were not shown to take negative indices.
         if self.opset < 11 or self.options.is_narrow or (isinstance(index, int) and isinstance(x.shape[axis], int)):
-            index = self.wrap_index(index, x.shape[axis])
+            index = self.wrap_index(self.tensor(index) if isinstance(index, list) else index, x.shape[axis])
         index = self.tensor(index)
         return self.op("Gather", x, index if index.dtype == torch.int32 else self.cast(index, torch.int64), axis_i=axis)
 

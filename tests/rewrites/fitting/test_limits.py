@@ -115,6 +115,13 @@ def test_check_names_ranks_limits_forms_and_dynamic_axes(profile):
     assert "Softmax in the form 'x4b axis=0'" in " ".join(map(str, problems))
 
 
+@pytest.mark.parametrize("options", [{"target": "mnn-3.6"}, {"opset_version": 9}])
+def test_an_image_input_in_reverse_order(options):
+    model, x, camera = nn.Conv2d(3, 2, 3, 1, 1), torch.rand(1, 3, 4, 4), {"bgr": True, "channels_last": True}
+    program = torch_onnx_legacy.export(model, x, image_inputs={"input": camera}, **options)
+    torch.testing.assert_close(program(x.flip(1).movedim(1, -1)), model(x))
+
+
 def test_convert_fits_a_file_and_names_the_node_that_does_not_fit():
     model, (x,) = chain(["windows", "gru"])
     proto = torch_onnx_legacy.convert(export(model, x, opset=17), target="opencv-4.14", opset_version=13).model_proto
