@@ -31,8 +31,8 @@ def opaque(x: torch.Tensor, factor: float) -> torch.Tensor:
     return x * factor
 
 
-def with_qr(x):
-    return torch.linalg.qr(x.relu())[0].view(x.size(0), -1) + 1
+def counted(x):
+    return torch.histogram(x.relu(), 9)[0].view(x.size(0), -1) + 1
 
 
 def operators(proto):
@@ -41,12 +41,12 @@ def operators(proto):
 
 @pytest.mark.parametrize("kinds", [OperatorExportTypes, torch.onnx.OperatorExportTypes])
 def test_the_aten_fallback_is_only_for_what_has_no_onnx_form(kinds):
-    with pytest.raises(UnsupportedOperatorError, match="linalg_qr"):
-        export(with_qr, X, operator_export_type=kinds.ONNX)
-    proto = export(with_qr, X, operator_export_type=kinds.ONNX_ATEN_FALLBACK)
-    assert operators(proto) == [("", "Relu"), (ATEN, "ATen"), ("", "Add")]
+    with pytest.raises(UnsupportedOperatorError, match="histogram"):
+        export(counted, X, operator_export_type=kinds.ONNX)
+    proto = export(counted, X, operator_export_type=kinds.ONNX_ATEN_FALLBACK)
+    assert operators(proto) == [("", "Relu"), (ATEN, "ATen"), ("", "Reshape"), ("", "Add")]
     (node,) = (node for node in proto.graph.node if node.domain)
-    assert attributes(node) == {"operator": b"linalg_qr", "overload_name": b""}
+    assert attributes(node) == {"operator": b"histogram", "overload_name": b"bin_ct", "bins": 9, "density": 0}
     assert (len(node.input), len(node.output)) == (2, 2)
     assert imports(proto) == {"": 11, ATEN: 1}
     assert sizes(proto.graph.output[0]) == [3, 3]
@@ -55,15 +55,15 @@ def test_the_aten_fallback_is_only_for_what_has_no_onnx_form(kinds):
 
 
 def test_onnx_aten_translates_no_aten_operator():
-    proto = export(with_qr, X, operator_export_type=OperatorExportTypes.ONNX_ATEN, dynamic_axes=ROWS)
+    proto = export(counted, X, operator_export_type=OperatorExportTypes.ONNX_ATEN, dynamic_axes=ROWS)
     names = [attributes(node)["operator"] for node in proto.graph.node if node.domain]
-    assert names == [b"relu", b"linalg_qr", b"view", b"add"]
+    assert names == [b"relu", b"histogram", b"view", b"add"]
     assert sizes(proto.graph.output[0]) == [None, None]
 
 
 def test_what_falls_through_keeps_its_name():
-    proto = export(lambda x: opaque(with_qr(x), 2.0), X, operator_export_type=OperatorExportTypes.ONNX_FALLTHROUGH)
-    assert operators(proto) == [("", "Relu"), (ATEN, "linalg_qr"), ("", "Add"), ("options", "opaque")]
+    proto = export(lambda x: opaque(counted(x), 2.0), X, operator_export_type=OperatorExportTypes.ONNX_FALLTHROUGH)
+    assert operators(proto) == [("", "Relu"), (ATEN, "histogram"), ("", "Reshape"), ("", "Add"), ("options", "opaque")]
 
 
 def test_raw_shows_the_source_graph():
@@ -215,6 +215,6 @@ def test_pretty_strings():
     model = nn.Linear(3, 2)
     text = export_to_pretty_string(model, X, opset_version=15, export_modules_as_functions=True)
     assert "opset 15" in text and "function torch.nn.modules.linear::Linear(" in text and "Gemm(" in text
-    assert '["reduced"]' in export_to_pretty_string(with_qr, X, operator_export_type=OperatorExportTypes.ONNX_ATEN)
+    assert '["reduced"]' in export_to_pretty_string(counted, X, operator_export_type=OperatorExportTypes.ONNX_ATEN)
     proto = text_format.Parse(export_to_pretty_string(model, X, google_printer=True), onnx.ModelProto())
     assert proto == torch_onnx_legacy.export(model, X).model_proto

@@ -13,6 +13,10 @@ CAPTURES = ["trace", "export"]
 BATCH = {"x": {0: "batch"}}
 
 
+def unsupported(x):
+    return torch.histogram(x, 3)[0]
+
+
 class Head(nn.Module):
     def __init__(self, tail):
         super().__init__()
@@ -46,7 +50,7 @@ def fails(y):
 
 
 TAILS = {
-    "unsupported": torch.linalg.svdvals,
+    "unsupported": unsupported,
     "numpy": lambda y: torch.from_numpy(y.detach().numpy().cumsum(1)),
     "branch": lambda y: y.relu() if y.sum() > 0 else -y,
     "loop": lambda y: [y[i][:, y[i, 0] > 0] for i in range(y.shape[0])],
@@ -106,7 +110,7 @@ def test_a_value_within_an_operator_is_cut_and_reported_as_not_verified():
 
 @pytest.mark.parametrize("form", ["trace", "export", "script"])
 def test_a_result_is_taken_before_it_is_written_in_place(form):
-    model, x = Detector(torch.linalg.svdvals), image()
+    model, x = Detector(unsupported), image()
     given = torch.jit.trace(model, x) if form == "script" else model
     options = {"capture": form} if form in CAPTURES else {}
     program = export(given, x, outputs=["body.0", "body.1"], verify=True, **options)
@@ -121,7 +125,7 @@ class Twice(nn.Module):
 
     def forward(self, x):
         y = self.layer(self.layer(x))
-        return self.rnn(y)[0], torch.linalg.svdvals(y)
+        return self.rnn(y)[0], unsupported(y)
 
 
 @pytest.mark.parametrize("capture", CAPTURES)
@@ -138,12 +142,12 @@ def test_a_tuple_gives_each_tensor_and_a_number_picks_a_call(capture):
     [
         ({"outputs": ["output_0"]}, "output_0"),
         ({"outputs": ["output_0"], "output_names": ["y"]}, "y"),
-        ({"outputs": ["y"], "output_names": ["y", "singular"]}, "y"),
+        ({"outputs": ["y"], "output_names": ["y", "counts"]}, "y"),
     ],
 )
 def test_the_models_own_outputs_can_be_picked_and_named(options, name):
     model, x = Twice(), torch.randn(3, 2, 4)
-    axes = {"x": {0: "time"}, name: {0: "steps"}, "singular" if "y" in options["outputs"] else "output_1": [0]}
+    axes = {"x": {0: "time"}, name: {0: "steps"}, "counts" if "y" in options["outputs"] else "output_1": [0]}
     program = export(model, x, dynamic_axes=axes, **options)
     assert names(program) == [name]
     assert program.model_proto.graph.output[0].type.tensor_type.shape.dim[0].dim_param == "steps"
@@ -189,7 +193,7 @@ class Remembers(nn.Module):
     def forward(self, x):
         y = self.layer(x + self.last)
         self.last.copy_(y.detach())
-        return torch.linalg.svdvals(y)
+        return unsupported(y)
 
 
 def test_state_that_is_stored_after_the_cut_is_found():

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.harness import assert_matches_eager, assert_refused, op_types
+from tests.harness import assert_matches_eager, op_types
 from tests.tables import awkward, cases, check, huge, normal, truths
 
 SHAPES = [(3, 4, 5), (2, 7, 1), (5, 2, 19)]
@@ -96,5 +96,5 @@ def test_counting_a_mask_is_one_reduction():
     assert op_types(check(lambda x: x.sum(1), truths, SHAPES, 11)) == ["Cast", "ReduceSum"]
 
 
-def test_norms_that_need_singular_values_are_refused():
-    assert_refused(lambda x: torch.linalg.matrix_norm(x, 2), normal(3, 3), match="singular values")
+def test_a_norm_that_needs_singular_values():
+    check(lambda x: torch.linalg.matrix_norm(x, 2), normal, [(3, 3)], 11)
