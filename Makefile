@@ -30,7 +30,7 @@ runtimes:
 # Those and the large tool chains, and the tests of targets on all of them.
 toolchains: $(VENV)/.ready
 	$(BIN)/python tools/install/runtimes.py all
-	$(BIN)/python -m pytest -n auto -rfEs -m "" tests/rewrites/fitting $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto -rfEs -m "" tests/rewrites/fitting tests/rewrites/test_old_runtimes.py $(PYTEST_FLAGS)
 
 # Ultralytics', Brevitas' and Optimum's own export code under patch_torch(), in an environment of its own.
 clients: $(CLIENTS)/.ready

@@ -46,10 +46,10 @@ def test_the_aten_fallback_is_only_for_what_has_no_onnx_form(kinds):
     proto = export(counted, X, operator_export_type=kinds.ONNX_ATEN_FALLBACK)
     assert operators(proto) == [("", "Relu"), (ATEN, "ATen"), ("", "Reshape"), ("", "Add")]
     (node,) = (node for node in proto.graph.node if node.domain)
-    assert attributes(node) == {"operator": b"histogram", "overload_name": b"bin_ct", "bins": 9, "density": 0}
-    assert (len(node.input), len(node.output)) == (2, 2)
+    assert attributes(node) == {"operator": b"histogram", "overload_name": b"bin_ct"}
+    assert (len(node.input), len(node.output)) == (5, 2)
     assert imports(proto) == {"": 11, ATEN: 1}
-    assert sizes(proto.graph.output[0]) == [3, 3]
+    assert sizes(proto.graph.output[0]) == [3, None]
     with pytest.raises(UnsupportedOperatorError, match="options::opaque"):
         export(lambda x: opaque(x, 2.0), X, operator_export_type=kinds.ONNX_ATEN_FALLBACK)
 
@@ -215,6 +215,8 @@ def test_pretty_strings():
     model = nn.Linear(3, 2)
     text = export_to_pretty_string(model, X, opset_version=15, export_modules_as_functions=True)
     assert "opset 15" in text and "function torch.nn.modules.linear::Linear(" in text and "Gemm(" in text
-    assert '["reduced"]' in export_to_pretty_string(counted, X, operator_export_type=OperatorExportTypes.ONNX_ATEN)
+    assert '["reduced"]' in export_to_pretty_string(
+        lambda x: torch.linalg.qr(x), X, operator_export_type=OperatorExportTypes.ONNX_ATEN
+    )
     proto = text_format.Parse(export_to_pretty_string(model, X, google_printer=True), onnx.ModelProto())
     assert proto == torch_onnx_legacy.export(model, X).model_proto

@@ -125,6 +125,7 @@ def test_a_quantized_network_is_within_one_step(form, target):
     assert_matches_on(target, model, args, quantization=form, rtol=0, atol=model.module[-1].scale * 1.01)
 
 
+@pytest.mark.large_tool_chain
 @pytest.mark.parametrize("target", ONNX_RUNTIMES)
 def test_the_shipped_kernel_table_is_what_the_probe_finds(target):
     python_of(target)
