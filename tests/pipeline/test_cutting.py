@@ -84,7 +84,7 @@ def test_what_is_cut_off_need_not_be_exportable(capture, tail):
 def test_each_value_of_the_uncut_file_is_what_that_file_computes(form):
     model, x, options = Detector(), image(), {"dynamic_axes": BATCH, "input_names": ["x"]}
     if form == "script":
-        model = torch.jit.script(model)
+        model = torch.jit._script.script(model)
     elif form == "program":
         model = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     else:
@@ -111,7 +111,7 @@ def test_a_value_within_an_operator_is_cut_and_reported_as_not_verified():
 @pytest.mark.parametrize("form", ["trace", "export", "script"])
 def test_a_result_is_taken_before_it_is_written_in_place(form):
     model, x = Detector(unsupported), image()
-    given = torch.jit.trace(model, x) if form == "script" else model
+    given = torch.jit._trace.trace(model, x) if form == "script" else model
     options = {"capture": form} if form in CAPTURES else {}
     program = export(given, x, outputs=["body.0", "body.1"], verify=True, **options)
     torch.testing.assert_close(program(x), (model.body[0](x), model.body[:2](x)))

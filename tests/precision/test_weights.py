@@ -84,7 +84,7 @@ def test_subgraphs_read_the_smaller_weights():
 
     model = Model().eval()
     for precision in ("int8-weights", "float16"):
-        script, x = torch.jit.script(model), torch.rand(2, 128)
+        script, x = torch.jit._script.script(model), torch.rand(2, 128)
         _, proto = exported(script, x, precision=precision, dynamic_axes={"x": [0]})
         assert count(proto, "Loop") == 1 and share(proto, model) < 0.55 and error(proto, model, x[:1]) < 0.02
 

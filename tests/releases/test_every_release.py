@@ -111,8 +111,8 @@ def test_torchscript(tmp_path):
             x = x / 2
         return x if bias is None else x + bias
 
-    assert_matches_eager(torch.jit.script(halve), *ROWS)
-    torch.jit.script(model := nn.Sequential(nn.Linear(8, 2), nn.GELU())).save(str(tmp_path / "m.pt"))
+    assert_matches_eager(torch.jit._script.script(halve), *ROWS)
+    torch.jit._script.script(model := nn.Sequential(nn.Linear(8, 2), nn.GELU())).save(str(tmp_path / "m.pt"))
     torch.testing.assert_close(run(export(tmp_path / "m.pt", *ROWS), ROWS[1])[0], model(ROWS[1]))
 
 
@@ -170,8 +170,10 @@ def test_a_checkpoints_code_never_runs(kind, tmp_path):
         with tarfile.open(path, "w") as archive:
             (entry := tarfile.TarInfo("storages")).size = len(contents)
             archive.addfile(entry, io.BytesIO(contents))
+    elif kind == "script":
+        torch.jit._script.script(nn.Linear(8, 2)).save(str(path))
     else:
-        torch.jit.script(nn.Linear(8, 2)).save(str(path)) if kind == "script" else torch.save(Marker(), path)
+        torch.save(Marker(), path)
     with pytest.raises(InvalidArgumentError, match="run code"):
         torch_onnx_legacy.export(nn.Linear(8, 2), ROWS[0]).apply_weights(path)
     assert not (tmp_path / "ran").exists()

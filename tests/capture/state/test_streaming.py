@@ -112,7 +112,7 @@ class Scripted(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("wrap", [lambda x: x, nn.Sequential, lambda x: x.forward], ids=["whole", "part", "method"])
 def test_a_scripted_module_keeps_state_too(wrap):
-    model = wrap(torch.jit.script(Scripted().eval()))
+    model = wrap(torch.jit._script.script(Scripted().eval()))
     with pytest.raises(StateError, match=r"total'"):
         export(model, example())
     program = export(model, example(), state=True, verify=True)
