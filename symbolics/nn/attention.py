@@ -10,6 +10,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.folding import FOLD_LIMIT, folds, recipes_of
 from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.builder.values import Origin
+from torch_onnx_legacy.rewrites.operands import is_all
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 from torch_onnx_legacy.tensors.weights import absent_names, model_weights
@@ -173,18 +174,14 @@ def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tup
         allowed = g.cast(mask, dtype)
         sees_any = g.reduce("ReduceMax", allowed, [-1], keepdim=True)
         sees_any = sees_any if not mask.rank or dims.at_least(mask.shape[-1], 1) else g.op("Relu", sees_any)
-        return _far_if_negative(g, allowed - (sees_any - 0.5)), None if _is_always(g, sees_any, 1) else sees_any
+        return _far_if_negative(g, allowed - (sees_any - 0.5)), None if is_all(sees_any, 1) else sees_any
     bias = _as_bias(g, mask, dtype) if mask.dtype == torch.bool else g.cast(mask, dtype)
     if not g.may_be_infinite(bias) or not releases.HAS_SAFE_SOFTMAX:
         return bias, None
     is_blind = g.reduce("ReduceMax", bias, [-1], keepdim=True) < torch.finfo(dtype).min
-    if _is_always(g, is_blind, False):
+    if is_all(is_blind, False):
         return bias, None
     return g.op("Where", is_blind, 0, bias), g.cast(~is_blind, dtype)
-
-
-def _is_always(g: GraphContext, x: Value, number: float) -> bool:
-    return x.const is not None and bool((x.const == number).all())
 
 
 def _repeat_heads(g: GraphContext, x: Value, query: Value) -> Value:

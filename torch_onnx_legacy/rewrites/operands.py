@@ -27,6 +27,10 @@ def is_fixed(x: Value) -> bool:
     return x.origin <= Origin.PARAMETER
 
 
+def is_all(x: Value, number: float) -> bool:
+    return x.const is not None and bool((x.const == number).all())
+
+
 def inputs_of(x: Any, op_type: str) -> Any:
     """The inputs of the node that makes `x`, if it is of this type."""
     return x.producer.inputs if x is not None and x.producer and x.producer.op_type == op_type else None

@@ -9,7 +9,7 @@ from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.fitting.judging import target_of, write_anyway
-from torch_onnx_legacy.rewrites.fitting.ranges import MOVING, bound_after, bound_of, is_all, is_whole, risky_steps
+from torch_onnx_legacy.rewrites.fitting.ranges import MOVING, bound_after, bound_of, is_whole, risky_steps
 from torch_onnx_legacy.rewrites.fitting.views import (
     as_numbers,
     counts_to,
@@ -20,6 +20,7 @@ from torch_onnx_legacy.rewrites.fitting.views import (
     sizes,
     view,
 )
+from torch_onnx_legacy.rewrites.operands import is_all
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 _PARTIAL = frozenset("Acos Acosh Asin Atanh Div Log Mod Pow Reciprocal Sqrt".split())
@@ -42,13 +43,11 @@ def _is_countable(g: Builder, *values: Value) -> bool:
 def _exceeds(g: Builder, a: Value, b: Value) -> Value:
     """An infinite constant is replaced by the largest finite number, since the difference of two is NaN."""
     largest = torch.finfo(torch.float32).max
-    if b.const is not None and bool((b.const == -math.inf).all()):
+    if is_all(b, -math.inf):
         return 1 - is_positive(g, -largest - g.expand(a, torch.broadcast_shapes(sizes(a), sizes(b))))
-    if a.const is not None and bool((a.const == math.inf).all()):
+    if is_all(a, math.inf):
         return _exceeds(g, -b, -a)
-    if (b.const is not None and bool((b.const == math.inf).all())) or (
-        a.const is not None and bool((a.const == -math.inf).all())
-    ):
+    if is_all(b, math.inf) or is_all(a, -math.inf):
         return g.full(torch.broadcast_shapes(sizes(a), sizes(b)), 0, torch.float32)
     if g.may_be_infinite(a) and g.may_be_infinite(b):
         refuse("Both sides may be infinite.")

@@ -8,6 +8,7 @@ from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.options.targets.forms import BROADCASTING, UNARY
 from torch_onnx_legacy.rewrites.fitting.judging import is_stored
+from torch_onnx_legacy.rewrites.operands import is_all
 
 MOVING = "Expand Gather GatherElements Identity Slice Split Tile Transpose"
 _KEEPING = frozenset(f"{MOVING} Reshape Flatten Squeeze Unsqueeze".split())
@@ -68,10 +69,6 @@ def sign_of(x: Value, depth: int = _DEEPEST) -> int:
         signs = [sign_of(y, depth - 1) for y in (first, second)]
         return -1 if op_type == "Add" and min(signs) < 0 else max(signs)
     return sign_of(first, depth - 1) if op_type in _KEEPING or op_type in ("Sqrt", "ReduceMean", "ReduceSum") else -1
-
-
-def is_all(x: Value, number: float) -> bool:
-    return x.const is not None and bool((x.const == number).all())
 
 
 def risky_steps(x: Value) -> set[str]:
