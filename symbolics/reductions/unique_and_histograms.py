@@ -121,11 +121,13 @@ def histogram(
         blank = torch.empty(0, dtype=x.dtype)
         edges = g.constant(torch.histogram(blank, int(bins), range=g.require_constant(range)).bin_edges)
     x, count = g.flatten(x), edges.shape[0] - 1
-    # The first and the last place take what lies outside, and the last bin includes its right edge.
-    places = g.op("Where", g.op("Equal", x, g.gather(edges, 0, -1)), count, searchsorted(g, edges, x, right=True))
+    # Place 0 takes what lies outside, and the last bin includes its right edge.
+    places = searchsorted(g, edges, x, right=True)
+    is_inside = (x >= g.gather(edges, 0, 0)) & (x <= g.gather(edges, 0, -1))
+    places = g.op("Where", is_inside, g.op("Where", places > count, count, places), 0)
     if weight is None:
-        totals = g.cast(tally(g, places, count + 2), x.dtype)
+        totals = g.cast(tally(g, places, count + 1), x.dtype)
     else:
-        totals = scatter_along(g, g.full([count + 2], 0, x.dtype), 0, places, g.flatten(weight), "sum")
+        totals = scatter_along(g, g.full([count + 1], 0, x.dtype), 0, places, g.flatten(weight), "sum")
     totals = g.narrow(totals, 0, 1, count)
     return totals / g.reduce("ReduceSum", totals) / g.call("aten::diff", edges) if density else totals, edges

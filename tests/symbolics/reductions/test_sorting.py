@@ -64,7 +64,8 @@ def test_histogram():
     def model(x, edges):
         return *x.histogram(4, range=(-1, 2)), *x.histogram(edges, weight=x.abs() + 1, density=True)
 
-    check(model, lambda count, *edges: (tied(count), torch.tensor(edges)), [(9, -1.0, 1.0), (40, -3, 0, 0.5, 2)], 11)
+    cases = [(9, -1.0, 1.0), (40, -3, 0, 0.5, 2), (40, 0, -2, 3, -1.5, 1)]  # PyTorch takes edges out of order too.
+    check(model, lambda count, *edges: (tied(count), torch.tensor(edges)), cases, 11)
     assert_refused(lambda x: x.histogram(4), normal(9), match="Pass `range`")
 
 
