@@ -49,7 +49,7 @@ def test_the_aten_fallback_is_only_for_what_has_no_onnx_form(kinds):
     assert attributes(node) == {"operator": b"histogram", "overload_name": b"bin_ct"}
     assert (len(node.input), len(node.output)) == (5, 2)
     assert imports(proto) == {"": 11, ATEN: 1}
-    assert sizes(proto.graph.output[0]) == [3, None]
+    assert sizes(proto.graph.output[0]) in ([3, None], [3, 3])  # Known where PyTorch has a meta kernel for it.
     with pytest.raises(UnsupportedOperatorError, match="options::opaque"):
         export(lambda x: opaque(x, 2.0), X, operator_export_type=kinds.ONNX_ATEN_FALLBACK)
 
