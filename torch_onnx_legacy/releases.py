@@ -1,30 +1,37 @@
 """Everything that differs between the releases of PyTorch from 2.1 on, and of onnx from 1.14 on.
 
-Each is chosen by what the installed release has, and no other module asks which release it runs on.
+Each is chosen by what the installed release has, and no other module asks which release it runs on. The stages other
+than capture also get PyTorch's private names from here.
 """
 
 import contextlib
 import functools
 import importlib
+import sys
+import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree
 
 from torch_onnx_legacy.errors import UnsatisfiedDependencyError
 
 _EXPORT_SINCE = (2, 13)
 _NEWEST_TESTED = "2.16"
+_LIBRARIES = ("torch", "torchvision", "transformers")
+_NO_DEFAULT: Any = object()
 
 
-def find(*paths: str, default: Any = None) -> Any:
+def find(*paths: str, default: Any = _NO_DEFAULT) -> Any:
     """The first that exists of names such as "torch.fx:Graph.find_nodes"."""
     for path in paths:
         module, _, names = path.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
             return functools.reduce(getattr, names.split("."), importlib.import_module(module))
+    if default is _NO_DEFAULT:
+        raise lacking(paths[0].replace(":", "."))
     return default
 
 
@@ -39,6 +46,19 @@ def require_export(purpose: str) -> None:
         raise UnsatisfiedDependencyError("torch", f"{purpose} needs PyTorch {since} or later, not {torch.__version__}.")
 
 
+def require_transformers(version: str) -> None:
+    """Release 4 has other caches, and other options for loading."""
+    if int(version.partition(".")[0]) < 5:
+        problem = f"Export by name needs transformers 5 or later, not {version}."
+        raise UnsatisfiedDependencyError("transformers", f"{problem} Load the model yourself, and call export().")
+
+
+def lacking(name: str, library: str = "torch") -> UnsatisfiedDependencyError:
+    problem = f"{sys.modules[library].__version__} lacks a name that the export needs: {name}."
+    ours = f"PyTorch {problem} Releases up to {_NEWEST_TESTED} are tested."
+    return UnsatisfiedDependencyError(library, ours if library == "torch" else f"{library} {problem}")
+
+
 @contextlib.contextmanager
 def naming_what_is_gone() -> Iterator[None]:
     """Turns our own use of a name that this release lacks into one line."""
@@ -46,25 +66,25 @@ def naming_what_is_gone() -> Iterator[None]:
         yield
     except Exception as raised:
         error: BaseException | None = raised
-        while error is not None and not _is_about_a_name(error):
+        while error is not None:
+            if library := library_that_lacks(error):
+                raise lacking(str(error).partition(" (")[0], library) from None
             error = error.__cause__
-        if error is None:
-            raise
-        problem = f"PyTorch {torch.__version__} lacks a name that the export needs: {str(error).partition(' (')[0]}."
-        raise UnsatisfiedDependencyError("torch", f"{problem} Releases up to {_NEWEST_TESTED} are tested.") from None
+        raise
 
 
-def _is_about_a_name(error: BaseException) -> bool:
+def library_that_lacks(error: BaseException) -> str | None:
+    """None unless our own code has asked for a name that is gone. Such an error must not be passed over."""
+    module = error.name if isinstance(error, ImportError) else None
     if isinstance(error, AttributeError):
-        owner = error.obj
-        module = getattr(owner, "__module__" if isinstance(owner, type) else "__name__", None)
-    else:
-        module = error.name if isinstance(error, ImportError) else None
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None and last.tb_next.tb_frame.f_code.co_name != "__getattr__":
-        last = last.tb_next
-    user = last.tb_frame.f_globals.get("__name__", "") if last else ""
-    return str(module).partition(".")[0] == "torch" and user.partition(".")[0] == __name__.partition(".")[0]
+        if isinstance(owner := error.obj, (types.ModuleType, type)):
+            module = owner.__module__ if isinstance(owner, type) else owner.__name__
+        elif (error.name or "").startswith("_"):
+            module = type(owner).__module__
+    frames = (x for x, _ in traceback.walk_tb(error.__traceback__) if x.f_code.co_name != "__getattr__")
+    packages = [name for x in frames if (name := x.f_globals.get("__name__", "").partition(".")[0]) != "importlib"]
+    library = str(module).partition(".")[0]
+    return library if library in _LIBRARIES and packages[-1:] == [__package__] else None
 
 
 # Tensors and dtypes.
@@ -128,8 +148,36 @@ def has_dtype(dtype: torch.dtype) -> bool:
     return isinstance(dtype, torch.dtype)
 
 
-def tree_leaves(nest: Any) -> list[Any]:
-    return _pytree.tree_flatten(nest)[0]
+# Private names that have no public form, and are the same in every release.
+
+FakeTensor: Any = find("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode: Any = find("torch._subclasses.fake_tensor:FakeTensorMode")
+TorchDispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode")
+MKLDNN: torch.layout = find("torch:_mkldnn")
+has_storage: Callable[[torch.Tensor], bool] = find("torch._C:_has_storage")
+without_autocast: Callable[[], Any] = find("torch._C:_DisableAutocast")
+tree_map: Callable[..., Any] = find("torch.utils._pytree:tree_map")
+_tree_flatten = find("torch.utils._pytree:tree_flatten")
+
+
+def tree_leaves(nest: Any, *is_leaf: Callable[[Any], bool]) -> list[Any]:
+    return _tree_flatten(nest, *is_leaf)[0]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def quantized(integers: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, axis: int | None) -> torch.Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(integers, float(scale), int(zero_point))
+    return torch._make_per_channel_quantized_tensor(integers, scale.double(), zero_point.long(), axis)
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` has wrapped, if it has."""
+    is_wrapper = isinstance(model, torch.nn.Module) and type(model).__module__.startswith("torch._dynamo")
+    return model._orig_mod if is_wrapper else model
 
 
 # The state of a thread.
@@ -173,6 +221,10 @@ register_fake: Callable[..., Any] = find("torch.library:register_fake", default=
 """Only `torch.export` needs the kernel."""
 
 
+COPIES_OF_INFER_SIZE = [module for module in [torch.nn.functional] if hasattr(module, "_infer_size")]
+"""Modules that import that function by name, so that its patch does not reach them."""
+
+
 def transform_entries() -> list[Any]:
     """Python functions of which each of `torch.func`'s transforms calls one."""
     places = (
@@ -189,12 +241,12 @@ DEFAULT_OPSET: int = find("torch.onnx._constants:ONNX_DEFAULT_OPSET", default=20
 
 # Operators.
 
-HAS_SAFE_SOFTMAX = hasattr(torch.ops.aten, "_safe_softmax")
+HAS_SAFE_SOFTMAX = hasattr(torch.ops.aten, "_safe_softmax") or has_export()
 """Whether attention gives zeros, and not NaN, to a query that may see no key."""
 
 
 def is_composite(overload: Any) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    key = torch.DispatchKey.CompositeImplicitAutograd
     return key in overload.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
 
 

@@ -55,6 +55,15 @@ def test_a_model_that_counts_on_grad_mode():
     torch.testing.assert_close(run(proto, x := torch.randn(3))[0], x.cos())
 
 
+def test_a_model_that_keeps_a_gradient_and_counts_on_grad_mode():
+    def slope(x):
+        (y := x.requires_grad_().sin()).retain_grad()
+        y.square().sum().backward()
+        return y.grad
+
+    torch.testing.assert_close(run(export(slope, torch.randn(3)), x := torch.randn(3))[0], 2 * x.sin())
+
+
 def test_a_gradient_that_adds_up_over_calls_is_refused():
     layer = nn.Linear(3, 1)
     with pytest.raises(FrozenValueError, match="zero_grad"):

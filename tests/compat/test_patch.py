@@ -16,8 +16,8 @@ import torch_onnx_legacy
 from tests import harness
 from tests.foreign.support import assert_runs_like, imports, sizes
 from torch_onnx_legacy import ExportWarning, FrozenValueError, FrozenValueWarning, InvalidArgumentError, patch_torch
+from torch_onnx_legacy.capture.libraries import builtin_exporter
 from torch_onnx_legacy.cli.main import main
-from torch_onnx_legacy.foreign import builtin_exporter
 
 X = torch.randn(2, 3)
 OURS = "torch_onnx_legacy"

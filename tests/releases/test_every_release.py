@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tarfile
@@ -17,10 +18,11 @@ from torch import nn
 from torch.ao import quantization
 
 import torch_onnx_legacy
-from tests.harness import assert_matches_eager, assert_stops, export, randn, run
+from tests.harness import assert_matches_eager, assert_stops, export, op_types, randn, run
 from tests.rewrites.support import assert_matches_on
 from tools.probes.example_blocks import BLOCKS, chain
 from torch_onnx_legacy import (
+    CaptureError,
     FrozenValueError,
     InvalidArgumentError,
     StateError,
@@ -72,6 +74,7 @@ def test_blocks(start):
         lambda x: torch.view_as_real(torch.fft.rfft(x)),
         lambda x: torch.ops.aten.hardswish_backward(x, x),  # It has no symbolic, so it is decomposed.
         lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :1] > x[..., 1].unsqueeze(1) + 1),
+        lambda x: F.binary_cross_entropy(x.sigmoid(), x.cos().abs(), x[0].exp()),
         nn.GRU(8, 3, batch_first=True),
     ],
 )
@@ -151,6 +154,16 @@ def test_the_patch():
     torch.testing.assert_close(run(proto, ROWS[0])[0], model(ROWS[0]))
 
 
+def test_the_patch_takes_a_symbolic_that_is_registered_with_torch():
+    torch.onnx.register_custom_op_symbolic("::tanh", lambda g, x: g.op("Softsign", x), 9)
+    try:
+        with torch_onnx_legacy.patch_torch():
+            torch.onnx.export(nn.Tanh(), ROWS[0], file := io.BytesIO())
+    finally:
+        torch.onnx.unregister_custom_op_symbolic("::tanh", 9)
+    assert op_types(onnx.load_from_string(file.getvalue())) == ["Softsign"]
+
+
 def test_the_command_streams_a_checkpoint(tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef make():\n    return torch.nn.Linear(8, 2)")
     torch.save((model := nn.Linear(8, 2)).state_dict(), tmp_path / "w.pt")
@@ -185,8 +198,37 @@ def test_torch_export_says_which_release_it_needs(monkeypatch):
         export(nn.ReLU(), ROWS[0], capture="export")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(torch._C, "_create_graph_by_tracing"), (nn.Module, "_slow_forward")])
-def test_a_private_name_that_is_gone_gives_one_line(owner, name, monkeypatch):
-    monkeypatch.delattr(owner, name)
+@pytest.mark.parametrize(
+    ("model", "error", "match"),
+    [
+        (lambda x, gradient=torch.gradient: gradient(x, spacing=[2.0], dim=[1]), CaptureError, "list of numbers"),
+        (lambda x: x.sin().retain_grad(), UnsatisfiedDependencyError, "calls autograd"),
+        (lambda x: x.sin().register_hook(print), UnsatisfiedDependencyError, "calls autograd"),
+    ],
+)
+def test_what_stops_the_tracer_is_named(model, error, match, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", min(torch.__version__, type(torch.__version__)("2.8.0")))
+    with pytest.raises(error, match=match):
+        export(model, ROWS[0])
+
+
+def test_export_by_name_says_which_transformers_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", min(transformers.__version__, "4.57.1"))
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(UnsatisfiedDependencyError, match=r"needs transformers 5 or later, not 4\."):
+        torch_onnx_legacy.export_pretrained(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("torch._C", "_create_graph_by_tracing"),
+        ("torch.nn:Module", "_slow_forward"),
+        ("torch._dynamo.source", "ConstantSource"),  # Where a decomposition's other errors are passed over.
+    ],
+)
+def test_a_private_name_that_is_gone_gives_one_line(module, name, monkeypatch):
+    export(model := lambda x: torch.ops.aten.hardswish_backward(x, x), ROWS[0])  # Torch's own imports come first.
+    monkeypatch.delattr(pkgutil.resolve_name(module), name)
     with pytest.raises(UnsatisfiedDependencyError, match=f"^PyTorch .* lacks a name .*{name}.* are tested.$"):
-        export(nn.ReLU(), ROWS[0])
+        export(model, torch.ones(11, 1, 2))

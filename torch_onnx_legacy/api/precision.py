@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from torch_onnx_legacy import ir
+from torch_onnx_legacy import ir, releases
 from torch_onnx_legacy.builder.schemas import schema_at
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.importing.reading import Original
@@ -128,7 +127,7 @@ def calibration_items(calibration: Any) -> Iterator[tuple[str, Any]]:
     index, is_folder = -1, isinstance(calibration, (str, os.PathLike))
     for index, item in enumerate(_files(calibration) if is_folder else calibration):
         with _blaming(where := repr(str(item)) if is_folder else f"calibration[{index}]"):
-            tensors = pytree.tree_map_only(np.ndarray, _tensor, _loaded(item) if is_folder else item)
+            tensors = releases.tree_map(_as_tensor, _loaded(item) if is_folder else item)
         yield where, tensors
     if index < 0:
         raise InvalidArgumentError("calibration has no examples, or is an iterator that has been used up.")
@@ -163,7 +162,9 @@ def _loaded(path: Path) -> Any:
     return tuple(arrays.values()) if list(arrays) == [f"arr_{i}" for i in range(len(arrays))] else arrays
 
 
-def _tensor(array: np.ndarray) -> torch.Tensor:
+def _as_tensor(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
     if array.dtype.kind not in "biufc":
         raise InvalidArgumentError(f"It has an array of {array.dtype}, and not of numbers.")
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))

@@ -27,6 +27,9 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
     replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
     for owner in (torch, torch.Tensor):
         set_attribute(undo, owner, "is_same_size", _is_same_size)
+    for module in releases.COPIES_OF_INFER_SIZE:
+        patched = functools.wraps(module._infer_size)(lambda *shapes: torch._C._infer_size(*shapes))
+        set_attribute(undo, module, "_infer_size", patched)
     avoid_fast_paths(undo, is_capturing)
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
 

@@ -27,13 +27,13 @@ class PackedParameters:
         self._objects: dict[str, tuple[str, Any]] = {}
         for path, module in modules:
             for attribute, value in vars(module).items():
-                if isinstance(value, torch.ScriptObject) and not isinstance(value, torch._C.ScriptModule):
+                if isinstance(value, torch.ScriptObject) and not isinstance(value, torch.ScriptModule):
                     self._objects[f"packed{len(self._objects)}"] = _prefix(path, attribute), value
 
     def holder(self) -> Any:
         if not self._objects:
             return None
-        builder = torch._C.ConcreteModuleTypeBuilder(nn.Module)  # type: ignore[call-arg]
+        builder = torch.ConcreteModuleTypeBuilder(nn.Module)  # type: ignore[call-arg]
         for key, (_, value) in self._objects.items():
             builder.add_attribute(key, value._type(), False, False)  # type: ignore[attr-defined]
         holder = torch._C._create_module_with_type(builder.build().jit_type)  # type: ignore[attr-defined]

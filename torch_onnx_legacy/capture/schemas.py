@@ -17,7 +17,7 @@ _ENUMS: dict[str, dict[int, Any]] = {
 
 @functools.cache
 def operator_for(schema_text: str) -> Operator:
-    schema = torch._C.parse_schema(schema_text)
+    schema = torch.parse_schema(schema_text)
     function = _overload(schema.name, schema.overload_name)
     parameters = tuple(_parameter(argument) for argument in schema.arguments)
     return Operator(
@@ -31,9 +31,18 @@ def operator_for(schema_text: str) -> Operator:
     )
 
 
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def schemas_named(name: str) -> list[Any]:
+    """Those of all overloads of an operator such as "aten::add"."""
+    return torch._C._jit_get_schemas_for_operator(name)
+
+
 def operator_of(overload: Any) -> Operator:
     """The operator behind an overload such as `torch.ops.aten.add.Tensor`."""
-    return operator_for(str(overload._schema))
+    return operator_for(str(schema_of(overload)))
 
 
 def operator_of_node(node: Any) -> Operator:
@@ -47,7 +56,7 @@ def _schema_text(node: Any) -> str:
     if (text := node.schema()) != "(no schema)":
         return text
     given = [value.type() for value in node.inputs()]
-    for schema in torch._C._jit_get_schemas_for_operator(node.kind()) if "bool" in map(str, given) else ():
+    for schema in schemas_named(node.kind()) if "bool" in map(str, given) else ():
         wanted = [argument.type for argument in schema.arguments]
         if len(wanted) == len(given) and all(map(_accepts, wanted, given)):
             return str(schema)
@@ -102,7 +111,7 @@ def _functional(name: str, parameters: tuple[Parameter, ...]) -> Operator | None
     wanted = [p.type for p in kept]
     longer = None
     for candidate in candidates:
-        for schema in torch._C._jit_get_schemas_for_operator(candidate):
+        for schema in schemas_named(candidate):
             types = [_parameter(argument).type for argument in schema.arguments]
             if schema.is_mutable or types[: len(wanted)] != wanted:
                 continue

@@ -4,10 +4,12 @@ Both front ends record above autograd and `vmap`, where a derivative would keep 
 So the first such call ends the capture, and `torch.export` runs the model again, recording below them.
 """
 
+import dis
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from traceback import walk_tb
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,9 +17,13 @@ from torch import nn
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.source.location import failing_line
 
 _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
-_NEEDS_GRAD_MODE = ("does not require grad", "doesn't require gradient", "requires_grad=False")
+_NEED_GRADIENTS = frozenset(("retain_grad", "register_hook", "register_post_accumulate_grad_hook"))
+# Nothing but its words tells this error from the model's own. If they change, the user gets that error.
+_LIST_OF_NUMBERS = "Tracing a list of arbitrary type"
 
 
 class UsesTransforms(BaseException):
@@ -54,15 +60,32 @@ def patch_functional_call(undo: ExitStack, is_ours: Callable[[], Any], adopt: Ca
 
 def stops_the_tracer(error: Exception) -> bool:
     """Whether a model failed in a way that it will not under `torch.export`."""
+    if _LIST_OF_NUMBERS in str(error):
+        if releases.has_export():
+            return True
+        raise CaptureError(
+            f"The tracer cannot record this call's list of numbers.{failing_line(error)}\n"
+            "  Make a call for each number. `torch.gradient(...)` works too, unless it is imported by name."
+        ) from error
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     compiled = getattr(frames[-1].f_locals.get("fn"), "__module__", None)  # What `torch.compile` has wrapped.
-    is_flex = _FLEX_ATTENTION in (compiled, *(x.f_globals.get("__name__") for x in frames))
-    return is_flex or needs_grad_mode(error) or "Tracing a list of arbitrary type" in str(error)
+    return _FLEX_ATTENTION in (compiled, *(x.f_globals.get("__name__") for x in frames)) or needs_grad_mode(error)
 
 
 def needs_grad_mode(error: BaseException | None) -> bool:
-    """Whether a model failed since it differentiates, and counts on its caller to leave gradients on."""
-    return isinstance(error, RuntimeError) and any(text in str(error) for text in _NEEDS_GRAD_MODE)
+    """Whether a model failed in a call that needs gradients, which it may count on its caller to leave on."""
+    return isinstance(error, RuntimeError) and any(
+        frame.f_globals is vars(torch.autograd) or _asks_for_gradients(frame, line)
+        for frame, line in walk_tb(error.__traceback__)
+    )
+
+
+def _asks_for_gradients(frame: FrameType, line: int) -> bool:
+    """Read from the bytecode, since a method that is written in C leaves no frame."""
+    if _NEED_GRADIENTS.isdisjoint((code := frame.f_code).co_names):
+        return False
+    offsets = [x.offset for x in dis.get_instructions(code) if x.opcode in dis.hasname and x.argval in _NEED_GRADIENTS]
+    return any(own == line and start <= offset < end for start, end, own in code.co_lines() for offset in offsets)
 
 
 def unfuse_flex_attention(undo: ExitStack) -> bool:

@@ -12,8 +12,9 @@ import torch.onnx
 
 from torch_onnx_legacy import symbolic_helper
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.libraries import builtin_exporter
 from torch_onnx_legacy.compat.torch_export import export
-from torch_onnx_legacy.foreign import builtin_exporter, registrations
+from torch_onnx_legacy.foreign import registrations
 from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.options.settings import MIN_OPSET, TORCHS_OPSET, OperatorExportTypes, TrainingMode
 

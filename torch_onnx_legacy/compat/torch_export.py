@@ -11,9 +11,9 @@ import torch
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.api import exporting
+from torch_onnx_legacy.capture.libraries import builtin_exporter
 from torch_onnx_legacy.capture.recording.recorder import in_tracing_thread
 from torch_onnx_legacy.errors import ExportWarning, InvalidArgumentError
-from torch_onnx_legacy.foreign import builtin_exporter
 from torch_onnx_legacy.options.settings import (
     MAX_OPSET,
     TORCHS_OPSET,
@@ -94,13 +94,12 @@ def _registry_of(table: Mapping[Any, Any]) -> Any:
 
     registry = OnnxRegistry()
     for operator, function in table.items():
-        if not isinstance(operator, torch._ops.OpOverload) or not hasattr(function, "to_function_proto"):
+        if not hasattr(operator, "overloadpacket") or not hasattr(function, "to_function_proto"):
             raise InvalidArgumentError(
                 f"custom_translation_table must map overloads of torch.ops to @onnxscript.script functions, unlike its "
                 f"entry for {operator}. Register a symbolic with register_custom_op_symbolic instead."
             )
-        namespace, name = operator._schema.name.split("::")
-        registry.register_op(function, namespace, name, operator._overloadname)
+        registry.register_op(function, operator.namespace, *operator.__name__.split("."))
     return registry
 
 

@@ -8,6 +8,7 @@ import torch
 
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import NodeSpec, Value, python_type
+from torch_onnx_legacy.capture.schemas import schema_of
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.ir.parsing import parse_function
 from torch_onnx_legacy.lowering import edges
@@ -46,7 +47,7 @@ class OnnxFunction:
 
     def _bind(self, node: Node, args: list[Any], promoted: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         """An attribute takes the argument of its name. The others go in order to the inputs, then the attributes."""
-        proto, schema = self._proto, getattr(node.operator.function, "_schema", None)
+        proto, overload = self._proto, node.operator.function
         names = [*proto.attribute, *(attribute.name for attribute in proto.attribute_proto)]
         parameters = [(i, p) for i, p in enumerate(node.operator.parameters) if p.type not in _STORAGE_TYPES]
         attributes = {p.name: args[i] for i, p in parameters if p.name in names and not _is_tensor(args[i])}
@@ -55,7 +56,9 @@ class OnnxFunction:
         unnamed = [name for name in names if name not in attributes]
         attributes.update(zip(unnamed, (args[i] for i, _ in rest)))
         for position, parameter in rest[len(unnamed) :]:
-            default = schema.arguments[position].default_value if schema else None
+            default = (
+                schema_of(overload).arguments[position].default_value if hasattr(overload, "overloadpacket") else None
+            )
             if args[position] is not None and (_is_tensor(args[position]) or args[position] != default):
                 refuse(f"The function {proto.name} has no input or attribute for the argument {parameter.name!r}.")
         if len(inputs) < len(proto.input):

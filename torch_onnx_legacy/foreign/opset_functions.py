@@ -15,7 +15,7 @@ from torch_onnx_legacy.builder.dims import Dim, Size
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, known_ints, python_type, unwrapped
 from torch_onnx_legacy.capture import synonyms
-from torch_onnx_legacy.capture.schemas import decode_enums, operator_of
+from torch_onnx_legacy.capture.schemas import decode_enums, operator_of, schema_of, schemas_named
 from torch_onnx_legacy.foreign.graph import ForeignGraph
 from torch_onnx_legacy.foreign.values import ForeignValue, wrap_tensors
 from torch_onnx_legacy.lowering import verbatim
@@ -36,7 +36,7 @@ def replacement(name: str, signature: inspect.Signature | None) -> Callable[...,
     if name in _OWN_FORMS:
         return _OWN_FORMS[name]
     name = _OPERATOR_NAMES.get(name, name)
-    if not torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+    if not schemas_named(f"aten::{name}"):
         return None
 
     def function(g: ForeignGraph, /, *args: Any, _outputs: int | None = None, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ def call(graph: ForeignGraph, name: str, args: Sequence[Any], count: int | None 
         refuse(f"Its symbolic calls {name} on a custom operator's result. Give that a type with setType first.")
     packet, fits = getattr(torch.ops.aten, name), []
     for overload in map(functools.partial(getattr, packet), packet.overloads()):
-        if not overload._schema.is_mutable and "Tensor" in str(overload._schema):
+        if not schema_of(overload).is_mutable and "Tensor" in str(schema_of(overload)):
             try:
                 fits.append((*_bound(g, overload, given), overload))
             except _Misfit:
@@ -69,7 +69,7 @@ def call(graph: ForeignGraph, name: str, args: Sequence[Any], count: int | None 
     operator, bound = synonyms.rename(operator_of(overload), decode_enums(operator_of(overload), bound))
     if operator.returns_list and not (count := count or len(verbatim.on_meta_device(operator, bound) or ())):
         refuse(f"Its symbolic calls {name} without _outputs, the number of results.")
-    outputs = [Var() for _ in range(count if count and operator.returns_list else len(overload._schema.returns))]
+    outputs = [Var() for _ in range(count if count and operator.returns_list else len(schema_of(overload).returns))]
     source = graph.original_node.source
     results = lower_call(g, Node(operator, bound, outputs, source.scope, source.stack), bound, graph.fallback)
     wrapped = [ForeignValue(g, result) for result in results]
@@ -84,7 +84,7 @@ def _plain(g: GraphContext, arg: Any) -> Any:
 
 def _bound(g: GraphContext, overload: Any, given: list[Any]) -> tuple[tuple[int, int], list[Any]]:
     """How badly the arguments fit, by their kinds and then by their number, and all of them in the schema's order."""
-    arguments, parameters = overload._schema.arguments, operator_of(overload).parameters
+    arguments, parameters = schema_of(overload).arguments, operator_of(overload).parameters
     if any(arg is not None and arg is not False for arg in given[len(arguments) :]):
         raise _Misfit
     bound, changes = [], 0

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from torch_onnx_legacy.builder.refusal import refuse
 from torch_onnx_legacy.capture.isolation.patching import replace_body
+from torch_onnx_legacy.capture.libraries.builtin_exporter import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.foreign import helper_functions, opset_functions
-from torch_onnx_legacy.foreign.builtin_exporter import ONE_AT_A_TIME, publish, torch_module
 from torch_onnx_legacy.lowering.context import GraphContext
 from torch_onnx_legacy.options.settings import MIN_OPSET, TORCHS_OPSET
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.onnx
 
+from torch_onnx_legacy.capture.libraries.builtin_exporter import Table
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.foreign.builtin_exporter import Table
 from torch_onnx_legacy.lowering import registry
 from torch_onnx_legacy.lowering.context import CURRENT
 from torch_onnx_legacy.source.graph import FunctionCall, Operator

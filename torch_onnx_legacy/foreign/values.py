@@ -1,4 +1,4 @@
-"""Wrappers that give our values the methods of `torch._C.Value`, `Type` and `Node`, as in `x.type().sizes()`."""
+"""Wrappers that give our values the methods of `torch.Value`, `Type` and `Node`, as in `x.type().sizes()`."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ class ForeignType:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return getattr(torch._C, self._kind)
+        return getattr(torch, self._kind)
 
     def __getattr__(self, name: str) -> Any:
         raise unsupported(f"Type.{name}")
@@ -99,7 +99,7 @@ class ForeignValue(Wrapper):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return torch._C.Value
+        return torch.Value
 
     def __getattr__(self, name: str) -> Any:
         owner = self.g.tensor(self.native) if isinstance(self.native, SCALAR_TYPES) else self.native

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.api.exporting import export
+from torch_onnx_legacy.capture.libraries.transformers import takes_fixed_cache
 from torch_onnx_legacy.encoding.files import as_write_error
 from torch_onnx_legacy.errors import ExportError, ExportWarning, InvalidArgumentError, VerificationError
 from torch_onnx_legacy.options.settings import checked_opset, checked_target
@@ -73,7 +75,7 @@ def export_pretrained(
     checked_opset(options.get("opset_version"), target)
     if target and target.static_shapes:
         sizes = sizes._replace(batch=batch_size or 1)
-    with sarif.reporting(options.pop("report", None), None), _staged(folder) as stage:
+    with sarif.reporting(options.pop("report", None), None), releases.naming_what_is_gone(), _staged(folder) as stage:
         is_static = cache_length is not None
         if settings is None and not options.get("op_level_debug") and options.get("calibration") is None:
             try:
@@ -140,7 +142,7 @@ def _completed(sizes: Sizes, loaded: Loaded, options: Mapping[str, Any]) -> Size
         warnings.warn(message, ExportWarning, stacklevel=users_stack_level())
     if not sizes.cache:
         return sizes
-    if not loaded.model._can_compile_fullgraph:  # GPT-Neo, for one, takes the last slot for the newest token.
+    if not takes_fixed_cache(loaded.model):
         raise InvalidArgumentError(f"transformers has no fixed cache for a {kind}. Leave cache_length out.")
     if (limit := longest(loaded)) and sizes.cache > limit:
         raise InvalidArgumentError(f"cache_length is {sizes.cache}, and this model has positions for {limit} tokens.")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.libraries.transformers import avoid_hub_kernels
 from torch_onnx_legacy.errors import InvalidArgumentError, UnsatisfiedDependencyError
 from torch_onnx_legacy.pipeline.weightless.fake_mode import enable_fake_mode
@@ -60,7 +61,9 @@ def load(name: str, with_weights: bool, is_static: bool) -> Loaded:
     """In float32 and in evaluation mode."""
     config = _config(name)
     is_timm = "model_type" not in config and "architecture" in config
-    library("timm" if is_timm else "transformers")
+    version = library("timm" if is_timm else "transformers").__version__
+    if not is_timm:
+        releases.require_transformers(version)
     with contextlib.ExitStack() as undo:
         avoid_hub_kernels(undo)
         try:

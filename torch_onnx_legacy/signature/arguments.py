@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.signature.structure import Path, Structure, flatten
 
@@ -24,11 +25,11 @@ class Signature:
 
     @classmethod
     def of(cls, model: Any) -> "Signature":
-        model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+        model = releases.uncompiled(model)
         function: Any = model.forward if isinstance(model, torch.nn.Module) else model
-        if isinstance(function, (torch._C.ScriptFunction, torch._C.ScriptMethod)):
+        if isinstance(function, (torch.ScriptFunction, torch.ScriptMethod)):
             schema: Any = function.schema
-            names = tuple(a.name for a in schema.arguments[isinstance(function, torch._C.ScriptMethod) :])
+            names = tuple(a.name for a in schema.arguments[isinstance(function, torch.ScriptMethod) :])
             return cls(names, all_names=names)
         try:
             parameters = inspect.signature(function).parameters

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.errors import InvalidArgumentError
@@ -100,10 +99,10 @@ def _specs(part: _Part, spec: Any, example: Arguments) -> list[Any]:
         return [spec] * count
     children = dict(part.children())
     value = part.structure.fill(x.detach() if torch.is_tensor(x) else x for x in example.leaves[part.start :])
-    if type(value) in pytree.SUPPORTED_NODES and not isinstance(value, (Mapping, list, tuple)):
+    tensors = releases.tree_leaves(value)
+    if not isinstance(value, (Mapping, list, tuple)) and all(x is not value for x in tensors):
         # A class that is registered with torch, such as a cache, has an order of its own.
-        tensors = pytree.tree_leaves(value)
-        specs = pytree.tree_leaves(spec, lambda x: not _is_nest([*x.values()] if isinstance(x, Mapping) else x))
+        specs = releases.tree_leaves(spec, lambda x: not _is_nest([*x.values()] if isinstance(x, Mapping) else x))
         if len(tensors) == len(specs):
             by_tensor = {id(tensor): own for tensor, own in zip(tensors, specs)}
             return [by_tensor.get(id(leaf)) for leaf in flatten(value)[0]]

@@ -70,7 +70,7 @@ SCALAR_TYPES: dict[int, torch.dtype] = dict(
 )
 SCALAR_TYPES[44] = E8M0
 MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
-LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn, torch.sparse_csc)  # type: ignore[attr-defined]
+LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, releases.MKLDNN, torch.sparse_csc)
 ENUM_NUMBERS: dict[object, int] = {
     **{member: number for table in (MEMORY_FORMATS, LAYOUTS) for number, member in enumerate(table)},
     **{dtype: number for number, dtype in SCALAR_TYPES.items()},

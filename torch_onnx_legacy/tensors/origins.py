@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
 from torch_onnx_legacy import releases
 
@@ -29,7 +28,7 @@ _KNOWN: "weakref.WeakKeyDictionary[Any, dict[Any, Origin]]" = weakref.WeakKeyDic
 
 
 def _views(tensor: Any) -> dict[Any, Origin]:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and releases.has_storage(tensor)
     return _KNOWN.setdefault(releases.storage_of(tensor), {}) if is_plain else {}
 
 
@@ -65,7 +64,7 @@ def following(func: Any, args: Any, kwargs: Any) -> Any:
         return result
     origins = {id(x): origin for x in absent if (origin := origin_of(x))}
     if all(id(x) in origins for x in absent):
-        call = tree_map(lambda x: origins[id(x)].load if id(x) in origins else lambda: x, (args, kwargs))
+        call = releases.tree_map(lambda x: origins[id(x)].load if id(x) in origins else lambda: x, (args, kwargs))
         for index, part in enumerate(releases.tree_leaves(result)):
             if isinstance(part, torch.Tensor) and part.is_meta and origin_of(part) is None:
                 set_origin(part, origins[id(absent[0])]._replace(load=functools.partial(_again, func, call, index)))
@@ -73,5 +72,5 @@ def following(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _again(func: Any, call: Any, index: int) -> torch.Tensor:
-    args, kwargs = tree_map(lambda make: make(), call)
+    args, kwargs = releases.tree_map(lambda make: make(), call)
     return releases.tree_leaves(func(*args, **kwargs))[index]

@@ -4,6 +4,8 @@ import dataclasses
 
 import torch
 
+from torch_onnx_legacy import releases
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
@@ -26,11 +28,7 @@ class Grid:
 
     def apply(self, integers: torch.Tensor) -> torch.Tensor:
         """The quantized tensor with these integers."""
-        if self.axis is None:
-            return torch._make_per_tensor_quantized_tensor(integers, float(self.scale), int(self.zero_point))
-        return torch._make_per_channel_quantized_tensor(
-            integers, self.scale.double(), self.zero_point.long(), self.axis
-        )
+        return releases.quantized(integers, self.scale, self.zero_point, self.axis)
 
     def is_same(self, other: "Grid") -> bool:
         mine, theirs = ((grid.scale.tolist(), grid.zero_point.tolist(), grid.axis) for grid in (self, other))

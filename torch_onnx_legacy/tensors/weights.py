@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from torch_onnx_legacy import ir
+from torch_onnx_legacy import ir, releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.dtypes import PACKED_BITS, STORAGE_SINCE, TO_ONNX
 
@@ -48,7 +48,7 @@ class Weight:
 
     def evaluate(self) -> torch.Tensor:
         """The tensor on the host. It may share memory with the model, so it must not be written."""
-        with torch._C._DisableAutocast():
+        with releases.without_autocast():
             result = self._computed().cpu()
         if result.dtype != self.torch_dtype or result.shape != self.sizes:
             raise ValueError(f"a weight is no longer {self.torch_dtype}{list(self.sizes)}")

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.builder.finiteness import masks_among
 from torch_onnx_legacy.capture.eager.running import run_eager
@@ -22,7 +20,7 @@ def first_not_finite(model: Any, arguments: Arguments, training: TrainingMode) -
     return watch.culprit
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(releases.TorchDispatchMode):
     supports_higher_order_operators = True
     culprit: str | None = None
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from tests.harness import assert_matches_eager, assert_refused, randn
+from tests.harness import assert_matches_eager, assert_refused, export, randn
+from torch_onnx_legacy import UnsatisfiedDependencyError
 
 ops = pytest.importorskip("torchvision").ops
 
@@ -131,6 +132,16 @@ def test_deform_conv2d(opset, options, offset_groups, masked):
     x, *rest = example(1, 6, 6, torch.round)
     others.append((rarely(math.inf)(x), *rest))
     assert_matches_eager(layer, example(2, 7, 6), example(3, 3, 3), example(0, 4, 4), *others, opset=opset)
+
+
+def test_a_private_function_that_is_gone_stops_only_the_models_that_need_it(monkeypatch):
+    from torchvision.models.detection import transform
+
+    monkeypatch.delattr(transform, "_resize_image_and_masks")
+    resize, image = transform.GeneralizedRCNNTransform(4, 8, [0], [1]), torch.rand(1, 5, 5)
+    with pytest.raises(UnsatisfiedDependencyError, match=r"^torchvision .* lacks a name .*_resize_image_and_masks.$"):
+        export(lambda x: resize([x])[0].tensors, image)
+    export(torch.relu, image)
 
 
 def test_box_iou():

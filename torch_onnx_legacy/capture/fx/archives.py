@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import json
 import os
+import pickle
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -43,12 +44,12 @@ def load_archive(path: str | os.PathLike[str]) -> Any:
             set_attribute(undo, torch, "load", lambda *args, **kwargs: load(*args, **{**kwargs, "weights_only": True}))
             program = torch.export.load(name)
     except Exception as error:
-        reason = "it holds objects that only code could build" if "Weights only" in str(error) else error
+        reason = "it holds objects that only code could build" if isinstance(error, pickle.UnpicklingError) else error
         raise InvalidArgumentError(
             f"{name!r} cannot be read as a file of torch.export.save: {reason}. "
             "If you trust the file, pass what torch.export.load makes of it."
         ) from error
-    program._guards_code = []
+    program._guards_code.clear()
     return program
 
 

@@ -49,7 +49,7 @@ def _jvp(original: Any, function: Any, primals: Any, tangents: Any, argnums: Any
 
 def _define(undo: ExitStack, operator: Any, definition: Callable[..., Any]) -> None:
     """Autograd differentiates the steps of `definition`, and not the operator."""
-    key = torch._C.DispatchKey.Autograd
+    key = torch.DispatchKey.Autograd
     undo.callback(operator._dispatch_cache.clear)
     set_attribute(undo, operator, "py_kernels", {**operator.py_kernels, key: definition})
     operator._dispatch_cache.clear()

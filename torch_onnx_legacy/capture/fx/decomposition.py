@@ -49,7 +49,9 @@ def _decompose(operator: Operator, args: tuple[Any, ...], *_: Any) -> Graph | se
                 warnings.simplefilter("ignore")  # Until `undo` closes. The user has not called this code.
                 forget_symbols(undo)
                 graph, constrained = _trace(call, args, sizes, may_equate, operator.name.startswith("onnx::"))
-        except Exception:
+        except Exception as error:
+            if releases.library_that_lacks(error):
+                raise
             outcome = outcome or set(free) or None  # As when it reads values, or has no kernel for symbolic sizes.
             continue
         if not constrained:

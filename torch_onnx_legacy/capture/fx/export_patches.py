@@ -12,9 +12,9 @@ import torch
 import torch._dynamo.utils
 import torch.export._trace
 import torch.fx.experimental._config
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.common_patches import patch_modes
 from torch_onnx_legacy.capture.fx.cache_cleanup import forget_compiled_code, forget_symbols
 from torch_onnx_legacy.capture.fx.cond_strides import merged_results
@@ -29,17 +29,23 @@ def patch_for_export(undo: ExitStack, has_transforms: bool) -> None:
     if not has_transforms:
         stop_at_transforms(undo, lambda: threading.get_ident() == thread and not _is_in_an_operator())
     # Without this, sizes count as 2 or more: an example of size 1 is fixed, and `n == 1` is silently false.
+    releases.find("torch.fx.experimental._config:backed_size_oblivious")
     undo.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
     # That pass restates each size that the model reads as a formula, which holds only where the example's guards do.
-    set_attribute(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
+    _replace(undo, torch.export._trace, "apply_runtime_assertion_pass", _without_assertions)
     # `Guards` does this step's work, in the user's own terms, and without a slow solver.
-    set_attribute(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
+    _replace(undo, torch.export._trace, "produce_guards_and_solve_constraints", lambda **_: None)
     replace_body(undo, importlib.import_module("torch._higher_order_ops.cond")._merge_output, merged_results)
     forget_symbols(undo)
     forget_compiled_code(undo)
     # `scan` copies its operands with this, which fails on a tensor that is not fake, such as a global.
-    set_attribute(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
+    _replace(undo, torch._dynamo.utils, "clone_input", lambda x, dtype=None: x.to(dtype or x.dtype, copy=True))
     silence(undo)
+
+
+def _replace(undo: ExitStack, module: Any, name: str, function: Any) -> None:
+    getattr(module, name)  # Were it gone, the patch would silently do nothing.
+    set_attribute(undo, module, name, function)
 
 
 def _is_in_an_operator() -> bool:
@@ -56,5 +62,5 @@ def _without_assertions(module: Any, signature: Any) -> tuple[Any, Any]:
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """Within an export, let torch run as it does outside one."""
-    with unset_fake_temporarily(), proxy_tensor.disable_proxy_modes_tracing():
+    with releases.outside_fake_mode(), proxy_tensor.disable_proxy_modes_tracing():
         yield

@@ -153,7 +153,8 @@ def _adopt(undo: contextlib.ExitStack, state: ModelState, model: Any) -> list[tu
     def adopt_called(module: nn.Module) -> None:
         """For a module that a function reaches only by calling it."""
         is_dynamos = isinstance(module, torch.fx.GraphModule) and not module.state_dict()
-        if not (is_dynamos or isinstance(module, _FlatModel) or hasattr(module, "_export_root")):
+        is_ours = any(isinstance(x, _FlatModel) for x in (module, *module.children()))  # Export wraps it once more.
+        if not (is_dynamos or is_ours):
             with unrecorded(), temporarily_clear_interpreter_stack():
                 take_in(state.adopt, module, type(module).__name__)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._export import non_strict_utils
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.builtin_numbers import keep_numbers
@@ -60,7 +61,7 @@ def _symbolic_result(name: str, frame: Any, x: Any, *others: Any) -> Any:
         return None
     if name == "len":
         return x.shape[0] if isinstance(x, FakeTensor) and x.dim() else None
-    convert: Any = {"int": torch.sym_int, "float": torch.sym_float, "sqrt": torch._sym_sqrt}.get(name)  # type: ignore[attr-defined]
+    convert: Any = {"int": torch.sym_int, "float": torch.sym_float, "sqrt": torch.sym_sqrt}.get(name)
     return convert and convert(x.item() if isinstance(x, FakeTensor) else x)
 
 
@@ -74,8 +75,7 @@ def _is_recorded(x: Any) -> bool:
 
 
 def _is_recording() -> bool:
-    key = torch._C._TorchDispatchModeKey.PROXY
-    return (torch._ops._get_dispatch_mode_pre_dispatch(key) or torch._C._get_dispatch_mode(key)) is not None
+    return get_proxy_mode() is not None
 
 
 def _assign_data(x: torch.Tensor, value: torch.Tensor) -> None:

@@ -22,11 +22,14 @@ ORIGIN = "torch_onnx_legacy.origin"
 _NUMBERS = numbers.NUMBER_OPERATORS
 _NUMBER_FUNCTIONS: dict[Any, Operator] = {
     **{found.function: found for found in _NUMBERS.values()},
-    **{releases.find(f"torch:sym_{name}"): _NUMBERS[name] for name in ("float", "min", "max", "not", "sqrt")},
+    **{
+        releases.find(f"torch:sym_{name}", default=None): _NUMBERS[name]
+        for name in ("float", "min", "max", "not", "sqrt")
+    },
     torch.sym_int: _NUMBERS["trunc"],
     math.pow: _NUMBERS["pow"],
 }
-_SUM, _IF_ELSE = releases.find("torch:sym_sum"), releases.find("torch:sym_ite")
+_SUM, _IF_ELSE = (releases.find(f"torch:sym_{name}", default=None) for name in ("sum", "ite"))
 _SIZE_QUERIES = {
     "aten::sym_size": numbers.SIZE,
     "aten::sym_numel": numbers.NUMEL,

@@ -30,7 +30,7 @@ _MOVES: tuple[Callable[[int], int], ...] = (
     lambda n: 64 * n + 7,
 )
 _UNKNOWN_SIZE = 8
-_RECURRENT = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
+_RECURRENT = ("aten::lstm.input", "aten::gru.input", "aten::rnn_tanh.input", "aten::rnn_relu.input")
 
 
 class _NeedsNumbers(Exception):
@@ -51,7 +51,7 @@ def loosen_shape_rules(undo: ExitStack, guards: Guards) -> None:
         if id(getattr(state, "recorded", None)) != id(operator):
             return call(operator, *args, **kwargs)
         state.recorded = None
-        if operator._schema.name in _RECURRENT and operator._overloadname == "input" and not kwargs:
+        if operator.name() in _RECURRENT and not kwargs:
             return _recurrent(*args)
         if operator._schema.name == "aten::squeeze" and any(isinstance(size, SYMBOLIC) for size in args[0].shape):
             return _squeezed(guards, *args, **kwargs)

@@ -32,4 +32,5 @@ def silence(undo: ExitStack) -> None:
         set_attribute(undo, module, "print", print_unless_error)
     undo.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", module=r"torch\.(export|_export|_dynamo|fx|utils|_higher_order_ops)|copyreg")
-    warnings.filterwarnings("ignore", message=".*assigned during export")
+    # Export's context managers warn of attributes that the model assigns, which `capture/state/` judges.
+    warnings.filterwarnings("ignore", category=UserWarning, module="contextlib$")

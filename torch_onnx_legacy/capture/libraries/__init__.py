@@ -1,1 +1,1 @@
-"""What capture must know about particular libraries, a file for each."""
+"""What an export must know about particular libraries, a file for each."""

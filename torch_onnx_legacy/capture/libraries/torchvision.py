@@ -7,12 +7,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body
 from torch_onnx_legacy.capture.recording.intercepts import forgiving
 from torch_onnx_legacy.capture.recording.recorder import active
 from torch_onnx_legacy.source.graph import Frozen
 
 _NOT_TRACING = types.SimpleNamespace(_is_tracing=lambda: False)
+# If a release lacks a private function that is patched below, only models with these modules are refused.
+_PUBLIC_CALLERS = {"models.detection.transform": "GeneralizedRCNNTransform", "ops.poolers": "MultiScaleRoIAlign"}
 
 
 def is_only_a_shortcut(stack: str) -> bool:
@@ -40,6 +43,14 @@ def patch_detectors(undo: ExitStack) -> None:
         )
         if isinstance(function, types.FunctionType):
             replace_body(undo, function, replacement)
+        elif module in _PUBLIC_CALLERS and (owner := sys.modules.get(f"torchvision.{module}")) is not None:
+            replace_body(undo, getattr(owner, _PUBLIC_CALLERS[module]).forward, functools.partial(_refuse, path))
+
+
+def _refuse(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if active():
+        raise releases.lacking(name, "torchvision")
+    return original(*args, **kwargs)
 
 
 def _once_and_for_all(original: Callable[..., Any], features: Any, image_shapes: Any, *args: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from typing import Any
 
 # Branches on a size that only pick a faster path: see `capture/turning.py`.
 SHORTCUTS = {
@@ -16,6 +17,11 @@ NEEDLESS = {
     ("transformers", "_prepare_4d_causal_attention_mask_with_cache_position"): {"!= 1": True},
 }
 """Conditions that skip a step which would do no harm. A capture takes the step."""
+
+
+def takes_fixed_cache(model: Any) -> bool:
+    """GPT-Neo, for one, takes the last slot for the newest token."""
+    return model._can_compile_fullgraph
 
 
 def avoid_hub_kernels(undo: ExitStack) -> None:

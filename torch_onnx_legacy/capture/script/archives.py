@@ -38,13 +38,13 @@ def load_archive(source: str | os.PathLike[str] | io.IOBase) -> torch.nn.Module:
     from torch.jit._recursive import wrap_cpp_module
 
     try:
-        read: Any = torch._C.import_ir_module if contents is None else torch._C.import_ir_module_from_buffer
-        loaded = read(torch._C.CompilationUnit(), given, torch.device("cpu"), {}, False)
+        read: Any = torch.import_ir_module if contents is None else torch.import_ir_module_from_buffer
+        loaded = read(torch.CompilationUnit(), given, torch.device("cpu"), {}, False)
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        advice = " Import the library that defines it first." if "Unknown builtin op" in str(error) else ""
         raise InvalidArgumentError(
-            f"PyTorch could not load the archive {name}: {''.join(lines[:1])}{advice}"
+            f"PyTorch could not load the archive {name}: {''.join(lines[:1])} "
+            "If it uses a library's operators, import that library first."
         ) from error
     return wrap_cpp_module(loaded)
 

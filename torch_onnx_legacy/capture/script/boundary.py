@@ -150,7 +150,7 @@ class Boundary:
     def submodule(self, container: Object, key: Any) -> Any:
         key = self._rec.pin(key, "It picks a module by a key that depends on the inputs. Write an `if` for each.")
         if isinstance(key, int) and key < 0:
-            key += len(torch._C.ModuleDict(container.module).items())  # type: ignore[attr-defined]
+            key += len(torch.ModuleDict(container.module).items())  # type: ignore[attr-defined]
         return self.cell(container, str(key)).read()[0]
 
     def call_python(self, function: Callable[..., Any], args: Sequence[Any], kinds: Sequence[Any]) -> Any:

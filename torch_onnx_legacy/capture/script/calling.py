@@ -12,7 +12,7 @@ from torch_onnx_legacy.source.location import format_stack
 
 
 def call(recorder: Recorder, frame: FrameType, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(callee, torch._C.ScriptMethod):
+    if isinstance(callee, torch.ScriptMethod):
         args = (callee.owner, *args)
     given = _bound(callee.schema, args, kwargs)
     with recorder.paused():

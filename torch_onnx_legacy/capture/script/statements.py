@@ -81,7 +81,7 @@ class Body:
 
 def inlined_call(call: Any) -> Body:
     """What a call of a function, or of a class's method, runs. Python has no other way to the callee's graph."""
-    graph: Any = torch._C.Graph()
+    graph: Any = torch.Graph()
 
     def argument(value: Any) -> Any:
         if value.type().kind() == "FunctionType":

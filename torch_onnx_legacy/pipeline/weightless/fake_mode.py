@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_legacy import releases
@@ -30,7 +29,7 @@ _LARGEST_REAL = 1 << 26  # Elements. A larger tensor without fixed values is tak
 class ONNXFakeContext:
     """What `enable_fake_mode` yields."""
 
-    fake_mode: FakeTensorMode
+    fake_mode: releases.FakeTensorMode
     """Enter it to make example inputs that take no memory."""
     state_dict_paths: tuple[Any, ...] = ()
     """The checkpoints that were loaded inside, in order, for `ONNXProgram.apply_weights`."""
@@ -45,7 +44,7 @@ def enable_fake_mode() -> Iterator[ONNXFakeContext]:
 
     Buffers stay real, since a checkpoint holds only the persistent ones. Other threads are not affected.
     """
-    context = ONNXFakeContext(FakeTensorMode(allow_non_fake_inputs=True))
+    context = ONNXFakeContext(releases.FakeTensorMode(allow_non_fake_inputs=True))
     token = _CURRENT.set(context)
     try:
         with _PATCHES.held(), _StayOnMeta():
@@ -190,8 +189,9 @@ class _StayOnMeta(TorchFunctionMode):
             if func in (torch.Tensor.cpu, torch.Tensor.cuda):
                 return first
             if func is torch.Tensor.to:
-                dtype = torch._C._nn._parse_to(*args[1:], **{k: v for k, v in kwargs.items() if k != "copy"})[1]
-                return origins.following(func, (first, dtype or first.dtype), {})
+                given = (getattr(x, "dtype", x) for x in (*args[1:], *kwargs.values()))
+                dtype = next((x for x in given if isinstance(x, (torch.dtype, type))), first.dtype)
+                return origins.following(func, (first, dtype), {})
             if func == _SET_DATA:
                 return func(first, args[1] if args[1].is_meta else on_meta(args[1]))
         return origins.following(func, args, kwargs)

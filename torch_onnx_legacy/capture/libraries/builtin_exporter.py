@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.onnx
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.libraries import torchvision
 from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
@@ -21,7 +22,7 @@ Table = dict[str, dict[int, Callable[..., Any]]]
 ONE_AT_A_TIME = threading.RLock()
 """Held while that state, which is process-wide, is changed."""
 
-_PACKAGES = ("torch.onnx._internal.torchscript_exporter", "torch.onnx")
+_PACKAGES = ("torch.onnx._internal.torchscript_exporter", "torch.onnx", "torch.onnx._internal")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HOOKS = (
     "_export _model_to_graph _optimize_graph _create_jit_graph _trace_and_get_graph_from_model _run_symbolic_function "
@@ -59,6 +60,8 @@ def publish(
 def registered_symbolics() -> Table:
     """The symbolics that users and libraries have registered with `torch.onnx`."""
     registry = getattr(torch_module("registration"), "registry", None)
+    if registry is None and is_torchs(getattr(torch.onnx, "register_custom_op_symbolic", None)):
+        raise releases.lacking("the registry of torch.onnx.register_custom_op_symbolic")
     return {
         name: {
             opset: function
