@@ -13,7 +13,7 @@ from runtimes import create_with_conda
 
 # For each release: its Python and NumPy, and the wheels.
 RECIPES = {
-    "2.1": ("python=3.10 numpy=1.26", "onnx==1.14.1 onnxruntime==1.16.3 protobuf==3.20.3 transformers==4.46.3"),
+    "2.1": ("python=3.10 numpy=1.23", "onnx==1.14.1 onnxruntime==1.16.3 protobuf==3.20.3 transformers==4.46.3"),
     "2.4": ("python=3.11 numpy=1.26", "onnx==1.16.1 onnxruntime==1.19.2 protobuf==4.25.4 transformers==4.57.1"),
     "2.8": ("python=3.12 numpy=2", "onnx==1.18.0 onnxruntime==1.22.0"),
 }
