@@ -22,6 +22,7 @@ def edit_config(folder, file="config.json", **changes):
 
 
 def test_renamed_weights_stream_into_the_same_file(tmp_path):
+    pytest.importorskip("torchvision")  # For the image processor.
     model = saved("vit", tmp_path / "model")
     assert safetensors.torch.load_file(tmp_path / "model/model.safetensors").keys() != model.state_dict().keys()
     hf.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "model")
