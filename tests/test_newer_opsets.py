@@ -59,6 +59,32 @@ def test_attention_is_one_node(case, opset):
     assert "Attention" in op_types(proto) and "Softmax" not in op_types(proto)
 
 
+def repeated(x):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, 2, length, width).reshape(batch, 2 * heads, length, width)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda m: None,
+        lambda m: hiding(m, -1) > 0,
+        lambda m: hiding(m, -torch.inf)[0, 0],
+        lambda m: torch.cat([hiding(m, -1), m, -m, m], 1) > 0,
+    ],
+)
+def test_attention_cuts_and_repeats_its_own_heads(mask):
+    def model(q, k, v, m):
+        angles = q[..., :4]
+        q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x, heads in ((q, 4), (k, 2), (v, 2)))
+        q = torch.onnx.ops.rotary_embedding(q, angles.cos(), angles.sin(), interleaved=True)
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask(m)).transpose(1, 2).flatten(2)
+
+    inputs = [randn((n, q, 32), (n, k, 16), (n, k, 12), (n, 1, q, k)) for n, q, k in ((2, 3, 5), (3, 7, 2))]
+    types = op_types(assert_matches_eager(model, *inputs, opset=23))
+    assert "Attention" in types and types.count("Transpose") <= 1
+
+
 @pytest.mark.parametrize(
     "model",
     [

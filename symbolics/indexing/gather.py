@@ -7,6 +7,7 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.rewrites.algorithms.coordinates import gather_elements, true_positions, with_axis
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, refuse, symbolic
 
@@ -114,9 +115,25 @@ def _indices_by_axis(g: GraphContext, indices: list[Value | None]) -> dict[int, 
     return {axis: index for axis, index in enumerate(spelled) if index is not None}
 
 
+def _axis_by_axis(g: GraphContext, x: Value, indices: list[Any]) -> Value | None:
+    """x[rows[:, None], columns] with ranges of dynamic lengths, as transformers read their masks, takes two Gathers."""
+    if not 1 < len(indices) == x.rank or any(i is None or i.dtype != torch.int64 for i in indices):
+        return None
+    rank = max(index.rank for index in indices)
+    long = [[axis for axis in range(-index.rank, 0) if index.shape[axis] != 1] for index in indices]
+    places = [rank + axes[0] for axes in long if len(axes) == 1]
+    if max(index.origin for index in indices) is not Origin.SIZE or len(places) < x.rank or places != sorted({*places}):
+        return None
+    for axis, (index, place) in enumerate(zip(indices, places)):
+        x = g.gather(x, axis, g.squeeze(index, [own for own in range(-index.rank, 0) if own != place - rank]))
+    return g.unsqueeze(x, [axis for axis in range(rank) if axis not in places])
+
+
 @symbolic("aten::index", "aten::_unsafe_index")
 def index(g: GraphContext, x: Value, indices: list[Value | None]) -> Value:
     if all(index is None for index in indices):
         return x
+    if (result := _axis_by_axis(g, x, indices)) is not None:
+        return result
     selection = Selection(g, x, indices)
     return g.gather(selection.merged, selection.axis, selection.index)

@@ -11,6 +11,7 @@ from torch_onnx_legacy.builder.folding import FOLD_LIMIT, folds, recipes_of
 from torch_onnx_legacy.builder.shape_inference import matmul_shape
 from torch_onnx_legacy.builder.values import Origin
 from torch_onnx_legacy.rewrites.operands import is_all
+from torch_onnx_legacy.rewrites.rules.grouped_queries import shared_heads
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 from torch_onnx_legacy.tensors.dtypes import compute_dtype
 from torch_onnx_legacy.tensors.weights import absent_names, model_weights
@@ -65,24 +66,70 @@ def scaled_dot_product_attention_23(
     enable_gqa: bool = False,
 ) -> Value:
     dtype, added = query.dtype, [1] if query.rank == 3 and not enable_gqa else range(4 - query.rank)
-    q, k, v = operands = [g.unsqueeze(g.cast(x, compute_dtype(dtype)), added) for x in (query, key, value)]
+    q, k, v = (g.unsqueeze(g.cast(x, compute_dtype(dtype)), added) for x in (query, key, value))
     if dropout_p or not g.has("Attention") or not _is_one_node(q, k, v, scale):
         return scaled_dot_product_attention(g, query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
-    batch = dims.broadcast_shapes(*(x.shape[:1] for x in operands))
-    query, key, value = (g.expand(x, [*batch, *x.shape[1:]]) for x in operands)
+    keys, values = shared_heads(g, k), shared_heads(g, v)
+    if keys is not None and values is not None and _is_one_node(q, keys, values, scale):
+        k, v = keys, values
     bias, sees_any = None, None
     if mask is not None:
         mask = _built_in(g, mask) if g.options.assume_finite else mask
         mask = g.unsqueeze(mask, added) if mask.rank + len(added) == 4 else mask
-        mask = _causal(g, query, key, mask) if is_causal else mask
-        bias, sees_any = _bias_and_live_rows(g, mask, torch.float32)
+        mask = _causal(g, q, k, mask) if is_causal else mask
+        if mask.dtype == torch.bool and not g.options.is_restricted and releases.HAS_SAFE_SOFTMAX:
+            bias, sees_any = _mask_and_live_rows(g, mask)
+        else:
+            bias, sees_any = _bias_and_live_rows(g, mask, torch.float32)
         # ONNX Runtime takes the least float for -inf, and so gives zeros for a row of it. One step up it does not.
         bias = bias * (1 - 2**-24) if mask.is_floating else bias
-        bias = g.expand(bias, [*(1, 1, *bias.shape[:-2])[-2:], query.shape[2], key.shape[2]])
-    result = g.op("Attention", query, key, value, bias, is_causal_i=(is_causal and mask is None) or None, scale_f=scale)
-    shape = [*query.shape[:3], value.shape[3]]
-    result = g.assume_shape(result, shape)
-    return g.cast(g.squeeze(result if sees_any is None else g.assume_shape(result * sees_any, shape), added), dtype)
+        bias = g.expand(bias, [*(1, 1, *bias.shape[:-2])[-2:], q.shape[2], k.shape[2]])
+    attributes = {"is_causal_i": (is_causal and mask is None) or None, "scale_f": scale}
+    return g.cast(g.squeeze(_attention_node(g, q, k, v, bias, sees_any, attributes), added), dtype)
+
+
+def _attention_node(
+    g: GraphContext, query: Value, key: Value, value: Value, bias: Any, sees_any: Any, attributes: dict[str, Any]
+) -> Value:
+    """Where the heads were cut from the last axis, the node cuts them itself, which saves four transposes."""
+
+    def live(x: Value, factor: Value | None) -> Value:
+        return x if factor is None else g.assume_shape(x * factor, x.shape)
+
+    (_, heads, length, _), width, operands = query.shape, value.shape[3], [query, key, value]
+    [batch] = dims.broadcast_shapes(*(x.shape[:1] for x in operands))
+    if all(map(_has_cut_heads, operands)):
+        operands = [_joined_heads(g, x) for x in operands]
+        attributes = {**attributes, "q_num_heads_i": heads, "kv_num_heads_i": key.shape[1]}
+    result = g.op("Attention", *(g.expand(x, [batch, *x.shape[1:]]) for x in operands), bias, **attributes)
+    if operands[0].rank == 4:
+        return live(g.assume_shape(result, [batch, heads, length, width]), sees_any)
+    result = g.assume_shape(result, [batch, length, heads * width])
+    if sees_any is not None:
+        sees_any = g.unsqueeze(sees_any, range(4 - sees_any.rank))
+        if sees_any.shape[1] == 1:
+            result, sees_any = live(result, g.squeeze(sees_any, [1])), None
+        else:
+            sees_any = g.swap_axes(sees_any, 1, 2)
+    return g.swap_axes(live(g.reshape(result, [batch, length, heads, width]), sees_any), 1, 2)
+
+
+def _has_cut_heads(x: Value) -> bool:
+    """Whether `x` is `y.transpose(1, 2)`, or a rotary embedding of that, with a fixed number of heads of one size."""
+    if x.producer is None or not x.has_rank or x.rank != 4 or not dims.is_static(x.shape[1::2]):
+        return False
+    if x.producer.op_type == "RotaryEmbedding":
+        return _has_cut_heads(x.producer.inputs[0])
+    return x.producer.op_type == "Transpose" and tuple(x.producer.attributes.get("perm", ())) == (0, 2, 1, 3)
+
+
+def _joined_heads(g: GraphContext, x: Value) -> Value:
+    """[batch, heads, length, width] as [batch, length, heads * width]."""
+    if x.producer and x.producer.op_type == "RotaryEmbedding":
+        inner, *tables = x.producer.inputs
+        attributes = {**x.producer.attributes, "num_heads": x.shape[1]}
+        return g.node("RotaryEmbedding", [_joined_heads(g, inner), *tables], attributes, 1)[0]
+    return g.flatten(g.swap_axes(x, 1, 2), 2, 3)
 
 
 @symbolic("aten::_scaled_dot_product_flash_attention_for_cpu")
@@ -182,6 +229,12 @@ def _bias_and_live_rows(g: GraphContext, mask: Value, dtype: torch.dtype) -> tup
     if is_all(is_blind, False):
         return bias, None
     return g.op("Where", is_blind, 0, bias), g.cast(~is_blind, dtype)
+
+
+def _mask_and_live_rows(g: GraphContext, mask: Value) -> tuple[Value, Value | None]:
+    """The same for `Attention`, which takes bools. Not every runtime's gives zeros for a row without a True."""
+    sees_any = g.reduce("ReduceMax", mask, [-1], keepdim=True)
+    return (mask, None) if is_all(sees_any, True) else (g.op("Equal", mask, sees_any), g.cast(sees_any, torch.float32))
 
 
 def _repeat_heads(g: GraphContext, x: Value, query: Value) -> Value:

@@ -48,7 +48,7 @@ def split(g: GraphContext, x: Value, each: Size, dim: int = 0) -> list[Value]:
 
 @symbolic("aten::unsafe_chunk")
 @parse_args("v", "i", "i")
-def chunk_of_gates(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
+def chunk_by_split(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
     """As PyTorch's recurrent cells cut their gates."""
     each = x.shape[dim] // chunks
     return g.split(x, [each] * chunks, dim) if each * chunks == x.shape[dim] else chunk(g, x, chunks, dim)
@@ -63,6 +63,13 @@ def chunk(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
         g.decide(count, g.output_count, _COUNT, outcome=True, name=f"the number of chunks of {size}")
     # Slices, and not a Split, are what tools that cut a YOLO head by name expect.
     return _cut(g, x, dim, [each * index for index in range(1, g.output_count)])
+
+
+@symbolic("aten::chunk", since=18)
+@parse_args("v", "i", "i")
+def chunk_18(g: GraphContext, x: Value, chunks: int, dim: int = 0) -> list[Value]:
+    """From the lowest opset of PyTorch's newer exporter, whose files have a Split, equal chunks are one node."""
+    return (chunk if g.options.is_restricted else chunk_by_split)(g, x, chunks, dim)
 
 
 def _cut(g: GraphContext, x: Value, dim: int, cuts: list[Size]) -> list[Value]:

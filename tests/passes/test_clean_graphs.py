@@ -106,3 +106,33 @@ def test_a_table_of_relative_positions_folds():
 def test_a_large_broadcast_is_not_blown_up(compute, operators):
     proto = assert_matches_eager(Fixed(compute, 2, 64), torch.randn(4, 128, 64))
     assert op_types(proto)[-len(operators) :] == operators and proto.ByteSize() < 2048
+
+
+def test_a_table_folds_into_a_mask_of_attention():
+    distances = torch.arange(9) - torch.arange(9)[:, None] + 8
+    model = Fixed(lambda x, w: F.scaled_dot_product_attention(x, x, x, w[distances].permute(2, 0, 1)), 17, 3)
+    assert "Gather" not in op_types(assert_matches_eager(model, torch.randn(2, 3, 9, 4)))
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+@pytest.mark.parametrize(
+    ("index", "is_lean"),
+    [
+        (lambda rows, columns: (rows[:, None, None], columns), True),
+        (lambda rows, columns: (rows[:, None], (columns[:2] * 2 + 1)[None, None]), True),
+        (lambda rows, columns: (rows[:, None] - 1, -columns), False),
+        (lambda rows, columns: (rows, columns[:, None]), False),
+        (lambda rows, columns: (rows, rows), False),
+    ],
+)
+def test_indexing_by_ranges_needs_no_arithmetic(index, is_lean, opset):
+    def model(x):
+        return x[index(*map(torch.arange, x.shape))]
+
+    operators = op_types(assert_matches_eager(model, *randn((2, 4), (3, 7), (0, 5)), opset=opset))
+    assert not is_lean or not {"Where", "Flatten"} & set(operators)
+
+
+def test_equal_chunks_are_one_node_from_opset_18():
+    assert op_types(assert_matches_eager(lambda x: x.chunk(3, 1), *randn((2, 6), (0, 6)), opset=18)) == ["Split"]
+    assert_matches_eager(lambda x: x.chunk(3, 1), *randn((2, 5), (2, 8)), opset=18)

@@ -606,14 +606,21 @@ class Builder:
         return x if isinstance(factor, (int, float)) and factor == 1 else x * self.tensor(factor, x.dtype)
 
 
-def _is_never_negative(index: Value) -> bool:
+def _is_never_negative(index: Value, depth: int = 4) -> bool:
+    """It looks through `depth` sums and products, but not those of data, which may overflow."""
     while index.producer and index.producer.op_type in _REARRANGING and index.producer.inputs[0] is not None:
         index = index.producer.inputs[0]
     if index.const is not None:
         return not bool((index.const < 0).any())
-    if index.producer and index.producer.op_type == "Range":
-        return [known_ints(value) for value in index.producer.inputs[::2]] == [(0,), (1,)]
-    return index.producer is not None and index.producer.op_type in ("NonZero", "ArgMax", "ArgMin")
+    if index.contents is not None:
+        return all(dims.at_least(size, 0) for size in index.contents)
+    if (node := index.producer) is None:
+        return False
+    if node.op_type == "Range":
+        return [known_ints(value) for value in node.inputs[::2]] == [(0,), (1,)]
+    if node.op_type in ("Add", "Cast", "Mul") and index.origin <= Origin.SIZE and index.dtype == torch.int64:
+        return depth > 0 and all(_is_never_negative(value, depth - 1) for value in node.inputs)
+    return node.op_type in ("NonZero", "ArgMax", "ArgMin")
 
 
 def _fits_float32(element: Value) -> bool:

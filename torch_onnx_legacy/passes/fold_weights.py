@@ -62,7 +62,9 @@ def _fold_group(members: list[ir.Value], recipes: dict[ir.Value, Weight]) -> Non
     weights = [recipes.get(value) or weight_of(value) for value in stored]
     # A little growth is worth the nodes that it saves. A second copy is not, and nor is a wider dtype.
     dtypes = {w.torch_dtype for w in originals}
-    may_grow = len(stored) <= len(originals) and all(w.torch_dtype in dtypes for w in weights if w)
+    least = min(w.numel for w in originals)  # A smaller result is no copy, such as the maximum of each row.
+    copies = sum(w.numel >= least for w in weights if w)
+    may_grow = copies <= len(originals) and all(w.torch_dtype in dtypes for w in weights if w)
     room = sum(w.byte_count for w in originals) + may_grow * max(_allowance(value.producer) for value in members)
     if sum(w.byte_count for w in weights if w) > room:
         return
