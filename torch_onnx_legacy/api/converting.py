@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 import torch
 
-from torch_onnx_legacy.api import precision as shrinking
 from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError
@@ -18,8 +17,6 @@ from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.pipeline.converting import ConvertedProgram, converted, require_apart
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
-from torch_onnx_legacy.verification.against_original import verify_converted
-from torch_onnx_legacy.verification.during_export import checked_settings
 
 
 def convert(
@@ -72,11 +69,18 @@ def convert(
         quantization=settings.checked_quantization(quantization),
     )
     if options.precision is not None or calibration is not None:
+        from torch_onnx_legacy.api import precision as shrinking  # Like verification, it takes a while to load.
+
         shrinking.check(
             dataclasses.replace(options, keep_initializers_as_inputs=bool(keep_initializers_as_inputs)), calibration
         )
     destination = None if f is None else files.checked_destination(f, external_data)
-    verification = checked_settings(verify, False, profile)
+    verification = None
+    if verify is not False:
+        from torch_onnx_legacy.verification.against_original import verify_converted
+        from torch_onnx_legacy.verification.during_export import checked_settings
+
+        verification = checked_settings(verify, False, profile)
     is_plain = profile is None and options.precision is None
     keeps_defaults = is_plain if keep_initializers_as_inputs is None else bool(keep_initializers_as_inputs)
     with without_full_collections():
