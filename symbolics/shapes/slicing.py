@@ -2,6 +2,7 @@
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.dims import Size, axis_of
+from torch_onnx_legacy.builder.shortcuts import before_cutting
 from torch_onnx_legacy.symbolic_helper import GraphContext, Value, parse_args, symbolic
 
 _COUNT = "makes as many tensors as a size allows"
@@ -98,6 +99,10 @@ symbolic("aten::dsplit")(lambda g, x, where: tensor_split(g, x, where, 2))
 def unbind(g: GraphContext, x: Value, dim: int = 0) -> list[Value]:
     count = g.output_count
     g.decide(x.shape[dim], count, _COUNT, outcome=True)
+    axis = axis_of(x.rank, dim)
+    if count > 1 and axis < x.rank - 1 and (whole := before_cutting(g, x, axis)) is not None:
+        pieces = g.split(whole, [whole.shape[axis] // count] * count, axis)
+        return [g.reshape(piece, [*x.shape[:axis], *x.shape[axis + 1 :]]) for piece in pieces]
     return [g.squeeze(piece, [dim]) for piece in g.split(x, [1] * count, dim)] if count else []
 
 

@@ -136,3 +136,16 @@ def test_indexing_by_ranges_needs_no_arithmetic(index, is_lean, opset):
 def test_equal_chunks_are_one_node_from_opset_18():
     assert op_types(assert_matches_eager(lambda x: x.chunk(3, 1), *randn((2, 6), (0, 6)), opset=18)) == ["Split"]
     assert_matches_eager(lambda x: x.chunk(3, 1), *randn((2, 5), (2, 8)), opset=18)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "axis", "operators"),
+    [
+        ((3, 4), 2, ["Split"]),
+        ((2, 3, 2), -3, ["Split", "Reshape", "Reshape"]),
+        ((6, 2), 3, ["Reshape", "Split", "Squeeze", "Squeeze"]),
+    ],
+)
+def test_the_parts_of_a_view_are_cut_from_its_source(sizes, axis, operators):
+    examples = randn((2, 3, 12), (4, 5, 12), (0, 0, 12))
+    assert op_types(assert_matches_eager(lambda x: x.unflatten(2, sizes).unbind(axis), *examples)) == operators

@@ -159,6 +159,18 @@ def joined_piece(g: NodeBuilder, x: Value, axis: int, start: dims.Size, end: dim
     return None
 
 
+def before_cutting(g: NodeBuilder, x: Value, axis: int) -> Value | None:
+    """y[n, 6], if `x` is y reshaped to [n, 2, 3] with its leading axes up to `axis` kept, and the others static."""
+    if not g.takes_shortcuts or (source := _behind(g, x, "Reshape")) is None or source.rank != axis + 1:
+        return None
+    if source.shape[:axis] != x.shape[:axis] or not dims.is_static(x.shape[axis:]) or 0 in x.shape:
+        return None
+    if source.shape[axis] != dims.product(x.shape[axis:]):
+        return None
+    _pass_over(x)
+    return source
+
+
 def _elementwise(op_type: str, g: NodeBuilder, a: Value, b: Value) -> Value | None:
     for x, other in ((a, b), (b, a)):
         if other.const is None and (other.producer is None or other.producer.op_type != "Expand"):
