@@ -1,5 +1,7 @@
 """Autograd and `torch.func` in forward, under the default capture."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import func, nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from tests.harness import assert_matches_eager, assert_stops, export, randn, run
-from torch_onnx_legacy import FrozenValueError
+from torch_onnx_legacy import FrozenValueError, UnsatisfiedDependencyError
 
 
 def mlp():
@@ -108,3 +110,12 @@ def test_flex_attention():
         return flex_attention(x, x, x, lambda score, b, h, i, j: torch.where(i >= j, score - slopes[h] * i * j, -1e9))
 
     assert_matches_eager(attend, *randn((2, 2, 5, 16), (2, 2, 7, 16)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_other_models_are_still_checked_if_flex_attention_loses_a_private_name(monkeypatch):
+    monkeypatch.delattr(sys.modules["torch._higher_order_ops.flex_attention"], "math_attention")
+    with pytest.raises(UnsatisfiedDependencyError, match=r"lacks a name .*math_attention"):
+        export(lambda x: flex_attention(x, x, x), torch.randn(1, 1, 2, 16))
+    with pytest.raises(FrozenValueError):
+        export(lambda x: x + torch.jit.is_tracing(), torch.randn(2))

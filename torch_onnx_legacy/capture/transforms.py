@@ -5,19 +5,20 @@ So the first such call ends the capture, and `torch.export` runs the model again
 """
 
 import dis
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from traceback import walk_tb
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
-from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.errors import CaptureError, UnsatisfiedDependencyError
 from torch_onnx_legacy.source.location import failing_line
 
 _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
@@ -90,9 +91,18 @@ def _asks_for_gradients(frame: FrameType, line: int) -> bool:
 
 def unfuse_flex_attention(undo: ExitStack) -> bool:
     """`flex_attention` runs its reference form, a `vmap` of `score_mod`. False if it is not imported."""
-    if (module := sys.modules.get(_FLEX_ATTENTION) if releases.has_export() else None) is not None:
-        from torch._higher_order_ops.flex_attention import math_attention
+    if (module := sys.modules.get(_FLEX_ATTENTION) if releases.has_export() else None) is None:
+        return False
+    try:
+        reference = releases.find("torch._higher_order_ops.flex_attention:math_attention")
+        for name, value in (("flex_attention_hop", reference), ("_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)):
+            releases.find(f"{_FLEX_ATTENTION}:{name}")
+            set_attribute(undo, module, name, value)
+    except UnsatisfiedDependencyError as error:
+        # Only for a model that calls it. Others would lose their comparison with eager PyTorch, which forgives errors.
+        replace_body(undo, module.flex_attention, functools.partial(_fail, error))
+    return True
 
-        set_attribute(undo, module, "flex_attention_hop", math_attention)
-        set_attribute(undo, module, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
-    return module is not None
+
+def _fail(error: Exception, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise error
