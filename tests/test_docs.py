@@ -15,6 +15,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if any("import torchvision" in block for block in EXAMPLES[page]):
+        pytest.importorskip("torchvision")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in EXAMPLES[page]:

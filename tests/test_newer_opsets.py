@@ -193,8 +193,7 @@ def by_channel(x, scale, zero, *ends):
 
 
 def by_torchao(x, scale, zero, *ends, block=(1, 32)):
-    import torchao.quantization  # noqa: F401
-
+    pytest.importorskip("torchao.quantization")
     return torch.ops.torchao.dequantize_affine(x, block, scale, zero, torch.int8, *ends)
 
 
