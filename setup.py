@@ -15,5 +15,6 @@ setup(
         "torch_onnx_legacy.builder": ["*.toml"],
         "torch_onnx_legacy.lowering": ["*.json"],
         "torch_onnx_legacy.options.targets": ["profiles/*.toml"],
+        "torch_onnx_legacy.rewrites": ["*.json"],
     },
 )

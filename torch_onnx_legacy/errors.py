@@ -3,9 +3,10 @@
 import linecache
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch_onnx_legacy.support.verification_report import VerificationReport
+if TYPE_CHECKING:
+    from torch_onnx_legacy.support.verification_report import VerificationReport
 
 
 class Location(NamedTuple):
@@ -103,7 +104,7 @@ class UnsatisfiedDependencyError(RunError):
 class VerificationError(ExportError):
     """The file's results are not eager PyTorch's, so it was not written. `report` has every check."""
 
-    def __init__(self, message: str, report: VerificationReport | None = None) -> None:
+    def __init__(self, message: str, report: "VerificationReport | None" = None) -> None:
         super().__init__(message)
         self.report = report
 

@@ -195,6 +195,16 @@ def _excluding(key: Any, is_excluded: bool) -> Iterator[None]:
 
 excluding: Callable[[Any, bool], Any] = find("torch._C:_SetExcludeDispatchKeyGuard", default=_excluding)
 """A context in which a dispatch key is, or is not, passed over."""
+TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Neither the tracer nor a dispatch mode sees the operators."""
+    with excluding(TRACER, True), torch._C._DisableTorchDispatch():
+        yield
+
+
 outside_fake_mode: Callable[[], Any] = find(
     "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "torch.fx.experimental.proxy_tensor:maybe_disable_fake_tensor_mode",

@@ -10,6 +10,7 @@ from tools.sweeps.operators import check
 from tools.tables import operators as operator_table
 from torch_onnx_legacy import ExportError
 from torch_onnx_legacy.lowering import registry
+from torch_onnx_legacy.rewrites import table
 
 KNOWN_GAPS = {
     r"histogram": "edges computed from the data could round differently",
@@ -35,5 +36,6 @@ def test_matches_eager(case):
 
 
 def test_the_operator_table_is_up_to_date():
-    written = [path.read_text(encoding="utf-8") for path in (operator_table.PAGE, registry.INDEX)]
-    assert written == [operator_table.render(), operator_table.render_index()], "run: python -m tools.tables.operators"
+    written = [path.read_text(encoding="utf-8") for path in (operator_table.PAGE, registry.INDEX, table.INDEX)]
+    rendered = [operator_table.render(), operator_table.render_index(), operator_table.render_rule_index()]
+    assert written == rendered, "run: python -m tools.tables.operators"

@@ -223,7 +223,7 @@ def _measure(trials: Sequence[Trial], profile: Profile, known: MutableMapping[st
     """The verdicts by operator and form. A form's first failure settles it."""
     by_form = collections.defaultdict(list)
     for trial in trials:
-        by_form[trial.use.op_type, forms.form_of(trial.use)].append(trial)
+        by_form[trial.use.op_type, trial.use.form].append(trial)
 
     def is_open(own: list[Trial]) -> bool:
         return len(own) > 1 and all(known.get(trial.key, _RIGHT) in (_RIGHT, _ON_CPU) for trial in own)

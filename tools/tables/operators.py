@@ -15,6 +15,7 @@ from unittest import mock
 import torch_onnx_legacy
 from torch_onnx_legacy.lowering import catalog, registry
 from torch_onnx_legacy.options.settings import MAX_OPSET, MIN_OPSET
+from torch_onnx_legacy.rewrites import table
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 _MARKER = "<!-- What follows is written by `python -m tools.tables.operators`. -->\n"
@@ -80,6 +81,11 @@ def render_index() -> str:
     return json.dumps({file: " ".join(names) for file, names in registry.operators_by_file().items()}, indent=0) + "\n"
 
 
+def render_rule_index() -> str:
+    rows = (f"{json.dumps(op_type)}: {json.dumps(files)}" for op_type, files in table.files_by_need().items())
+    return "{\n" + ",\n".join(rows) + "\n}\n"
+
+
 def render() -> str:
     folders = {name: file.partition(".")[0] for file, names in registry.operators_by_file().items() for name in names}
     sections: dict[str, dict[tuple[int, str], list[str]]] = {key: {} for key in _SECTIONS}
@@ -102,6 +108,7 @@ def main() -> None:
         warnings.simplefilter("ignore")
         catalog.MEASURED.write_text(json.dumps(measure(), indent=0) + "\n", encoding="utf-8")
     registry.INDEX.write_text(render_index(), encoding="utf-8")
+    table.INDEX.write_text(render_rule_index(), encoding="utf-8")
     PAGE.write_text(render(), encoding="utf-8")
 
 

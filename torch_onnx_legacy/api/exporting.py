@@ -16,7 +16,6 @@ from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.options.settings import OperatorExportTypes, Options, TrainingMode
-from torch_onnx_legacy.pipeline.cutting import find_cut
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
 from torch_onnx_legacy.pipeline.stages import capture_call, run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
@@ -187,6 +186,8 @@ def export(
         interface = declared(output_names, dynamic_axes) if outputs is None else declared(None, None)
         review, cut = Review(model, example, verify, bool(op_level_debug), bool(verbose), profile, calibration), None
         if outputs is not None:  # The outputs' names are known only once the cut is.
+            from torch_onnx_legacy.pipeline.cutting import find_cut
+
             axes = checked_axes(dynamic_axes)
             inputs = declared(None, {name: axes[name] for name in axes if name in interface.input_names})
             cut = find_cut(outputs, output_names, model, example, inputs, options, capture_call)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_onnx_legacy.capture.isolation.layouts import Layouts
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.recording.seeded_draws import SeededDraw
 from torch_onnx_legacy.errors import FrozenValueError
@@ -36,6 +37,8 @@ class Captured:
     """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
     origins: Mapping[str, Origin] = dataclasses.field(default_factory=dict)
     """By name, how a loader made the absent tensors from checkpoints."""
+    layouts: Layouts = dataclasses.field(default_factory=dict)
+    """What the trace has learned of the arithmetic that it skipped."""
     seeded: Sequence[SeededDraw] = ()
     """The random draws that have become constants."""
 

@@ -10,7 +10,7 @@ from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.models import program_of
 from torch_onnx_legacy.capture.other_inputs import objection
 from torch_onnx_legacy.capture.other_sides import drop_harmless_branches
-from torch_onnx_legacy.capture.routing.capturing import reads_of_values, with_every_route
+from torch_onnx_legacy.capture.routing.plans import reads_of_values
 from torch_onnx_legacy.capture.trace import capturing as tracer
 from torch_onnx_legacy.capture.transforms import UsesTransforms, needs_grad_mode
 from torch_onnx_legacy.errors import CaptureError
@@ -70,6 +70,8 @@ def _for_any_values(captured: Captured, leaves: list[Any], options: Options, for
     harmless = drop_harmless_branches(captured, leaves, foresee)
     if options.capture != "trace" or not reads_of_values(captured.graph):
         return captured
+    from torch_onnx_legacy.capture.routing.capturing import with_every_route
+
     if (routed := with_every_route(captured, leaves, harmless)) is None:
         return captured
     drop_harmless_branches(routed, leaves, foresee)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -106,6 +105,6 @@ def replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[
 
 
 def _temporary_name(path: Path, clean_up: contextlib.ExitStack) -> Path:
-    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     clean_up.callback(temporary.unlink, missing_ok=True)
     return temporary

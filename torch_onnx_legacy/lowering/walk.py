@@ -10,7 +10,7 @@ from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.store import require_onnx_dtype
 from torch_onnx_legacy.builder.values import MISSING, SCALAR_TYPES, Origin, Value, origin_of
 from torch_onnx_legacy.errors import Guard
-from torch_onnx_legacy.lowering import control_flow, edges, recovery
+from torch_onnx_legacy.lowering import edges, recovery
 from torch_onnx_legacy.lowering.compound import Compound
 from torch_onnx_legacy.lowering.context import CURRENT, GraphContext
 from torch_onnx_legacy.lowering.decomposing import Fallback
@@ -262,6 +262,8 @@ class _Lowering:
         self._check(node, lower_node(self.g, node, args, self._fall_back), self._depth > 0)
 
     def _control(self, node: Node, args: list[Any]) -> list[Any]:
+        from torch_onnx_legacy.lowering import control_flow
+
         # Stored tensors are loaded out here, where every block sees them.
         outer = [self._value(var) for var in reads(node) if var in self._values or var in self.graph.stored]
         origin = max(origin_of(outer), Origin.SIZE)

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.captured import Captured
-from torch_onnx_legacy.capture.fx.decomposition import decompose
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import weight_inputs
 from torch_onnx_legacy.errors import Guard
@@ -15,12 +15,14 @@ from torch_onnx_legacy.lowering.edges import Edge, InputSpec
 from torch_onnx_legacy.lowering.walk import Lowered, lower
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.assembly import assemble
-from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.fingerprints import Fingerprints
 from torch_onnx_legacy.signature.interface import Axes, Interface
 from torch_onnx_legacy.source.graph import Var
 from torch_onnx_legacy.support.naming import Namer
 from torch_onnx_legacy.tensors.weights import ModelWeight, Weight
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.pipeline.cutting import Cut
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class File:
 
 class Blueprint:
     def __init__(
-        self, captured: Captured, interface: Interface, options: Options, caller: str, cut: Cut | None
+        self, captured: Captured, interface: Interface, options: Options, caller: str, cut: "Cut | None"
     ) -> None:
         self.captured = dataclasses.replace(captured, as_fx=None)  # That would keep the model alive.
         self.interface, self.options, self.cut = interface, options, cut
@@ -50,7 +52,7 @@ class Blueprint:
     def lower(self, options: Options, probes: Sequence[Var] = ()) -> Lowered:
         inputs = [self._spec(position) for position in self.captured.positions]
         with plain_torch():
-            lowered = lower(self.captured.graph, inputs, options, decompose, self.caller, probes)
+            lowered = lower(self.captured.graph, inputs, options, _decompose, self.caller, probes)
         self._when_dropped(functools.partial(_let_go, lowered.g.store.model_weights))
         return lowered
 
@@ -79,6 +81,12 @@ class Blueprint:
 
     def names_of(self, name: str) -> Sequence[str]:
         return self.captured.state_names.get(name) or [name]
+
+
+def _decompose(*args: Any) -> Any:
+    from torch_onnx_legacy.capture.fx.decomposition import decompose  # Most models have a symbolic for every operator.
+
+    return decompose(*args)
 
 
 def _let_go(weights: Sequence[ModelWeight]) -> None:

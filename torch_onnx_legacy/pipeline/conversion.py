@@ -6,8 +6,8 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.errors import ExportWarning, FrozenValueWarning
 from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
+from torch_onnx_legacy.pipeline.calling import Calling
 from torch_onnx_legacy.pipeline.program import ONNXProgram
-from torch_onnx_legacy.pipeline.running import Calling
 from torch_onnx_legacy.signature.arguments import Arguments
 
 

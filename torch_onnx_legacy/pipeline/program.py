@@ -12,10 +12,10 @@ import torch
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
-from torch_onnx_legacy.encoding import files, text, writer
+from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import Guard, InvalidArgumentError
 from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
-from torch_onnx_legacy.pipeline.running import Calling, Runner, SessionSettings, naming_guards
+from torch_onnx_legacy.pipeline.calling import Calling
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights, require_values
 
@@ -193,6 +193,8 @@ class ONNXProgram:
 
         `options=ONNXRuntimeOptions(...)` chooses other providers and session options.
         """
+        from torch_onnx_legacy.pipeline.running import Runner, SessionSettings, naming_guards
+
         settings = kwargs.pop("options") if isinstance(kwargs.get("options"), SessionSettings) else None
         if (runner := vars(self).get("_runner")) is None or runner.settings is not settings:
             self._require_unchanged()
@@ -203,6 +205,8 @@ class ONNXProgram:
             return runner.run(args, kwargs, self._state)
 
     def __str__(self) -> str:
+        from torch_onnx_legacy.encoding import text
+
         return text.to_text(self._model)
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.capturing import capture
@@ -13,12 +13,14 @@ from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
 from torch_onnx_legacy.pipeline.conversion import Conversion
-from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.program import Destination
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Interface
 from torch_onnx_legacy.source.foresight import Foresight
 from torch_onnx_legacy.source.location import format_stack
+
+if TYPE_CHECKING:
+    from torch_onnx_legacy.pipeline.cutting import Cut
 
 
 def run_stages(
@@ -29,7 +31,7 @@ def run_stages(
     review: Callable[[Conversion], None],
     f: Destination | None = None,
     external_data: bool | None = None,
-    cut: Cut | None = None,
+    cut: "Cut | None" = None,
 ) -> Conversion:
     """`review` sees the result before anything is written, and may warn or raise."""
     _check_axes(interface, options)

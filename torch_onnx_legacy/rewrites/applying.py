@@ -14,12 +14,11 @@ from torch_onnx_legacy.builder.schemas import Binding
 from torch_onnx_legacy.builder.shape_inference import infer_shapes
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.options.targets.vocabulary import WITHOUT_KERNEL
-from torch_onnx_legacy.rewrites import rules, widening  # noqa: F401
-from torch_onnx_legacy.rewrites.table import RULES, When
+from torch_onnx_legacy.rewrites import widening
+from torch_onnx_legacy.rewrites.table import When, rules_for
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 
 _DEEPEST = 10  # Rules within rules. The search for a form would otherwise take exponential time to fail.
-_ALWAYS = RULES[When.ALWAYS]
 
 
 class _Circular(Refusal):
@@ -33,9 +32,7 @@ class _RuledOut(Refusal):
 
 
 def correct(g: Builder, node: NodeSpec) -> Sequence[Value] | None:
-    for rule in _ALWAYS.get(node.op_type, ()):
-        if not rule.is_for(g):
-            continue
+    for rule in rules_for(g, When.ALWAYS, node.op_type):
         # A shortcut could restore the very pattern that a target's optimizer trips on.
         with _without_shortcuts(g) if rule.fault else contextlib.nullcontext():
             results = rule.apply(g, node)
@@ -88,7 +85,7 @@ def _forms(g: Builder, node: NodeSpec, binding: Binding | None) -> Iterator[Call
     """The ways to do without the node, best first."""
 
     def by_rules(when: When) -> list[Callable[[], Sequence[Value] | None]]:
-        return [functools.partial(rule.apply, g, node) for rule in RULES[when].get(node.op_type, ()) if rule.is_for(g)]
+        return [functools.partial(rule.apply, g, node) for rule in rules_for(g, when, node.op_type)]
 
     if g.options.is_restricted and folds(g.options, node.inputs):
         yield functools.partial(fold_weights, g.store, node)

@@ -17,8 +17,8 @@ from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.schemas import schema_at
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.rewrites import rules  # noqa: F401
-from torch_onnx_legacy.rewrites.table import RULES, When
+from torch_onnx_legacy.rewrites import table
+from torch_onnx_legacy.rewrites.table import When, rules_for
 from torch_onnx_legacy.tensors import attributes as attrs
 
 # The versions at which an operator's meaning changed although its inputs and attributes need not show it.
@@ -67,7 +67,7 @@ def restate(g: Builder, node: NodeSpec) -> Sequence[Value]:
     node = node._replace(inputs=inputs, attributes={**_defaults(theirs), **given}, opset=node.opset or g.opset)
     objection = None
     if not any(map(unchecked.is_untyped, inputs)) or _same_meaning(g, node, given) is None:
-        for rule in RULES[When.OTHER_VERSION].get(op_type, ()):
+        for rule in rules_for(g, When.OTHER_VERSION, op_type):
             try:
                 if (results := rule.apply(g, node)) is not None and len(results) >= count:
                     return results[:count]
@@ -86,7 +86,7 @@ def restate(g: Builder, node: NodeSpec) -> Sequence[Value]:
 
 def has_rule(op_type: str) -> bool:
     """Whether `restate` knows an operator that is not ONNX's own, such as `com.microsoft::Gelu`."""
-    return op_type in RULES[When.OTHER_VERSION]
+    return table.has_rule(When.OTHER_VERSION, op_type)
 
 
 @functools.cache

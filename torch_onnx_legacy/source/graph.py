@@ -11,6 +11,8 @@ Besides ATen's and other libraries' operators, a graph holds a few of our own:
 
 import dataclasses
 import enum
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -77,9 +79,12 @@ class Operator:
     def run(self, args: Iterable[Any]) -> Any:
         """Call the operator eagerly with `args` in the schema's order."""
         assert self.function is not None
-        bound = list(zip(self.parameters, args))
-        keywords = {parameter.name: arg for parameter, arg in bound if parameter.keyword_only}
-        return self.function(*(arg for parameter, arg in bound if not parameter.keyword_only), **keywords)
+        args, count = list(args), len(self.parameters) - len(self._keywords)
+        return self.function(*args[:count], **dict(zip(self._keywords, args[count:])))
+
+    @functools.cached_property
+    def _keywords(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.keyword_only]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -192,12 +197,14 @@ class Graph:
     """The stored tensors that the model writes in place, which `resolve_mutation` notes."""
 
 
-def variables(args: Iterable[Any]) -> Iterator[Var]:
+def variables(args: Iterable[Any]) -> list[Var]:
+    found = []
     for arg in args:
         if isinstance(arg, Var):
-            yield arg
+            found.append(arg)
         elif isinstance(arg, list):
-            yield from variables(arg)
+            found += variables(arg)
+    return found
 
 
 def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -208,13 +215,14 @@ def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
 
 
-def reads(node: Node) -> Iterator[Var]:
+def reads(node: Node) -> list[Var]:
     """The variables that a node's arguments and blocks mention, those made in the blocks included."""
-    yield from variables(node.args)
+    found = variables(node.args)
     for block in node.blocks:
-        yield from variables(block.outputs)
+        found += variables(block.outputs)
         for inner in block.nodes:
-            yield from reads(inner)
+            found += reads(inner)
+    return found
 
 
 def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
@@ -227,3 +235,7 @@ def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
 def hint_of(tensor: torch.Tensor) -> TensorHint:
     strides = tensor.stride() if tensor.layout == torch.strided else ()
     return TensorHint(tensor.dtype, tuple(tensor.shape), strides, Grid.of(tensor) if tensor.is_quantized else None)
+
+
+def row_major_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in sizes[axis + 1 :]) for axis in range(len(sizes)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, substitute, variables
+from torch_onnx_legacy.source.graph import Node, Operator, TensorHint, Var, row_major_strides, substitute, variables
 
 Emit = Callable[..., Var]
 """(operator, *args): appends a node and returns its result."""
@@ -120,10 +120,6 @@ def sharing(node: Node, index: int, base: Var) -> Sharing:
     return Sharing.YES if shared else Sharing.NO
 
 
-def _dense_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    return torch.empty(sizes, device="meta").stride()
-
-
 def _blank(hint: TensorHint) -> torch.Tensor:
     dtype = torch.uint8 if hint.dtype in _QUANTIZED else hint.dtype  # Those have no tensor without a scale.
     return torch.empty_strided(hint.sizes, hint.strides, dtype=dtype)
@@ -180,7 +176,7 @@ def deciding_axes(var: Var, shared: bool) -> list[tuple[Var, int]]:
         return []
     if not shared:
         return _all_axes([var, *_rivals(var)])
-    found = _short_axes(var) if var.hint.strides != _dense_strides(var.hint.sizes) else []
+    found = _short_axes(var) if var.hint.strides != row_major_strides(var.hint.sizes) else []
     # A view can be dense by chance: a transposed empty matrix, or a slice that happened to keep a whole row.
     while (view := var.producer) is not None and (base := possible_base(view, view.outputs.index(var))) is not None:
         if base.hint is None or view.operator.name == "aten::contiguous":

@@ -9,8 +9,9 @@ import torch
 from torch_onnx_legacy import ir, releases
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.dtypes import PACKED_BITS, STORAGE_SINCE, TO_ONNX
+from torch_onnx_legacy.tensors.memory import bytes_of
 
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 class Weight:
@@ -67,9 +68,7 @@ class Weight:
             return
         rows = max(1, _BLOCK_BYTES * self.sizes[0] // self.byte_count) if self.sizes else 0
         for block in (tensor,) if tensor.is_contiguous() else tensor.split(rows):
-            flat = block.contiguous().as_strided((block.numel(),), (1,))
-            # Tensor.numpy() would forbid the model ever to resize this storage; DLPack leaves it as it is.
-            yield np.from_dlpack(flat.view(torch.uint8)).data
+            yield bytes_of(block.contiguous()).data
 
     def tobytes(self) -> bytes:
         return b"".join(self.blocks())

@@ -17,9 +17,10 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.ir.parsing import parse_model
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.pipeline.blueprint import Blueprint
+from torch_onnx_legacy.pipeline.calling import Calling
 from torch_onnx_legacy.pipeline.cutting import Cut
 from torch_onnx_legacy.pipeline.program import ONNXProgram
-from torch_onnx_legacy.pipeline.running import Calling, weight_feeds
+from torch_onnx_legacy.pipeline.running import weight_feeds
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
 from torch_onnx_legacy.signature.images import Image, checked_images
 from torch_onnx_legacy.signature.state import INPUT_PREFIX, OUTPUT_PREFIX

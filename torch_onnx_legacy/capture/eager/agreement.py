@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import operator
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -177,7 +178,7 @@ class _Runs:
     def mismatch(self) -> _Mismatch | None:
         # Results are on the meta device if capture has shown that the model's Python code needs none of the values.
         if any(getattr(result, "is_meta", False) for result in self._captured.results):
-            scrambled = Scrambled(self._graph)
+            scrambled = Scrambled(self._graph, self._captured.layouts)
             with contextlib.suppress(ValuesNeeded):
                 if not self._compare(scrambled) and not scrambled.was_read and not scrambled.have_escaped():
                     return None
@@ -263,5 +264,5 @@ def _checksums(values: Sequence[Any]) -> set[Any]:
 
 
 def _generators() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
+    state: Any = np.random.get_state() if "numpy.random" in sys.modules else (None, np.empty(0), 0)
     return random.getstate(), state[1].tobytes(), state[2]

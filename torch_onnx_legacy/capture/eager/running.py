@@ -88,6 +88,8 @@ def _run(
         args, kwargs = structure.fill(_own(x, has_gradients) if isinstance(x, torch.Tensor) else x for x in leaves)
         with without_effects(**settings) as journal:
             journal.watch_untraced_writes(undo)
+            if (blanks := settings.get("blanks")) is not None:
+                blanks.watch_reads(undo)
             patch_data(undo, lambda _: False, functools.partial(assign_data, journal))
             state.adopt_model(model)
             with torch.set_grad_enabled(has_gradients):
@@ -124,14 +126,19 @@ class _EagerJournal(WriteJournal):
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Uninitialized memory holds zeros, as it does in the file."""
-        compute = functools.partial(super()._compute, func, args, kwargs)
-        name = func._schema.name
+        name = _uninitialized(func)
         kept = args[0].numel() if name.startswith("aten::resize") else 0
+        compute = functools.partial(func._op, *args, **(kwargs or {}))
         result = compute() if self._around is None else self._around(func, args, compute)
-        if name.startswith(_UNINITIALIZED) and result.layout == torch.strided:
+        if name and result.layout == torch.strided:
             with contextlib.suppress(RuntimeError):  # Some dtypes cannot be filled.
                 (result.view(-1)[kept:] if kept else result).zero_()
         return result
+
+
+@functools.cache
+def _uninitialized(func: Any) -> str:
+    return func._schema.name if func._schema.name.startswith(_UNINITIALIZED) else ""
 
 
 def default_generators() -> list[torch.Generator]:

@@ -1,59 +1,91 @@
-"""Replaces large matrix products and convolutions with noise that a checksum of their arguments picks.
+"""Replaces the results of heavy arithmetic with noise that a checksum of the operator and its arguments picks.
 
-Two runs that give their products the same bits then end with the same results, and any other two almost surely do
-not. So the model and its graph are compared without computing a product in either.
+Two runs that give the same operators the same bits then end with the same results, and any other two almost surely do
+not. So the model and its graph are compared without that arithmetic in either. Noise is known by the checksum that
+picked it, and so is seldom written out.
 """
 
 import functools
-import math
+import weakref
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
+from torch_onnx_legacy.capture.isolation.layouts import Layouts
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, Compute
 from torch_onnx_legacy.source.graph import Graph
+from torch_onnx_legacy.tensors.memory import bytes_of
 
 _LARGE = 1 << 22  # Multiplications.
+_SMALL_WEIGHT = 1 << 14  # Elements.
 _PERIOD = 65521  # A prime, so that the rows of a result differ.
 
 
 class Scrambled(Blanks):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        weights = (stored.tensor for stored in graph.stored.values() if stored.is_weight)
-        self._weights = {_memory(weight) for weight in weights if torch._C._has_storage(weight)}
+    def __init__(self, graph: Graph, known: Layouts) -> None:
+        super().__init__(known=known)
+        weights = (x.tensor for x in graph.stored.values() if x.is_weight and x.tensor.numel() > _SMALL_WEIGHT)
+        self._weights = {releases.storage_address(weight) for weight in weights if torch._C._has_storage(weight)}
+        self._has_masks = any(x.argument("attn_mask") for x in graph.nodes if "attention" in x.operator.name)
+        self._seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def is_writable(self, tensor: torch.Tensor) -> bool:
+        self._weights.discard(releases.storage_address(tensor))
+        return super().is_writable(tensor)
 
     def _is_worth_skipping(self, multiplications: int) -> bool:
         return multiplications > _LARGE  # Each by itself, since the graph lacks those whose results are unused.
 
-    def _blank(self, sizes: list[int], args: Any) -> torch.Tensor:
-        key = zlib.crc32(repr([self._key(arg) for arg in args[:9]]).encode())
-        noise = _noise().roll(key % _PERIOD) * (1 + key / 2**32)
-        result = args[0].new_empty(sizes)
-        whole, rest = divmod(count := math.prod(sizes), _PERIOD)
-        result.view(count)[: count - rest].view(whole, _PERIOD).copy_(noise)
-        result.view(count)[count - rest :] = noise[:rest]
+    def _skipped(self, call: Any, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
+        """Attention with masks is computed, since an untraced model often leaves out a mask that changes nothing."""
+        if self._has_masks and "attention" in func._schema.name:
+            return self._computed(func, args, kwargs, compute)
+        return super()._skipped(call, func, args, kwargs, compute)
+
+    def _computed(self, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
+        result = super()._computed(func, args, kwargs, compute)
+        for x in releases.tree_leaves((args, kwargs)) if func._schema.is_mutable else ():
+            if x in self:
+                self._seeds.pop(releases.storage_of(x), None)
         return result
 
+    def _label(self, func: Any, args: Any, kwargs: Any) -> int:
+        name = func._schema.name.partition("::")[2].strip(
+            "_"
+        )  # A graph has other names for `relu_` and `_convolution`.
+        keywords = kwargs and sorted(zip(kwargs, self._key([*kwargs.values()])))
+        return zlib.crc32(repr((name, self._key(args[:9]), keywords or None)).encode())
+
+    def _as_blanks(self, results: Sequence[torch.Tensor], label: int) -> Any:
+        for index, result in enumerate(results):
+            self._seeds[releases.storage_of(result)] = label + index
+        return super()._as_blanks(results, label)
+
     def _key(self, arg: Any) -> Any:
-        """A weight is known by its place in memory, which saves reading it."""
+        """A large weight is known by its place in memory, which saves reading it."""
         if not isinstance(arg, torch.Tensor):
-            return arg
-        if _memory(arg) in self._weights:
-            return arg.data_ptr(), arg.shape, arg.stride()
-        return checksum(arg)
+            return [*map(self._key, arg)] if isinstance(arg, (list, tuple)) else arg
+        if (seed := self._seeds.get(releases.storage_of(arg))) is not None:
+            return seed, arg.storage_offset(), arg.dtype, *arg.shape, *arg.stride()
+        if releases.storage_address(arg) in self._weights:
+            return releases.TensorBase.data_ptr(arg), arg.dtype, *arg.shape, *arg.stride()
+        return checksum(arg) if arg.dim() else arg.item()  # A graph has a Python number as a tensor.
+
+    def _fill(self, storage: Any, elements: torch.Tensor) -> None:
+        if not elements.is_floating_point():  # A pool's indices, which have a range.
+            self._read()
+        noise = _noise().roll(self._seeds[storage] % _PERIOD) * (1 + self._seeds[storage] / 2**32)
+        whole, rest = divmod(count := elements.numel(), _PERIOD)
+        elements[: count - rest].view(whole, _PERIOD).copy_(noise)
+        elements[count - rest :] = noise[:rest]
 
 
 def checksum(x: torch.Tensor) -> tuple[Any, ...]:
     """Equal for dense tensors with the same dtype, shape and elements."""
-    flat = x.detach().resolve_conj().resolve_neg().contiguous().cpu().as_strided([x.numel()], [1])
-    return x.dtype, x.shape, zlib.crc32(flat.view(torch.uint8).numpy().data)
-
-
-def _memory(x: torch.Tensor) -> int:
-    return releases.storage_address(x)
+    return x.dtype, *x.shape, zlib.crc32(bytes_of(x.resolve_conj().resolve_neg().contiguous().cpu()).data)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_onnx_legacy.capture import quantized
 from torch_onnx_legacy.capture.isolation.script_state import ScriptState, is_scripted
@@ -20,6 +20,7 @@ from torch_onnx_legacy.source.graph import Stored
 from torch_onnx_legacy.tensors.dtypes import is_plain
 
 _CONTAINERS = (list, dict, set, collections.deque)
+_TABLES = frozenset((dict, collections.OrderedDict, set))
 _ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
 
 
@@ -44,6 +45,7 @@ class ModelState:
         self._training = training
         self._seen: dict[int, Any] = {}
         self._contents: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []  # A module has a dozen tables for hooks.
         self._gradients: list[tuple[torch.Tensor, bool, torch.Tensor | None]] = []
         self._named_roots: set[str] = set()
 
@@ -78,18 +80,21 @@ class ModelState:
             _require_traceable(module, path, may_be_meta)
             self.paths[id(module)], self._seen[id(module)] = path, module
         found = self._new_registered_tensors(modules)
+        scripts = []
         for path, module in modules:
             self._remember(vars(module), path, found)
-            if not is_scripted(module):
+            if is_scripted(module):
+                scripts.append((path, module))
+            else:
                 _uncompile(module)
                 quantized.prepare(module, path)
-        for name, value in self.scripts.adopt([(path, module) for path, module in modules if is_scripted(module)]):
+        for name, value in self.scripts.adopt(scripts):
             self._remember(value, name, found)
         wanted = self._training is TrainingMode.TRAINING
         if self._training is not TrainingMode.PRESERVE and any(_has_other_mode(m, wanted) for _, m in modules):
             with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.
                 root.train(wanted)
-        found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
+            found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
         return found
 
     def _new_registered_tensors(self, modules: list[tuple[str, nn.Module]]) -> list[Stored]:
@@ -108,6 +113,8 @@ class ModelState:
                 tensor.requires_grad = requires_grad
             if tensor.grad is not gradient:
                 tensor.grad = gradient
+        for container in filter(None, self._empty):
+            container.clear()
         for container, contents in self._contents:
             if isinstance(container, dict):
                 if not _same(container, contents) or not _same(container.values(), contents.values()):
@@ -126,41 +133,40 @@ class ModelState:
 
     def _remember(self, start: Any, path: str, found: list[Stored]) -> None:
         """Note the contents of every container that `start` leads to, short of other modules."""
-        pending = [(start, path)]
+        pending, seen = [(start, path)], self._seen
         while pending:
             value, path = pending.pop()
-            if isinstance(value, nn.Module) or not self._is_new(value):
+            if not self._is_new(value) or isinstance(value, nn.Module):
                 continue
-            if isinstance(value, torch.Tensor):
-                found.append(Stored(value, path, isinstance(value, nn.Parameter)))
-            elif isinstance(value, (*_CONTAINERS, tuple)):
+            if isinstance(value, (*_CONTAINERS, tuple)):
                 if not isinstance(value, tuple):
                     self._contents.append((value, dict(value) if isinstance(value, dict) else list(value)))
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                for key, item in items:
-                    if type(item) in _ATOMS:
-                        continue
-                    if type(item) in (dict, collections.OrderedDict, set) and not item:
-                        self._contents.append((item, _NOTHING))  # The quick way, for a module's dozen hook tables.
-                    else:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if type(item) in _TABLES and not item:
+                        self._empty.append(item)
+                    elif type(item) not in _ATOMS and id(item) not in seen:
                         pending.append((item, _join(path, key if isinstance(key, (str, int)) else "item")))
+            elif isinstance(value, torch.Tensor):
+                found.append(Stored(value, path, isinstance(value, nn.Parameter)))
             elif is_plain_object(value):
                 pending.append((vars(value), path))
 
 
-_NOTHING: dict[Any, Any] = {}
-
-
-def _with_parts(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+def _with_parts(name: str, tensor: Any) -> list[tuple[str, Any]]:
     """A tensor, and those inside it, such as the integers and scales of a weight that torchao has quantized."""
-    yield name, tensor
-    for key in tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ():
+    found = [(name, tensor)]
+    for key in tensor.__tensor_flatten__()[0] if has_parts(tensor) else ():
         if is_plain((part := getattr(tensor, key)).dtype):  # Float8 is left to become a constant of floats.
-            yield from _with_parts(f"{name}.{key}", part)
+            found += _with_parts(f"{name}.{key}", part)
+    return found
+
+
+def has_parts(tensor: Any) -> bool:
+    return type(tensor) not in (torch.Tensor, nn.Parameter) and hasattr(tensor, "__tensor_flatten__")
 
 
 def _same(now: Any, before: Any) -> bool:
-    return len(now) == len(before) and (not now or all(a is b for a, b in zip(now, before)))
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _join(path: str, name: Any) -> str:

@@ -1,12 +1,14 @@
-"""Skips large matrix products and convolutions in a trace, since the graph needs only the sizes of their results.
+"""Skips a model's heavy arithmetic in a trace, since the graph needs only the sizes of its results.
 
-They give zeros instead. Those, and all tensors computed from them, are called blanks. If Python code or a size
-depends on a blank's elements, or a blank outlives the trace, the trace runs again without skipping.
+Large matrix products and convolutions give zeros. Those, and all tensors computed from them, are called blanks. Layers
+that take a blank are skipped too, and the zeros are only written once some other operator reads them. If Python code or
+a size depends on a blank's elements, or a blank outlives the trace, the trace runs again without skipping.
 """
 
+import enum
 import functools
 import gc
-import math
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,21 +17,35 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy import releases
+from torch_onnx_legacy.capture.isolation import layouts
+from torch_onnx_legacy.capture.isolation.layouts import Layouts
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.source.graph import Stored
 from torch_onnx_legacy.tensors.absence import LOAD_FIRST
 
-aten = torch.ops.aten
+ELEMENTWISE_CALLBACKS = ("apply_", "map_", "map2_")
+"""Methods that overwrite each element with what a Python function makes of it."""
 _storage = releases.storage_of
 _WORTH_SKIPPING = 1 << 26  # Multiplications, which take some milliseconds. A smaller model never runs twice.
 _UNDISPATCHED_READS = ("tolist", "numpy", "__dlpack__", "data_ptr", "untyped_storage", "__repr__", "__format__")
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Their results' sizes follow the elements of an argument, although PyTorch does not tag them so.
 _UNTAGGED_READERS = ("aten::_pack_padded_sequence", "aten::_ctc_loss", "aten::_embedding_bag", "aten::_nested")
+_LAYERS = re.compile("native_(batch|layer|group)_norm$|softmax$|attention_for_cpu$|_pool.d|upsample|gelu|hard|leaky")
+_INDEX, _COPY = torch.ops.aten.index.Tensor, torch.ops.aten.copy_.default
+Compute = Callable[[Any, Any, Any], Any]
 
 
 class ValuesNeeded(BaseException):
     """Unwinds a trace that cannot go on with blanks."""
+
+
+class _Kind(enum.Enum):
+    PRODUCT = enum.auto()
+    LAYER = enum.auto()
+    """It computes new floats from floats, and no value makes it fail."""
+    IN_PLACE = enum.auto()
+    """The same, into its first argument."""
+    OTHER = enum.auto()
 
 
 class Blanks:
@@ -39,50 +55,113 @@ class Blanks:
     skipped, and `StandIns.withdraw_from` checks afterwards that Python code read none of it.
     """
 
-    def __init__(self, stand_ins: Sequence[torch.Tensor] = ()) -> None:
+    def __init__(self, stand_ins: Sequence[torch.Tensor] = (), known: Layouts | None = None) -> None:
         self._stand_ins = set(map(_storage, stand_ins))
         self._storages = weakref.WeakSet(self._stand_ins)
+        self._unwritten: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
         self._parameters = {_storage(tensor) for tensor in stand_ins if isinstance(tensor, torch.nn.Parameter)}
         self.is_final = self.is_in_use = bool(self._storages)
         self.was_read = False
+        self.known: Layouts = {} if known is None else known
         self._multiplications = 0
 
     def __contains__(self, arg: Any) -> bool:
         if isinstance(arg, torch.Tensor):
             return torch._C._has_storage(arg) and _storage(arg) in self._storages
-        return isinstance(arg, (list, tuple)) and any(item in self for item in arg)
+        if isinstance(arg, (list, tuple)):
+            for item in arg:
+                if type(item) is not int and item in self:
+                    return True
+        return False
 
     def watch_reads(self, undo: ExitStack) -> None:
         def watched(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original, updated=())
-            def method(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-                if self.is_in_use and x in self:
+            def method(*args: Any, **kwargs: Any) -> Any:
+                if self.is_in_use and args in self:
                     self._read()
-                return original(x, *args, **kwargs)
+                    self.write_out(args)
+                return original(*args, **kwargs)
 
             return method
 
-        for name in _UNDISPATCHED_READS:
+        for name in (*_UNDISPATCHED_READS, *ELEMENTWISE_CALLBACKS):
             set_attribute(undo, torch.Tensor, name, watched(getattr(torch.Tensor, name)))
 
-    def run(self, func: Any, args: Any, kwargs: Any, compute: Callable[[Any, Any, Any], Any]) -> Any:
-        """The operator's result: blank, or what `compute` gives."""
-        is_blank = self.is_in_use and (args in self or (bool(kwargs) and [*kwargs.values()] in self))
-        if (rule := _RULES.get(func)) and (is_blank or not self.is_final) and (found := _applied(rule, args)):
-            sizes, multiplications = found
-            if is_blank or self._is_worth_skipping(multiplications):
-                self.is_in_use = True
-                self._mark(result := self._blank(sizes, args))
-                return result
+    def run(self, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
+        """The result of an operator that is no view: blank, or what `compute` gives."""
+        if (kind := _kind_of(func)) is not _Kind.PRODUCT and not self.is_in_use:
+            return compute(func, args, kwargs)
+        given = [*args, *kwargs.values()] if kwargs else args
+        is_blank = self.is_in_use and given in self
+        may_skip = kind is not _Kind.OTHER if is_blank else kind is _Kind.PRODUCT and not self.is_final
+        # The tracer is off inside an operator that it has recorded.
+        if may_skip and torch._C._get_tracing_state() is None and (call := layouts.call_of(func, args, kwargs)):
+            if call not in self.known and (known := layouts.by_rule(func, args)):
+                self.known[call] = known
+            known = self.known.get(call)
+            if not _updates_statistics(args) if is_blank else known and self._is_worth_skipping(known.multiplications):
+                return self._skipped(call, func, args, kwargs, compute)
         if not is_blank:
             return compute(func, args, kwargs)
-        if _reads_elements(func) and (func is not aten.index.Tensor or _has_mask(args[1], self)):
+        if _reads_elements(func) and (func is not _INDEX or _has_mask(args[1], self)):
             self._read()
-        result = compute(func, args, kwargs)
-        self._mark(result)
+        return self._computed(func, args, kwargs, compute)
+
+    def _computed(self, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
+        self.write_out([args, [*kwargs.values()]] if kwargs else args)
+        self._mark(result := compute(func, args, kwargs))
         if not func._schema.returns or func._schema.name.endswith("batch_norm"):
             self._mark(_written(func, args))
         return result
+
+    def _skipped(self, call: Any, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
+        """But for the first call of its kind, which tells the results' layouts, or fails."""
+        self.is_in_use, label = True, self._label(func, args, kwargs)
+        if (known := self.known.get(call)) is None:
+            result = self._computed(func, args, kwargs, compute)
+            if (known := layouts.of_results(result if isinstance(result, tuple) else (result,))) is None:
+                return result
+            self.known[call] = known
+        is_in_place = _kind_of(func) is _Kind.IN_PLACE
+        if is_in_place and self._is_whole(args[0]):
+            return self._as_blanks(args[:1], label)
+        if is_in_place:
+            return self._computed(_COPY, (args[0], self._as_blanks([torch.empty_like(args[0])], label)), {}, compute)
+        return self._as_blanks([layout.allocate() for layout in known.layouts], label)
+
+    def _label(self, func: Any, args: Any, kwargs: Any) -> int:
+        return 0
+
+    def _as_blanks(self, results: Sequence[torch.Tensor], label: int) -> Any:
+        for result in results:
+            self._storages.add(storage := _storage(result))
+            self._unwritten[storage] = result.dtype
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _is_whole(self, x: torch.Tensor) -> bool:
+        """Whether it is all of a blank's memory, so that a write to it leaves nothing of the old elements."""
+        is_dense = x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last))
+        is_all = is_dense and x.numel() * x.itemsize == releases.TensorBase.untyped_storage(x).nbytes()
+        return is_all and x in self and _storage(x) not in self._stand_ins
+
+    def write_out(self, arg: Any) -> None:
+        """Give their elements to the blanks in it."""
+        if isinstance(arg, (list, tuple)):
+            for item in arg if self._unwritten else ():
+                self.write_out(item)
+        elif arg in self and (dtype := self._unwritten.pop(key := _storage(arg), None)):
+            with releases.unobserved():
+                self._fill(
+                    key, torch.empty(0, dtype=dtype, device="cpu").set_(releases.TensorBase.untyped_storage(arg))
+                )
+
+    def _fill(self, storage: Any, elements: torch.Tensor) -> None:
+        elements.zero_()
+
+    def end_run(self) -> None:
+        """The model's own tensors are about to get their elements back, and must keep them."""
+        self._unwritten.clear()
 
     def is_writable(self, tensor: torch.Tensor) -> bool:
         """Whether it is a blank, so that a write to it need not be undone."""
@@ -107,9 +186,6 @@ class Blanks:
         self._multiplications += multiplications
         return self._multiplications > _WORTH_SKIPPING
 
-    def _blank(self, sizes: list[int], args: Any) -> torch.Tensor:
-        return aten.zeros.default(sizes, dtype=args[0].dtype, device=args[0].device)
-
     def _read(self) -> None:
         if not self.is_final:
             self.was_read = True  # The model may catch the exception.
@@ -126,9 +202,36 @@ class Blanks:
                 self._read()
 
 
+def is_view(func: Any) -> bool:
+    name, results = func._schema.name, func._schema.returns
+    is_alias = any(x.alias_info is not None for x in results) and not func._schema.is_mutable
+    return name == "aten::_unsafe_view" or (is_alias and "lift" not in name and not _reads_elements(func))
+
+
+@functools.cache
+def _kind_of(func: Any) -> _Kind:
+    if func in layouts.PRODUCTS:
+        return _Kind.PRODUCT
+    name, results = func._schema.name, func._schema.returns
+    if not results or _reads_elements(func):
+        return _Kind.OTHER
+    if name.endswith("_"):
+        functional = getattr(getattr(torch.ops.aten, name[6:-1], None), func._overloadname, None)
+        return _Kind.IN_PLACE if functional is not None and _kind_of(functional) is _Kind.LAYER else _Kind.OTHER
+    is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name
+    # A copy keeps its values, since the model and its graph need not make the same ones.
+    if is_random or func._schema.is_mutable or name == "aten::clone":
+        return _Kind.OTHER
+    return _Kind.LAYER if torch.Tag.pointwise in func.tags or _LAYERS.search(name) else _Kind.OTHER
+
+
+def _updates_statistics(args: Any) -> bool:
+    return len(args) == 8 and args[5] is True
+
+
 def _written(func: Any, args: Any) -> list[Any]:
     if func._schema.returns:
-        return args[3:5] if len(args) == 8 and args[5] is True else []  # Running statistics.
+        return args[3:5] if _updates_statistics(args) else []
     return [arg for arg, p in zip(args, func._schema.arguments) if p.alias_info is not None and p.alias_info.is_write]
 
 
@@ -145,58 +248,3 @@ def _reads_elements(func: Any) -> bool:
 
 def _has_mask(indices: list[Any], blanks: Blanks) -> bool:
     return any(index in blanks and index.dtype in (torch.bool, torch.uint8) for index in indices)
-
-
-_Found = tuple[list[int], int] | None
-"""The result's sizes, and the multiplications that it takes. None leaves the call, and any error, to PyTorch."""
-
-
-def _applied(rule: Callable[..., _Found], args: Any) -> _Found:
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    is_plain = all(
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.dtype == tensors[0].dtype
-        and x.is_cpu
-        and x.layout == torch.strided
-        and not x.is_nested
-        for x in tensors
-    )
-    is_recorded = torch._C._get_tracing_state() is None  # The tracer is off inside an operator that it has recorded.
-    return rule(*args) if is_plain and is_recorded and tensors[0].dtype in _FLOATS else None
-
-
-def _product(rank: int, a: torch.Tensor, b: torch.Tensor) -> _Found:
-    left, right = a.shape, b.shape
-    if len(left) != rank or len(right) != rank or left[:-2] != right[:-2] or left[-1] != right[-2]:
-        return None
-    return [*left[:-1], right[-1]], math.prod(left) * right[-1]
-
-
-def _added_product(rank: int, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> _Found:
-    found, sizes = _product(rank, a, b), bias.shape
-    fits = found and len(sizes) <= rank and all(own in (1, size) for own, size in zip(sizes[::-1], found[0][::-1]))
-    return found if fits else None
-
-
-def _convolution(x: torch.Tensor, weight: torch.Tensor, bias: Any, *settings: Any) -> _Found:
-    """An empty batch gives PyTorch's own checks and sizes."""
-    if x.dim() < 3 or not all(_is_row_major(tensor) for tensor in (x, weight)):
-        return None  # The result's strides could be those of channels last.
-    empty = aten.convolution.default(x[:0], weight, bias, *settings[:6])
-    sizes = [x.shape[0], *empty.shape[1:]]
-    return sizes, math.prod(sizes) * math.prod(weight.shape[1:])
-
-
-def _is_row_major(x: torch.Tensor) -> bool:
-    sizes = x.shape
-    return 0 not in sizes and all(stride == math.prod(sizes[axis + 1 :]) for axis, stride in enumerate(x.stride()))
-
-
-_RULES: dict[Any, Callable[..., _Found]] = {
-    aten.mm.default: functools.partial(_product, 2),
-    aten.bmm.default: functools.partial(_product, 3),
-    aten.addmm.default: functools.partial(_added_product, 2),
-    aten.baddbmm.default: functools.partial(_added_product, 3),
-    aten.convolution.default: _convolution,
-    aten._convolution.default: _convolution,
-}

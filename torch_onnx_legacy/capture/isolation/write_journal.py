@@ -5,44 +5,50 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import ELEMENTWISE_CALLBACKS, Blanks, is_view
 from torch_onnx_legacy.source.graph import Stored
 
-ELEMENTWISE_CALLBACKS = ("apply_", "map_", "map2_")
-"""Methods that overwrite each element with what a Python function makes of it."""
 # These update running statistics although their schemas declare no write.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 _address = releases.storage_address
 _READ_ELEMENT = torch.ops.aten._local_scalar_dense.default
 _CONVOLUTION = torch.ops.aten.convolution.default
-_TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 
 
 def tracer_allowed() -> Any:
     """A context that lifts the ban on tracing which holds inside a dispatch mode and inside `torch.tensor`."""
-    return releases.excluding(_TRACER, False)
+    return releases.excluding(releases.TRACER, False)
 
 
 class Interrupted(BaseException):
     """Unwinds the tracing thread when its caller has been interrupted."""
 
 
+class _Effects(NamedTuple):
+    written: list[tuple[int, str]]
+    """The arguments, by position and name."""
+    allocates: bool
+    """Whether its results are new memory."""
+    is_random: bool
+    is_inert: bool
+    """Whether it only makes a view, so that there is nothing to note or to skip."""
+
+
 @functools.cache
-def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
-    """The arguments that an operator writes, and whether its results are new memory."""
+def _effects(operator: Any) -> _Effects:
     schema = operator._schema
     arguments = enumerate(schema.arguments)
     written = [(index, a.name) for index, a in arguments if a.alias_info is not None and a.alias_info.is_write]
     is_new = [result.alias_info is None and str(result.type) == "Tensor" for result in schema.returns]
     allocates = bool(is_new) and all(is_new) and "unsafe" not in schema.name
-    return written, allocates
+    return _Effects(written, allocates, torch.Tag.nondeterministic_seeded in operator.tags, is_view(operator))
 
 
 class WriteJournal(TorchDispatchMode):
@@ -72,7 +78,9 @@ class WriteJournal(TorchDispatchMode):
             self.on_read(args[0], sys._getframe(1))
         elif self.on_operator and func is not _READ_ELEMENT:
             self.on_operator()
-        written, allocates = _effects(func)
+        written, allocates, is_random, is_inert = _effects(func)
+        if is_inert:
+            return self._compute(func, args, kwargs)
         if written and not func._schema.returns and torch._C._get_tracing_state() is not None:
             raise TypeError(f"{func._schema.name} writes in place unseen by the tracer: use its out-of-place form")
         for index, name in written:
@@ -91,7 +99,7 @@ class WriteJournal(TorchDispatchMode):
                     return torch.ops.aten._convolution.default(*args, False, False, True, True)
             compute = _compute_traced
         compute = compute if self._blanks is None else functools.partial(self._blanks.run, compute=compute)
-        if self.on_draw and torch.Tag.nondeterministic_seeded in func.tags:
+        if is_random and self.on_draw:
             result = self.on_draw(func, generator, functools.partial(compute, func, args, kwargs))
         else:
             result = compute(func, args, kwargs)
@@ -101,7 +109,7 @@ class WriteJournal(TorchDispatchMode):
         return result
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return _compute(func, args, kwargs)
+        return func._op(*args, **kwargs) if kwargs else func._op(*args)
 
     def _save(self, tensor: Any, may_reshape: bool = False) -> None:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
@@ -121,7 +129,7 @@ class WriteJournal(TorchDispatchMode):
             @functools.wraps(original, updated=())
             def method(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
                 if self in _get_current_dispatch_mode_stack():  # In this thread.
-                    with releases.excluding(_TRACER, True), _disable_current_modes():
+                    with releases.unobserved():
                         self._save(x)
                 return original(x, *args, **kwargs)
 
@@ -138,7 +146,7 @@ class WriteJournal(TorchDispatchMode):
         writes, found = len(self._undo), adopt()
         keep = torch.Tensor.clone if len(self._undo) > writes else lambda tensor: tensor
         with _disable_current_modes():
-            return [(stored.tensor, stored._replace(tensor=keep(stored.tensor.detach()))) for stored in found]
+            return [(stored.tensor, Stored(keep(stored.tensor.detach()), *stored[1:])) for stored in found]
 
     def save_data(self, tensor: torch.Tensor) -> None:
         """Remember the tensor's shape, and which storage it has."""
@@ -146,18 +154,16 @@ class WriteJournal(TorchDispatchMode):
         self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
 
     def undo(self) -> None:
+        if self._blanks is not None:
+            self._blanks.end_run()
         while self._undo:
             self._undo.pop()()
-
-
-def _compute(func: Any, args: Any, kwargs: Any) -> Any:
-    return func._op(*args, **kwargs) if kwargs else func._op(*args)
 
 
 def _compute_traced(func: Any, args: Any, kwargs: Any) -> Any:
     """The tracer passes over some operators, and records those that they call."""
     with tracer_allowed():
-        return _compute(func, args, kwargs)
+        return func._op(*args, **(kwargs or {}))
 
 
 def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:

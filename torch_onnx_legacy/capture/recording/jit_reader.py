@@ -32,9 +32,10 @@ class JitReader:
         """Variables that depend on the elements of an input, and not only on sizes."""
         self.on_reading: dict[Any, Callable[[Node], None]] = {}
         """By a node of the tracer's, what to call with ours once that has been appended."""
-        self._jit = jit_graph
+        self.jit = jit_graph
         self._read_attribute = read_attribute
-        self._last: Any = jit_graph.param_node()
+        self._end = jit_graph.return_node()
+        self._last: Any = self._end  # The nodes form a ring.
         self._args: dict[int, Any] = {}
         self._function_results: dict[Any, Sequence[Any]] = {}
         self._stacks: dict[str, str] = {}
@@ -47,7 +48,13 @@ class JitReader:
         self._function_results[node] = results
 
     def last_node(self) -> Any:
-        return self._jit.return_node().prev()
+        return self._end.prev()
+
+    def is_up_to_date(self) -> bool:
+        return self._end.prev() is self._last
+
+    def known(self, value: Any) -> Any:
+        return self._args.get(value.unique())
 
     def move_to_end(self, node: Any) -> None:
         """Move a node that has been read behind all others, which must have been read too."""
@@ -59,7 +66,7 @@ class JitReader:
         """Read the nodes that have been recorded since the last call."""
         fresh = []
         node = newest = self.last_node()
-        while node != self._last and (kind := node.kind()) != "prim::Return":
+        while node is not self._last and (kind := node.kind()) != "prim::Return":
             if kind not in _ON_DEMAND:
                 fresh.append(node)
             node = node.prev()

@@ -8,9 +8,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-from torch_onnx_legacy.capture.isolation.model_state import ModelState
+from torch_onnx_legacy import releases
+from torch_onnx_legacy.capture.isolation.model_state import ModelState, has_parts
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.recording import argument_parser, arithmetic
 from torch_onnx_legacy.capture.recording.jit_reader import JitReader
@@ -42,8 +42,28 @@ def number_tensor(number: bool | int | float) -> torch.Tensor:
 
 
 def _set_tracer(tracer: Any) -> None:
-    with tracer_allowed():
+    with releases.excluding(releases.TRACER, False):
         torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
+class _Pause:
+    """A trace has thousands, and `contextlib` would take longer than the rest."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder, self._was_paused = recorder, recorder.is_paused
+
+    def __enter__(self) -> None:
+        _set_tracer(None)
+        self._recorder.is_paused = True
+        try:
+            self._recorder.reader.catch_up()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: Any) -> None:
+        self._recorder.is_paused = self._was_paused
+        _set_tracer(self._recorder.tracer)
 
 
 class Recorder:
@@ -63,31 +83,23 @@ class Recorder:
         self._foresee = foresee
         self._parsed: set[Node] = set()
         self._indices: list[tuple[Node, FrameType, int]] = []
-        self._is_paused = False
+        self.is_paused = False
         journal.on_read = self._note_parsed
         _local.recorder = self
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let torch run unrecorded, with the source graph up to date."""
-        _set_tracer(None)
-        was_paused, self._is_paused = self._is_paused, True
-        try:
-            self.reader.catch_up()
-            yield
-        finally:
-            self._is_paused = was_paused
-            _set_tracer(self.tracer)
+    def paused(self) -> "_Pause":
+        """A context in which torch runs unrecorded, with the source graph up to date."""
+        return _Pause(self)
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         """Within `paused`, record again."""
         _set_tracer(self.tracer)
-        self._is_paused = False
+        self.is_paused = False
         try:
             yield
         finally:
-            self._is_paused = True
+            self.is_paused = True
             _set_tracer(None)
             self.reader.catch_up()
 
@@ -97,8 +109,8 @@ class Recorder:
 
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""
-        value = self.tracer.graph().addInput()
-        value.setType(torch._C.TensorType.create_from_tensor(tensor))
+        value = self.reader.jit.addInput()
+        value.inferTypeFrom(tensor)
         torch._C._set_value_trace(tensor, value)  # type: ignore[attr-defined]
         self.reader.bind(value, arg)
         return tensor
@@ -107,14 +119,14 @@ class Recorder:
         """Give variables to the tensors that `take_in` finds as it puts their modules in the export's mode."""
         with self.paused():
             found = self.journal.preserve(take_in)
-            with _disable_current_modes():
+            with releases.unobserved():
                 variables = [Var(hint_of(tensor)) for tensor, _ in found]
         for var, (tensor, stored) in zip(variables, found):
             self.reader.graph.stored[var] = stored
             self.represent(tensor, var)
         for tensor, _ in found:
             # What torchao computes below the tracer, such as an embedding, is recorded as an operator on this tensor.
-            if is_traceable_wrapper_subclass(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
+            if has_parts(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
                 floats = torch._C._get_value_trace(tensor.dequantize())  # type: ignore[attr-defined]
                 torch._C._set_value_trace(tensor, floats)  # type: ignore[attr-defined]
 
@@ -123,6 +135,8 @@ class Recorder:
         if tensor.requires_grad:
             tensor = tensor.detach()
         value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+        if (known := self.reader.known(value)) is not None and self.reader.is_up_to_date():
+            return known
         with self.paused():
             return self.reader.arg(value)
 
@@ -133,8 +147,10 @@ class Recorder:
         return arithmetic.example(self.arg(tensor))
 
     def switch_scope(self, scope: Scope) -> None:
-        with self.paused():
-            self.reader.scope = scope
+        if not self.reader.is_up_to_date():
+            with self.paused():
+                pass
+        self.reader.scope = scope
 
     def compute(self, name: str, *operands: Any, frame: FrameType) -> torch.Tensor:
         """An operation on Python numbers that tensors do not offer."""
@@ -166,7 +182,7 @@ class Recorder:
         return node
 
     def _settle_indices(self) -> None:
-        if not self._is_paused:
+        if not self.is_paused:
             self._parsed.update(node for node, frame, offset in self._indices if frame.f_lasti == offset)
             self._indices.clear()
             self.journal.on_operator = None

@@ -15,36 +15,16 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.comparing import first_difference
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.routing.emptiness import Emptiness
-from torch_onnx_legacy.capture.routing.history import name_of
-from torch_onnx_legacy.capture.routing.routes import ROUTES, Routes
+from torch_onnx_legacy.capture.routing.plans import ROUTES, Routes, name_of, reads_of_values
 from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.capture.turning import Site
 from torch_onnx_legacy.errors import ExportError
 from torch_onnx_legacy.source.dead_code import remove_dead_code
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, Block, Frozen, Graph, Node, Var, reads, substitute, variables
+from torch_onnx_legacy.source.graph import Block, Frozen, Graph, Node, Var, substitute
 from torch_onnx_legacy.source.mutation import resolve_mutation
-from torch_onnx_legacy.source.numbers import ITEM, NUMBER_OPERATORS, SIZE_READS
+from torch_onnx_legacy.source.numbers import ITEM, NUMBER_OPERATORS
 
-_SIZED_BY_VALUES = ("nonzero", "nonzero_numpy", "argwhere", "masked_select", "_unique", "_unique2", "bincount")
 _MOST_ROUNDS = 8
-
-
-def reads_of_values(graph: Graph) -> list[Node]:
-    """The nodes at which Python reads an input's elements, or a size that follows them."""
-    values, sized, found = {var for var in graph.inputs if var.number is None}, set[Var](), []
-    for node in graph.nodes:
-        if values.isdisjoint(read := list(reads(node))):
-            continue
-        is_sized, name = not sized.isdisjoint(read), name_of(node)
-        is_walked = name == "unbind" and is_sized and node.args[1] == 0
-        if (node.operator in FROZEN_KINDS and not node.outputs) or is_walked:
-            found.append(node)
-        if node.operator.name not in SIZE_READS or is_sized:
-            values.update(node.outputs)
-        has_mask = name == "index" and any(x.hint and x.hint.dtype == torch.bool for x in variables(node.args[1]))
-        if is_sized or has_mask or name in (*_SIZED_BY_VALUES, "item") or (name == "where" and len(node.args) == 1):
-            sized.update(node.outputs)
-    return found
 
 
 def with_every_route(captured: Captured, leaves: Sequence[Any], harmless: Collection[Site]) -> Captured | None:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_legacy.capture.routing.history import COPIES, RESHAPES, History, is_whole, name_of, names
+from torch_onnx_legacy.capture.routing.history import COPIES, RESHAPES, History, is_whole, names
+from torch_onnx_legacy.capture.routing.plans import name_of
 from torch_onnx_legacy.source import views
 from torch_onnx_legacy.source.graph import Graph, Node, Var, variables
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.capture.eager import replay
+from torch_onnx_legacy.capture.routing.plans import name_of
 from torch_onnx_legacy.source import views
 from torch_onnx_legacy.source.graph import Graph, Node, Var, all_nodes, variables
 
@@ -20,11 +21,6 @@ RESHAPES = names("view reshape flatten ravel squeeze unsqueeze")
 _CHOOSERS = {"argmax": 0, "argmin": 0, "argsort": 0, "max": 1, "min": 1, "topk": 1, "sort": 1}
 """Which of their results holds positions along `dim`."""
 _PARTS = COPIES | RESHAPES | names("select slice index index_select gather unbind t transpose permute sort")
-
-
-def name_of(node: Node | None) -> str:
-    namespace, _, name = node.operator.name.partition("::") if node else ("", "", "")
-    return name if namespace in ("aten", "number") else ""
 
 
 def is_whole(node: Node) -> bool:

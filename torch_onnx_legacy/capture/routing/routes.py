@@ -1,10 +1,6 @@
 """Changes a trace so that Python code visits every expert, and reads counts as traced numbers."""
 
-import collections
-import dataclasses
-from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -13,46 +9,21 @@ import torch
 
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept
 from torch_onnx_legacy.capture.recording.recorder import Recorder
-from torch_onnx_legacy.capture.routing.history import COPIES, RESHAPES, History, is_whole, name_of
+from torch_onnx_legacy.capture.routing.history import COPIES, RESHAPES, History, is_whole
+from torch_onnx_legacy.capture.routing.plans import ROUTES, Routes, name_of
 from torch_onnx_legacy.capture.schemas import operator_of
-from torch_onnx_legacy.capture.turning import Site, site_of
+from torch_onnx_legacy.capture.turning import site_of
 from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import Frozen, Graph, Var, hint_of
+from torch_onnx_legacy.source.graph import Frozen, Var, hint_of
 from torch_onnx_legacy.source.location import format_stack
 
 _MOST_NUMBERS = 4096
 
 
-@dataclasses.dataclass
-class Routes:
-    """The plan for one trace."""
-
-    general: dict[Site, bool]
-    """For each branch that may skip an expert, the outcome that does not. A loop over experts adds its own."""
-    finish: Callable[[Graph], Graph] = lambda graph: graph
-    """Gets the graph before its writes are resolved."""
-    skips: Callable[[Site, int], bool] = lambda site, visit: False
-    joined: dict[Site, list[tuple[int, torch.Size]]] = dataclasses.field(default_factory=dict)
-    """For each call of `torch.cat` when nothing is skipped, the number of pieces and the result's shape."""
-    visits: collections.Counter[Site] = dataclasses.field(default_factory=collections.Counter)
-
-    def decide(self, site: Site, outcome: bool) -> bool:
-        if site not in self.general:
-            return outcome
-        self.visits[site] += 1
-        return self.general[site] != self.skips(site, self.visits[site] - 1)
-
-
-ROUTES: ContextVar[Routes | None] = ContextVar("routes", default=None)
-
-
-def patch_routes(undo: ExitStack) -> None:
-    if (routes := ROUTES.get()) is not None:
-        routes.visits.clear()
-        intercept(
-            undo, torch.Tensor, {"__iter__": _iterate, "tolist": _to_list, "numpy": _to_array, "bincount": _count}
-        )
-        intercept(undo, torch, {"bincount": _count, "cat": _join, "concat": _join, "vstack": _join})
+def patch_routes(undo: ExitStack, routes: Routes) -> None:
+    routes.visits.clear()
+    intercept(undo, torch.Tensor, {"__iter__": _iterate, "tolist": _to_list, "numpy": _to_array, "bincount": _count})
+    intercept(undo, torch, {"bincount": _count, "cat": _join, "concat": _join, "vstack": _join})
 
 
 def _routes() -> Routes:

@@ -5,6 +5,7 @@ lists, tuples and deques in it.
 """
 
 import collections
+import functools
 import inspect
 import itertools
 import types
@@ -23,7 +24,9 @@ from torch_onnx_legacy.source.graph import Var
 
 NUMBERS = (bool, int, float)
 _ATOMS = frozenset((*NUMBERS, str, bytes, type(None)))
-_SEQUENCES = (list, tuple, collections.deque)
+_LEAVES = _ATOMS | {torch.Tensor, nn.Parameter}
+_MUTABLE = (list, collections.deque)
+_SEQUENCES = (tuple, *_MUTABLE)
 # A module's own bookkeeping, and a recurrent layer's lists of its parameters, which it renews by itself.
 _TORCHS = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"))
 _END = object()
@@ -37,6 +40,7 @@ class Slot(NamedTuple):
         return f"{self.table}.{self.key}".lstrip(".")
 
 
+_slot = functools.partial(tuple.__new__, Slot)  # Without a call of Python code.
 Marks = dict[Slot, list[Any]]
 """For each slot, a flat list that stays equal for as long as nothing in the slot changes."""
 
@@ -141,7 +145,7 @@ class Attributes:
     def __init__(self, model: Any) -> None:
         self._tables: dict[str, _Table] = {}
         self._known: dict[int, Any] = {}
-        self._saved: dict[str, dict[Any, tuple[Any, Any]]] = {}
+        self._saved: dict[str, tuple[dict[Any, Any], dict[Any, list[Any]]]] = {}  # Entries, and the lists' items.
         self.first: Marks = {}
         """The marks of each table when it was found."""
         owner = getattr(inner := innermost(model), "__self__", inner)
@@ -166,7 +170,7 @@ class Attributes:
         pending, found = collections.deque([(start, name)]), []
         while pending:
             value, name = pending.popleft()
-            if type(value) in _ATOMS or isinstance(value, torch.Tensor) or value in self:
+            if type(value) in _ATOMS or id(value) in self._known or isinstance(value, torch.Tensor):
                 continue
             self._known[id(value)] = value
             children: Iterable[tuple[Any, Any]] = enumerate(value) if isinstance(value, _SEQUENCES) else ()
@@ -176,20 +180,23 @@ class Attributes:
                 self._tables[name], entries = table, dict(table.read())
                 found.append((name, entries))
                 if not isinstance(table, _ScriptTable):  # Each read of a script makes new containers.
-                    self._saved[name] = {key: (x, list(x) if _is_mutable(x) else None) for key, x in entries.items()}
+                    self._saved[name] = entries, {key: list(x) for key, x in entries.items() if isinstance(x, _MUTABLE)}
                     children = entries.items()
             for key, child in (*(value._modules.items() if isinstance(value, nn.Module) else ()), *children):
-                if type(child) not in _ATOMS:
-                    pending.append((child, str(Slot(name, key))))
-        for name, entries in found:
-            self.first.update(self._marks_of(name, entries))
+                if type(child) not in _LEAVES:
+                    pending.append((child, f"{name}.{key}".lstrip(".")))
+        self.first.update(self._marks_of(found))
 
     def marks(self) -> Marks:
-        return {slot: x for name, table in self._tables.items() for slot, x in self._marks_of(name, table.read())}
+        return self._marks_of([(name, table.read()) for name, table in self._tables.items()])
 
-    def _marks_of(self, name: str, entries: dict[Any, Any]) -> list[tuple[Slot, list[Any]]]:
+    def _marks_of(self, tables: list[tuple[str, dict[Any, Any]]]) -> Marks:
         with torch._C.DisableTorchFunction():
-            return [(Slot(name, key), [x] if type(x) in _ATOMS else self._mark(x)) for key, x in entries.items()]
+            return {
+                _slot((name, key)): [x] if type(x) in _ATOMS else [_mark_of(x)] if type(x) in _LEAVES else self._mark(x)
+                for name, entries in tables
+                for key, x in entries.items()
+            }
 
     def _mark(self, start: Any) -> list[Any]:
         marks, pending, seen = list[Any](), [start], set[int]()
@@ -197,10 +204,9 @@ class Attributes:
             if type(value := pending.pop()) in _ATOMS or value is _END:
                 marks.append(value)
             elif isinstance(value, torch.Tensor):
-                storage = releases.TensorBase.untyped_storage(value)._cdata if torch._C._has_storage(value) else 0
-                marks.append((_Same(value), 0 if value.is_inference() else value._version, storage))
+                marks.append(_mark_of(value))
             elif id(value) in seen or (items := self._items(value)) is None:
-                marks.append(value if isinstance(value, (torch.device, torch.dtype)) else _Same(value))
+                marks.append(value if isinstance(value, (torch.device, torch.dtype)) else (id(value), value))
             else:
                 seen.update(() if isinstance(value, tuple) else (id(value),))
                 pending += (_END, *items)
@@ -222,31 +228,28 @@ class Attributes:
     def set(self, slot: Slot, value: Any) -> None:
         """A list keeps its identity, since other modules may hold it too."""
         table = self._tables[slot.table]
-        if _is_mutable(old := table.read().get(slot.key)) and type(old) is type(value) and slot.table in self._saved:
+        if (
+            isinstance(old := table.read().get(slot.key), _MUTABLE)
+            and type(old) is type(value)
+            and slot.table in self._saved
+        ):
             value = _refilled(old, value)
         table.write(slot.key, value)
 
     def restore(self, slots: Iterable[Slot]) -> None:
         """Give these slots the objects that they had. Writes to tensors are the journal's to undo."""
         for name, key in slots:
-            table, saved = self._tables[name], self._saved.get(name, {})
+            table, (saved, items) = self._tables[name], self._saved.get(name, ({}, {}))
             if key in saved:
-                value, items = saved[key]
-                table.write(key, value if items is None else _refilled(value, items))
+                table.write(key, _refilled(saved[key], items[key]) if key in items else saved[key])
             elif type(table) in (_Table, _ModuleTable):
                 table.remove(key)
 
 
-class _Same:
-    """Equal for one and the same object, which it keeps alive so that no other gets its address."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+def _mark_of(x: torch.Tensor) -> tuple[Any, ...]:
+    """Tuples compare in order, and one object with itself without `==`. Its `id` lasts, since this keeps it alive."""
+    storage = releases.storage_address(x) if torch._C._has_storage(x) else 0
+    return id(x), 0 if x.is_inference() else x._version, storage, x
 
 
 def _table_of(value: Any) -> _Table | None:
@@ -259,10 +262,6 @@ def _table_of(value: Any) -> _Table | None:
     )
 
 
-def _is_mutable(value: Any) -> bool:
-    return isinstance(value, (list, collections.deque))
-
-
 def _refilled(container: Any, items: Any) -> Any:
     items = list(items)
     container.clear()
@@ -271,15 +270,19 @@ def _refilled(container: Any, items: Any) -> Any:
 
 
 def changed(before: Marks, after: Marks) -> list[Slot]:
-    return [slot for slot in {**before, **after} if before.get(slot) != after.get(slot)]
+    return [] if before == after else [slot for slot in {**before, **after} if before.get(slot) != after.get(slot)]
+
+
+def _kind(mark: Any) -> Any:
+    return len(mark) if type(mark) is tuple else type(mark)
 
 
 def is_stash(first: list[Any], second: list[Any], third: list[Any]) -> bool:
     """Whether a slot's marks show it empty at first, and then after each of two calls with as many tensors."""
     is_empty = all(mark is None or mark is _END for mark in first)
     # A size is a 0-d tensor in a trace.
-    has_numbers = any(isinstance(x, NUMBERS) or (type(x) is tuple and not x[0].value.dim()) for x in second)
-    return is_empty and not has_numbers and list(map(type, second)) == list(map(type, third))
+    has_numbers = any(isinstance(x, NUMBERS) or (type(x) is tuple and len(x) > 2 and not x[-1].dim()) for x in second)
+    return is_empty and not has_numbers and list(map(_kind, second)) == list(map(_kind, third))
 
 
 def outermost(slots: list[Slot]) -> list[Slot]:

@@ -10,11 +10,16 @@ import torch
 from torch import nn
 
 from torch_onnx_legacy import releases
+from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.model_state import Around
 from torch_onnx_legacy.capture.state.attributes import Attributes, Slot, changed, is_stash, outermost
 from torch_onnx_legacy.errors import CaptureError
+from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.arguments import Arguments, Signature
+from torch_onnx_legacy.signature.interface import Interface
 from torch_onnx_legacy.signature.structure import Structure, flatten
+
+Capture = Callable[[Any, Arguments, Interface, Options], Captured]
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ that a cache holds what a first call would compute, or that zeros do what None d
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.state import forms, graphs, refusals
 from torch_onnx_legacy.capture.state.attributes import Slot
-from torch_onnx_legacy.capture.state.calls import Changes, Watched, flat_arguments, step, twice
+from torch_onnx_legacy.capture.state.calls import Capture, Changes, Watched, flat_arguments, step, twice
 from torch_onnx_legacy.capture.state.forms import State
 from torch_onnx_legacy.capture.state.rehearsal import History, Leaves, Rehearsal, are_equal
 from torch_onnx_legacy.errors import ExportError
@@ -24,7 +24,6 @@ from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.interface import Axes, Interface
 from torch_onnx_legacy.source.graph import Graph, Node, Var, all_nodes, reads
 
-Capture = Callable[[Any, Arguments, Interface, Options], Captured]
 _CALLS = 4
 _CALLS_WHILE_GROWING = 18  # Python code may wait until a list is long enough, and no graph shows that.
 

@@ -1,11 +1,12 @@
 """What source graphs tell of state: whether two calls compute the same, and which inputs a result reads."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch.nn.modules import batchnorm
 
 from torch_onnx_legacy.capture.comparing import first_difference
+from torch_onnx_legacy.capture.state.statistics import elements_read
 from torch_onnx_legacy.source.graph import (
     FROZEN_KINDS,
     Frozen,
@@ -19,20 +20,10 @@ from torch_onnx_legacy.source.graph import (
 )
 from torch_onnx_legacy.source.numbers import SIZE_READS
 
-_LIKE = "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full copy fill zero".split()
-# The argument of which an operator takes only the shape and the dtype.
-_SHAPE_ONLY = {
-    **dict.fromkeys((*SIZE_READS, "alias::assign", "alias::positions", *(f"aten::{name}" for name in _LIKE)), 0),
-    **dict.fromkeys(("aten::reshape_as", "aten::view_as", "aten::expand_as", "aten::type_as"), 1),
-    "aten::embedding_renorm": 1,  # Its indices: a row gets the same norm, whichever call looks it up first.
-}
-_NORMS = {"aten::batch_norm": "training", "aten::instance_norm": "use_input_stats"}
-_NORMS |= {"aten::native_batch_norm": "training", "aten::_batch_norm_with_update": "momentum"}
-
 
 def sources(results: Iterable[Any], resizing: Collection[Var] = ()) -> set[Var]:
     """The variables whose elements `results` are computed from, and those of `resizing` whose sizes they read."""
-    found = _reached(results, _elements_read)
+    found = _reached(results, elements_read)
     return found | _reached(results, reads).intersection(resizing) if resizing else found
 
 
@@ -43,18 +34,6 @@ def _reached(results: Iterable[Any], follow: Any) -> set[Var]:
             found.add(var)
             pending += follow(var.producer) if var.producer else ()
     return found
-
-
-def _updates_statistics(node: Node) -> bool:
-    return node.operator.name in _NORMS and bool(node.argument(_NORMS[node.operator.name]))
-
-
-def _elements_read(node: Node) -> Iterator[Var]:
-    if _updates_statistics(node):
-        return variables(node.args[:3])  # The input, the weight and the bias.
-    if (skipped := _SHAPE_ONLY.get(node.operator.name)) is None:
-        return reads(node)
-    return variables(arg for index, arg in enumerate(node.args) if index != skipped)
 
 
 def python_reads(graph: Graph) -> list[Node]:
@@ -78,7 +57,7 @@ def is_selected(graph: Graph, state: Iterable[Var], arguments: Iterable[Var]) ->
     """Whether an index or a mask from the arguments meets the state, as in `cache[:position]`."""
     of_state, of_arguments = set(state), set(arguments)
     for node in graph.nodes:
-        read = set(_elements_read(node))
+        read = set(elements_read(node))
         if not read.isdisjoint(of_state):
             choosers = (var for var in read - of_state if not (var.hint and var.hint.dtype.is_floating_point))
             if node.blocks or not of_arguments.isdisjoint(choosers):
@@ -117,12 +96,3 @@ def _at_the_example(graph: Graph, inputs: list[Var]) -> Graph:
         nodes.append(copy := Node(node.operator, args, [], node.scope, node.stack))
         copy.outputs, copy.blocks = node.outputs, node.blocks  # The variables keep their producer.
     return Graph(inputs, graph.stored, nodes, substitute(graph.outputs, lambda var: known.get(var, var)))
-
-
-def read_statistics(graph: Graph) -> list[str]:
-    """Running statistics that a norm updates, which its schema does not declare, and that another operator reads."""
-    updates = list(filter(_updates_statistics, all_nodes(graph.nodes)))
-    updated = set(variables(node.argument(name) for node in updates for name in ("running_mean", "running_var")))
-    others = graph.nodes if updated else ()
-    read = {*variables(graph.outputs), *(var for node in others if not node.blocks for var in _elements_read(node))}
-    return [stored.name or "" for var, stored in graph.stored.items() if var in updated & read]

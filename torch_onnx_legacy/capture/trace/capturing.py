@@ -11,7 +11,7 @@ from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.number_inputs import choose
-from torch_onnx_legacy.capture.routing.routes import ROUTES
+from torch_onnx_legacy.capture.routing.plans import ROUTES
 from torch_onnx_legacy.capture.trace.tracing import trace
 from torch_onnx_legacy.capture.variation import varying_reads
 from torch_onnx_legacy.errors import CaptureError, ExportError
@@ -85,6 +85,7 @@ def _with_least_arithmetic(traced: Callable[[Blanks | None], Captured], stand_in
             return result
         if not blanks.is_in_use:
             return result
+        result.layouts = blanks.known
         result.results = [on_meta(leaf) if leaf in blanks else leaf for leaf in result.results]
         if not blanks.was_read and not blanks.have_escaped():
             return result

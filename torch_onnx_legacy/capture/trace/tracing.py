@@ -20,7 +20,7 @@ from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.quantized import PackedParameters
 from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_thread, number_tensor
 from torch_onnx_legacy.capture.recording.seeded_draws import SeededDraws
-from torch_onnx_legacy.capture.routing.routes import patch_routes
+from torch_onnx_legacy.capture.routing.plans import ROUTES
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
 from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods, traced_result
@@ -79,6 +79,8 @@ def trace(
             if isinstance(leaf, WholeList):
                 graph.outputs[index], results[index] = leaf.content.var, leaf.content.sample
         recorder.finish()
+        if blanks is not None and blanks.is_final:
+            blanks.write_out(results)
         traces.append(Captured(graph, positions, results, result_structure, seeded=draws.found))
         raise _Finished
 
@@ -103,7 +105,10 @@ def trace(
         record_reads(undo)
         if blanks is not None:
             blanks.watch_reads(undo)
-        patch_routes(undo)
+        if (routes := ROUTES.get()) is not None:
+            from torch_onnx_legacy.capture.routing.routes import patch_routes
+
+            patch_routes(undo, routes)
         add_number_methods(undo)
         shadow_builtins(undo, model, BUILTINS)
         keep_numbers(undo, traced_result, BUILTINS)

@@ -16,11 +16,11 @@ from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture import bytecode
 from torch_onnx_legacy.capture.builtin_numbers import CALLERS
 from torch_onnx_legacy.capture.isolation.patching import set_attribute
-from torch_onnx_legacy.capture.isolation.write_journal import ELEMENTWISE_CALLBACKS
+from torch_onnx_legacy.capture.isolation.skipped_arithmetic import ELEMENTWISE_CALLBACKS
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.recording.intercepts import Method, intercept, untraced
 from torch_onnx_legacy.capture.recording.recorder import Recorder
-from torch_onnx_legacy.capture.routing.routes import ROUTES
+from torch_onnx_legacy.capture.routing.plans import ROUTES
 from torch_onnx_legacy.capture.trace.number_methods import traced_result
 from torch_onnx_legacy.capture.turning import decide
 from torch_onnx_legacy.source.graph import Frozen

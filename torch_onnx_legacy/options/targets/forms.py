@@ -55,8 +55,12 @@ class Use(NamedTuple):
     attributes: Mapping[str, Any]
     outputs: Sequence[Tensor]
 
+    @property
+    def form(self) -> str:
+        return _form_of(self)
 
-def form_of(use: Use) -> str:
+
+def _form_of(use: Use) -> str:
     schema = onnx.defs.get_schema(use.op_type, use.opset)
     defaults = _defaults(use.op_type, use.opset)
     settings = {name: value for name, value in use.attributes.items() if value != defaults.get(name)}

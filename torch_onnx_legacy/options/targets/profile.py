@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from torch_onnx_legacy.options.targets.forms import Tensor, Use, form_of
+if TYPE_CHECKING:
+    from torch_onnx_legacy.options.targets.forms import Tensor, Use
+
 
 # The lowest IR version for the opsets from each key on. Old runtimes refuse a higher one than they know.
 _IR_VERSIONS = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
@@ -55,7 +58,7 @@ class Profile:
         limits = self.static_shapes, self.max_rank, self.limits, self.layouts, self.forms
         return any(limits) or self.precision == "float16" or "bool" in self.missing_dtypes
 
-    def objection(self, use: Use) -> str | None:
+    def objection(self, use: "Use") -> str | None:
         """Why it cannot have a node of an operator that it has."""
         taken = [x for x in use.inputs if x is not None and not x.is_fixed]
         if self.max_rank and (rank := max(len(x.shape) for x in (*taken, *use.outputs))) > self.max_rank:
@@ -66,15 +69,15 @@ class Profile:
                 return f"{self.name} takes {use.op_type} with {name} of at most {highest}"
         if unheld := [x for x in taken if not self.holds(x)]:
             return f"{self.name} has not been shown to compute with tensors of the shape {list(unheld[0].shape)}"
-        if self.forms is not None and (form := form_of(use)) not in self.forms.get(use.op_type, ()):
+        if self.forms is not None and (form := use.form) not in self.forms.get(use.op_type, ()):
             return f"{self.name} has not been shown to compute {use.op_type} in the form {form!r}"
         return None
 
-    def holds(self, x: Tensor) -> bool:
+    def holds(self, x: "Tensor") -> bool:
         return self.layouts is None or x.layout in self.layouts
 
-    def leaves_to_cpu(self, use: Use) -> bool:
-        return use.op_type in self.cpu_forms and form_of(use) in self.cpu_forms[use.op_type]
+    def leaves_to_cpu(self, use: "Use") -> bool:
+        return use.op_type in self.cpu_forms and use.form in self.cpu_forms[use.op_type]
 
     def lacking(self, op_type: str, version: int, variable: str) -> frozenset[str]:
         """The dtypes that a type variable of this version of an operator cannot take."""

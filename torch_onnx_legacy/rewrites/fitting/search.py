@@ -23,7 +23,7 @@ from torch_onnx_legacy.rewrites.fitting import (  # noqa: F401
     windows,
 )
 from torch_onnx_legacy.rewrites.fitting.judging import describe, is_static, judge, target_of, write_anyway
-from torch_onnx_legacy.rewrites.table import RULES, When
+from torch_onnx_legacy.rewrites.table import When, rules_for
 from torch_onnx_legacy.tensors import attributes as attrs
 
 _DEEPEST = {True: 4, False: 7}  # A long way round costs more than one layer on the CPU.
@@ -84,6 +84,6 @@ def _attempts(g: Builder, node: NodeSpec, binding: Binding | None) -> Iterator[C
     for when in (*[When.FITTING] * is_fixed_size, When.BEFORE_WIDENING, When.LACKING):
         if when is When.LACKING and binding and binding.gaps and g.options.permits(node.op_type):
             yield functools.partial(widening.in_other_dtypes, g, node, binding)
-        for rule in RULES[when].get(node.op_type, ()):
-            if rule.is_for(g) and (may_approximate or not rule.error):
+        for rule in rules_for(g, when, node.op_type):
+            if may_approximate or not rule.error:
                 yield functools.partial(rule.apply, g, node)

@@ -59,14 +59,6 @@ def _may_be_subnormal(x: Value) -> bool:
     return node.op_type != "Sqrt" and (node.op_type != "Cast" or node.inputs[0].is_floating)
 
 
-@rule("Div", When.ALWAYS)
-def _one_over_integer(g: Builder, a: Value, b: Value) -> Value | None:
-    """ONNX Runtime's optimizer turns `1 / b * c` into `c / b`, for integers too."""
-    if a.is_floating or a.const is None or a.numel != 1 or a.const.item() != 1:
-        return None
-    return g.op("Where", g.op("Equal", g.op("Abs", b), a), b, 0)
-
-
 @rule("Log", fault="log-of-subnormal")
 def _log_of_subnormal(g: Builder, x: Value) -> Value | None:
     if x.dtype != torch.float32 or not _may_be_subnormal(x):

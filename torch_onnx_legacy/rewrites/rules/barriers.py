@@ -1,4 +1,4 @@
-"""Keeps apart nodes that a tool chain would fuse wrongly, mostly by a node between them that changes nothing."""
+"""Keeps apart nodes that a runtime would fuse wrongly, mostly by a node between them that changes nothing."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import NodeSpec, Value
 from torch_onnx_legacy.rewrites.operands import is_fixed
-from torch_onnx_legacy.rewrites.table import rule
+from torch_onnx_legacy.rewrites.table import When, rule
 
 
 @rule("Pow Div", fault="power-fusion")
@@ -51,3 +51,19 @@ def _pieces_without_numbers(g: Builder, *pieces: Value, axis: int) -> Value | No
 
     is_cut = any(x.producer and x.producer.op_type in ("Slice", "Split") for x in pieces)
     return g.plain("Concat", *map(spelled_out, pieces), axis=axis) if is_cut else None
+
+
+@rule("MatMul", When.ALWAYS)
+def _times_a_column(g: Builder, a: Value, b: Value) -> Value | None:
+    """ONNX Runtime fuses a Transpose, even from several nodes before, into a product that is wrong for a vector `b`."""
+    if a.producer is None or not (a.has_rank and b.has_rank) or a.rank < 2 or b.rank != 1 or not a.is_floating:
+        return None
+    return g.squeeze(g.op("MatMul", a, g.unsqueeze(b, [1])), [-1])
+
+
+@rule("Div", When.ALWAYS)
+def _one_over_integer(g: Builder, a: Value, b: Value) -> Value | None:
+    """ONNX Runtime's optimizer turns `1 / b * c` into `c / b`, for integers too."""
+    if a.is_floating or a.const is None or a.numel != 1 or a.const.item() != 1:
+        return None
+    return g.op("Where", g.op("Equal", g.op("Abs", b), a), b, 0)

@@ -32,14 +32,6 @@ def _matmul(g: Builder, a: Value, b: Value) -> Value | None:
     return g.reshape(product, [*a.shape[:-1], b.shape[1]])
 
 
-@rule("MatMul", When.ALWAYS)
-def _times_a_column(g: Builder, a: Value, b: Value) -> Value | None:
-    """ONNX Runtime fuses a Transpose, even from several nodes before, into a product that is wrong for a vector `b`."""
-    if a.producer is None or not (a.has_rank and b.has_rank) or a.rank < 2 or b.rank != 1 or not a.is_floating:
-        return None
-    return g.squeeze(g.op("MatMul", a, g.unsqueeze(b, [1])), [-1])
-
-
 @rule("MatMul", fault="float64-matmul-fusion")
 def _unfused_matmul(g: Builder, a: Value, b: Value) -> Value | None:
     return hidden(g, g.plain("MatMul", hidden(g, a), hidden(g, b))) if a.dtype == torch.float64 else None

@@ -1,0 +1,132 @@
+"""Tells how an operator's results would lie in memory, without computing them.
+
+A product's follow from its arguments' sizes. Any other operator's are those of an earlier call on arguments of the same
+layouts, so that each kind of layer is computed once, however often it repeats.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_onnx_legacy.source.graph import row_major_strides
+
+aten = torch.ops.aten
+_FLOATS = frozenset((torch.float32, torch.float64, torch.float16, torch.bfloat16))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    sizes: Sequence[int]
+    strides: Sequence[int]
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Layout":
+        return cls(x.dtype, x.shape, x.stride())
+
+    @classmethod
+    def row_major(cls, dtype: torch.dtype, sizes: Sequence[int]) -> "Layout":
+        return cls(dtype, sizes, row_major_strides(sizes))
+
+    def allocate(self) -> torch.Tensor:
+        """Its pages are not touched, and so cost neither time nor memory."""
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="cpu")
+
+
+class Known(NamedTuple):
+    layouts: Sequence[Layout]
+    multiplications: int = 0
+    """What a product takes."""
+
+
+Layouts = dict[Hashable, Known]
+"""By `call_of`."""
+
+
+class _Unusual(Exception):
+    pass
+
+
+def call_of(func: Any, args: Any, kwargs: Any) -> Hashable | None:
+    """All that the results' layouts depend on. None unless the tensors are plain floats or masks, on the CPU.
+
+    An integer may be an index, on which the operator can fail.
+    """
+    try:
+        return func, _described([*args, *kwargs.items()] if kwargs else args), torch.get_default_dtype()
+    except _Unusual:
+        return None
+
+
+def _described(items: Sequence[Any]) -> tuple[Any, ...]:
+    found: list[Any] = []
+    for x in items:
+        if isinstance(x, torch.Tensor):
+            is_plain = type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
+            if not is_plain or (x.dtype not in _FLOATS and x.dtype is not torch.bool and x.dim()):
+                raise _Unusual
+            found += x.dtype, x.shape, x.stride()
+        elif isinstance(x, (list, tuple)):
+            found.append(_described(x))
+        elif isinstance(x, Hashable):
+            found += type(x), x
+        else:
+            raise _Unusual
+    return tuple(found)
+
+
+def of_results(results: Sequence[Any]) -> Known | None:
+    """None unless they are plain tensors, of which the first holds floats."""
+    is_plain = all(type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided for x in results)
+    return Known([*map(Layout.of, results)]) if is_plain and results[0].dtype in _FLOATS else None
+
+
+def by_rule(func: Any, args: Any) -> Known | None:
+    """None leaves the call, and any error, to PyTorch."""
+    dtypes = {x.dtype for x in args if isinstance(x, torch.Tensor)}
+    if func not in PRODUCTS or len(dtypes) != 1 or not dtypes <= _FLOATS or not (found := PRODUCTS[func](*args)):
+        return None
+    return Known([Layout.row_major(args[0].dtype, found[0])], found[1])
+
+
+_Found = tuple[list[int], int] | None
+"""The result's sizes, and the multiplications that it takes."""
+
+
+def _product(rank: int, a: torch.Tensor, b: torch.Tensor) -> _Found:
+    left, right = a.shape, b.shape
+    if len(left) != rank or len(right) != rank or left[:-2] != right[:-2] or left[-1] != right[-2]:
+        return None
+    return [*left[:-1], right[-1]], math.prod(left) * right[-1]
+
+
+def _added_product(rank: int, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> _Found:
+    found, sizes = _product(rank, a, b), bias.shape
+    fits = found and len(sizes) <= rank and all(own in (1, size) for own, size in zip(sizes[::-1], found[0][::-1]))
+    return found if fits else None
+
+
+def _convolution(x: torch.Tensor, weight: torch.Tensor, bias: Any, *settings: Any) -> _Found:
+    """An empty batch gives PyTorch's own checks and sizes."""
+    if x.dim() < 3 or not _is_row_major(x) or not _is_row_major(weight):
+        return None  # The result's strides could be those of channels last.
+    empty = aten.convolution.default(x[:0], weight, bias, *settings[:6])
+    sizes = [x.shape[0], *empty.shape[1:]]
+    return sizes, math.prod(sizes) * math.prod(weight.shape[1:])
+
+
+def _is_row_major(x: torch.Tensor) -> bool:
+    return 0 not in x.shape and x.stride() == row_major_strides(x.shape)
+
+
+PRODUCTS: dict[Any, Callable[..., _Found]] = {
+    aten.mm.default: functools.partial(_product, 2),
+    aten.bmm.default: functools.partial(_product, 3),
+    aten.addmm.default: functools.partial(_added_product, 2),
+    aten.baddbmm.default: functools.partial(_added_product, 3),
+    aten.convolution.default: _convolution,
+    aten._convolution.default: _convolution,
+}
