@@ -12,6 +12,7 @@ import torch
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.errors import WeightsChangedError
 from torch_onnx_legacy.source.graph import Graph, Stored, reads, variables
+from torch_onnx_legacy.tensors.memory import bytes_of
 from torch_onnx_legacy.tensors.weights import Weight
 
 _SMALL_BUFFER = 1 << 16  # Bytes.
@@ -56,6 +57,8 @@ def _checksum(tensor: torch.Tensor) -> int:
         tensor = tensor.int_repr()
     if tensor.untyped_storage().nbytes() == 0:  # Also one that has been freed, as offloading does.
         return 0
+    if tensor.nbytes <= _SMALL_BUFFER and tensor.is_cpu:
+        return zlib.crc32(bytes_of(tensor.resolve_conj().resolve_neg().contiguous()).data)
     in_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     dense = in_order.resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

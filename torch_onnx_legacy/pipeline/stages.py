@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.capturing import capture
 from torch_onnx_legacy.capture.state.capturing import capture_with_state
+from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
@@ -45,7 +46,7 @@ def run_stages(
     conversion = Conversion(example, captured, blueprint, lowered, file)
     review(conversion)
     if f is not None:
-        conversion.program.save(f, external_data=external_data)  # The encoder.
+        files.save(conversion.program._model, f, external_data)  # The encoder.
     return conversion
 
 

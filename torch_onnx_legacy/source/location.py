@@ -3,6 +3,7 @@
 import concurrent.futures.thread
 import contextlib
 import copy
+import inspect
 import os
 import re
 import sys
@@ -26,9 +27,35 @@ def format_stack(frame: FrameType | None) -> str:
     """The stack from `frame` outward, in the form in which the tracer records its own."""
     lines = []
     while frame is not None:
-        lines.append(f"{frame.f_code.co_filename}({frame.f_lineno}): {frame.f_code.co_name}\n")
+        lines.append(_line(frame))
         frame = frame.f_back
     return "".join(lines)
+
+
+class Stacks:
+    """`format_stack` for many frames in a row, which mostly have the same callers."""
+
+    def __init__(self) -> None:
+        self._callers: dict[FrameType | None, str] = {}
+        """For each frame of the last stack, outermost first, the text of its callers."""
+
+    def text(self, frame: FrameType | None) -> str:
+        fresh = []
+        while frame is not None and frame not in self._callers:
+            fresh.append(frame)
+            frame = frame.f_back
+        while self._callers and next(reversed(self._callers)) is not frame:
+            self._callers.popitem()
+        text = "" if frame is None else _line(frame) + self._callers[frame]
+        for frame in reversed(fresh):
+            if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may go on under another caller.
+                self._callers[frame] = text
+            text = _line(frame) + text
+        return text
+
+
+def _line(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}({frame.f_lineno}): {frame.f_code.co_name}\n"
 
 
 def user_location(stack: str) -> Location | None:

@@ -24,6 +24,25 @@ def set_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
         undo.callback(setattr, owner, name, previous)
 
 
+class Substitute(functools.partial):  # type: ignore[type-arg]
+    """Equal to the function or method that it wraps, since tensor subclasses look those up in tables."""
+
+    @classmethod
+    def of(cls, replacement: Callable[..., Any], original: Any, *settings: Any) -> Any:
+        """Calls `replacement(original, *settings, ...)`."""
+        return functools.update_wrapper(cls(replacement, original, *settings), original)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = instance is not None and type(self.args[0]) is types.MethodDescriptorType
+        return types.MethodType(self, instance) if is_method else self
+
+    def __eq__(self, other: object) -> bool:
+        return self.args[0] == inspect.unwrap(other) if callable(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.args[0])
+
+
 @functools.cache
 def _redirecting_code(cells: int) -> types.CodeType:
     """A function keeps its closure when its code is swapped, so the new code must have as many free variables."""

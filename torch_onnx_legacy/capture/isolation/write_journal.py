@@ -64,6 +64,8 @@ class WriteJournal(TorchDispatchMode):
         """Told before any other operator runs."""
         self.on_draw: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
         """(operator, generator, compute): runs each random operator."""
+        self.on_convolution: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
+        """(operator, args, compute): runs and records each convolution."""
         self._settled: set[int] = set()  # Storages that are new, or already saved.
         self._undo: list[Callable[[], Any]] = []
 
@@ -94,9 +96,8 @@ class WriteJournal(TorchDispatchMode):
             self._undo.append(functools.partial(generator.set_state, generator.get_state()))
         compute: Callable[..., Any] = self._compute
         if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
-            if func is _CONVOLUTION:  # Spelled out, so that the recorded operator comes by here and can be skipped.
-                with self, tracer_allowed():
-                    return torch.ops.aten._convolution.default(*args, False, False, True, True)
+            if func is _CONVOLUTION and self.on_convolution:
+                return self.on_convolution(func, args, functools.partial(self.__torch_dispatch__, func, types, args))
             compute = _compute_traced
         compute = compute if self._blanks is None else functools.partial(self._blanks.run, compute=compute)
         if is_random and self.on_draw:

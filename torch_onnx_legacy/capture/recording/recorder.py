@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -14,10 +15,11 @@ from torch_onnx_legacy.capture.isolation.model_state import ModelState, has_part
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal, tracer_allowed
 from torch_onnx_legacy.capture.recording import argument_parser, arithmetic
 from torch_onnx_legacy.capture.recording.jit_reader import JitReader
+from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.foresight import Foresight
 from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of
-from torch_onnx_legacy.source.location import format_stack
+from torch_onnx_legacy.source.location import Stacks
 
 _local = threading.local()
 
@@ -84,7 +86,9 @@ class Recorder:
         self._parsed: set[Node] = set()
         self._indices: list[tuple[Node, FrameType, int]] = []
         self.is_paused = False
-        journal.on_read = self._note_parsed
+        self._adopted: set[int] = set()
+        self._stacks = Stacks()
+        journal.on_read, journal.on_convolution = self._note_parsed, self._convolve
         _local.recorder = self
 
     def paused(self) -> "_Pause":
@@ -110,7 +114,6 @@ class Recorder:
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""
         value = self.reader.jit.addInput()
-        value.inferTypeFrom(tensor)
         torch._C._set_value_trace(tensor, value)  # type: ignore[attr-defined]
         self.reader.bind(value, arg)
         return tensor
@@ -123,7 +126,7 @@ class Recorder:
                 variables = [Var(hint_of(tensor)) for tensor, _ in found]
         for var, (tensor, stored) in zip(variables, found):
             self.reader.graph.stored[var] = stored
-            self.represent(tensor, var)
+            self._adopted.add(id(self.represent(tensor, var)))
         for tensor, _ in found:
             # What torchao computes below the tracer, such as an embedding, is recorded as an operator on this tensor.
             if has_parts(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
@@ -132,7 +135,7 @@ class Recorder:
 
     def arg(self, tensor: torch.Tensor) -> Any:
         """What `tensor` stands for in the source graph."""
-        if tensor.requires_grad:
+        if tensor.requires_grad and id(tensor) not in self._adopted:
             tensor = tensor.detach()
         value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
         if (known := self.reader.known(value)) is not None and self.reader.is_up_to_date():
@@ -156,13 +159,28 @@ class Recorder:
         """An operation on Python numbers that tensors do not offer."""
         args = [self.arg(operand) if isinstance(operand, torch.Tensor) else operand for operand in operands]
         with self.paused():
-            result = self.reader.compute(numbers.NUMBER_OPERATORS[name], args, self.reader.scope, format_stack(frame))
+            result = self.reader.compute(
+                numbers.NUMBER_OPERATORS[name], args, self.reader.scope, self._stacks.text(frame)
+            )
             tensor = number_tensor(arithmetic.example(result))
         return self.represent(tensor, result)
 
     def derive(self, operator: Operator, args: list[Any], number: Any, frame: FrameType) -> Var:
-        node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, format_stack(frame))
+        node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, self._stacks.text(frame))
         return node.outputs[0]
+
+    def record(self, operator: Operator, args: list[Any], compute: Callable[[], Any], frame: FrameType) -> torch.Tensor:
+        """Run a call that gives one tensor, and add its node in the tracer's place."""
+        with self.paused():
+            outputs = [Var(hint_of(result := compute()))]
+        self.reader.append(operator, args, outputs, self.reader.scope, self._stacks.text(frame))
+        return self.represent(result, outputs[0])
+
+    def _convolve(self, func: Any, args: Any, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """The tracer would record only an inner operator, which cannot be skipped."""
+        with tracer_allowed():
+            traced = [self.arg(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        return self.record(operator_of(func), traced, compute, sys._getframe(2))
 
     def item(self, x: torch.Tensor, frame: FrameType) -> torch.Tensor:
         """A tensor's one element as a traced number."""
@@ -175,7 +193,7 @@ class Recorder:
         """A read by `__index__` is the argument parser's if an operator runs before `frame` has moved on."""
         if not isinstance(arg, (Var, list)):
             return None
-        node = self.reader.append(kind.operator, [arg, *details], [], self.reader.scope, format_stack(frame))
+        node = self.reader.append(kind.operator, [arg, *details], [], self.reader.scope, self._stacks.text(frame))
         if is_index:
             self._indices.append((node, frame, frame.f_lasti))
             self.journal.on_operator = self._settle_indices
@@ -197,5 +215,6 @@ class Recorder:
             self._parsed.update(filter(None, [self.freeze(Frozen.NUMBER, self.arg(tensor), frame)]))
 
     def finish(self) -> None:
+        self._stacks = Stacks()  # Its frames hold the model's tensors.
         with self.paused():
             argument_parser.settle(self.reader.graph, self._parsed)

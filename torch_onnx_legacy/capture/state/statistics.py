@@ -1,6 +1,5 @@
 """Which arguments' elements an operator reads, and whether any reads the running statistics that a norm updates."""
 
-
 from torch_onnx_legacy.source.graph import Graph, Node, Var, all_nodes, reads, variables
 from torch_onnx_legacy.source.numbers import SIZE_READS
 

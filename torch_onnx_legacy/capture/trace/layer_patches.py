@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.isolation.patching import Substitute, replace_body, set_attribute
 from torch_onnx_legacy.capture.recording.intercepts import forgiving
 from torch_onnx_legacy.capture.recording.recorder import active
 from torch_onnx_legacy.capture.turning import PER_HEAD
@@ -24,16 +24,6 @@ _CONVOLUTIONS = {
     "conv_transpose{}d": ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
 }
 _CONVOLUTION_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-
-
-class _Substitute(functools.partial):  # type: ignore[type-arg]
-    """Equal to the function that it wraps, since tensor subclasses look functions up in tables."""
-
-    def __eq__(self, other: object) -> bool:
-        return self.args[0] == inspect.unwrap(other) if callable(other) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self.args[0])
 
 
 def patch_layers(undo: ExitStack) -> None:
@@ -53,8 +43,7 @@ def patch_layers(undo: ExitStack) -> None:
     for pattern, parameters in _CONVOLUTIONS.items():
         for name in map(pattern.format, (1, 2, 3)):
             for owner in (F, torch):
-                wrapper = _Substitute(_convolution, getattr(owner, name), parameters)
-                set_attribute(undo, owner, name, functools.update_wrapper(wrapper, getattr(owner, name)))
+                set_attribute(undo, owner, name, Substitute.of(_convolution, getattr(owner, name), parameters))
 
 
 def _convolution(original: Callable[..., Any], parameters: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:

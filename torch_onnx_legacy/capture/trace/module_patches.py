@@ -22,7 +22,7 @@ from torch_onnx_legacy.source.graph import Scope
 
 
 def patch_torch(undo: ExitStack) -> None:
-    set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo))
+    set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo, set()))
     patch_modes(undo, in_tracing_thread)
     stop_at_transforms(undo, active)
     patch_functional_call(undo, active, _adopt)
@@ -35,13 +35,15 @@ def patch_torch(undo: ExitStack) -> None:
     warnings.filterwarnings("ignore", message="To copy construct from a tensor")
 
 
-def _forward_in_scope(module: nn.Module, undo: ExitStack, /, *args: Any, **kwargs: Any) -> Any:
+def _forward_in_scope(module: nn.Module, undo: ExitStack, classes: set[type], /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := active()) is None:
         return module.forward(*args, **kwargs)
     paths = recorder.state.paths
     if id(module) not in paths:
         recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
-    shadow_builtins(undo, getattr(type(module), "forward", None), BUILTINS)
+    if type(module) not in classes:
+        classes.add(type(module))
+        shadow_builtins(undo, getattr(type(module), "forward", None), BUILTINS)
     outer = recorder.reader.scope
     recorder.switch_scope(Scope(paths[id(module)], outer))
     try:

@@ -22,6 +22,7 @@ from torch_onnx_legacy.capture.recording.recorder import Recorder, in_tracing_th
 from torch_onnx_legacy.capture.recording.seeded_draws import SeededDraws
 from torch_onnx_legacy.capture.routing.plans import ROUTES
 from torch_onnx_legacy.capture.trace.autograd_functions import patch_functions
+from torch_onnx_legacy.capture.trace.direct_calls import record_directly
 from torch_onnx_legacy.capture.trace.module_patches import patch_torch
 from torch_onnx_legacy.capture.trace.number_methods import BUILTINS, add_number_methods, traced_result
 from torch_onnx_legacy.capture.trace.operator_calls import patch_operator_calls
@@ -90,7 +91,7 @@ def trace(
         except _Finished:
             pass
         finally:
-            journal.on_read = journal.on_operator = journal.on_draw = None
+            journal.on_read = journal.on_operator = journal.on_draw = journal.on_convolution = None
             journal.undo()
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
@@ -102,6 +103,7 @@ def trace(
         patch_functions(undo, options.keeps_functions)
         journal.watch_untraced_writes(undo)
         patch_tensors(undo)
+        record_directly(undo)
         record_reads(undo)
         if blanks is not None:
             blanks.watch_reads(undo)
