@@ -5,7 +5,8 @@ that the bytes equal those of the whole message.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO
 
 import onnx
 
@@ -16,6 +17,7 @@ from torch_onnx_legacy.tensors.weights import Weight, require_values, weight_of
 LARGEST_MESSAGE = 2**31 - 1
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 _SMALL = 1024  # Bytes.
+_BATCH = 2 << 20
 _ALIGNMENT = 4096  # Lets a runtime map the data file.
 
 Part = bytes | Weight
@@ -72,6 +74,26 @@ def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
             # An unbuffered file may take only a part; other objects return nothing.
             rest = rest[written if isinstance(written, int) else len(rest) :]
         advance(len(block))
+
+
+def write_behind(parts: list[Part], file: BinaryIO, advance: Callable[[int], Any]) -> None:
+    """As `write`, for a buffered file of our own. Another thread writes while this one evaluates the next weights."""
+    batch: list[bytes | memoryview] = []
+    size, written = 0, Future[None]()
+    written.set_result(None)
+    with ThreadPoolExecutor(1) as pool:
+        for block in blocks(parts):
+            batch.append(block)
+            if (size := size + len(block)) >= _BATCH:
+                written.result()
+                written = pool.submit(file.writelines, batch)
+                if size > 8 * _BATCH:  # Two such weights at once would raise the peak of memory.
+                    written.result()
+                advance(size)
+                batch, size = [], 0
+        written.result()
+    file.writelines(batch)
+    advance(size)
 
 
 def without_weights(model: ir.Model) -> onnx.ModelProto:

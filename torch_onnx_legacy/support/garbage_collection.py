@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-_NEVER = 2**30
+_NEVER, _YOUNG = 2**30, 20_000
 _lock = threading.Lock()
 _saved: list[tuple[int, int, int]] = []  # An entry for each caller that is inside; the first is the user's own.
 
@@ -16,11 +16,11 @@ _saved: list[tuple[int, int, int]] = []  # An entry for each caller that is insi
 def without_full_collections() -> Iterator[None]:
     """An export makes many objects that stay alive, which sets off one full collection after another.
 
-    Each would walk all of torch for a tenth of a second. Young objects are still collected.
+    Each would walk all of torch for a tenth of a second. Young objects are still collected, in larger batches.
     """
     with _lock:
         _saved.append(thresholds := gc.get_threshold())
-        gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG), thresholds[1], _NEVER)
     try:
         yield
     finally:

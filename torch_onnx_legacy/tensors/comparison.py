@@ -127,7 +127,8 @@ def is_continuous(x: torch.Tensor) -> bool:
     """False for floats that hold indices or a mask: whole numbers, infinities, or a fill such as -1e9."""
     if not x.is_floating_point() or not (x != x.round()).any():
         return False
-    return bool((x.abs() < 1e4 * x.abs().double().median().clamp(min=1)).all())
+    largest = float(x.abs().max())
+    return largest < 1e4 or largest < 1e4 * float(x.abs().double().median())
 
 
 def nudged(leaves: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Tells how an operator's results would lie in memory, without computing them.
 
-A product's follow from its arguments' sizes. Any other operator's are those of an earlier call on arguments of the same
-layouts, so that each kind of layer is computed once, however often it repeats.
+A matrix product's follow from its arguments' sizes, and most layers' from a call on an empty batch. Any other operator's
+are those of an earlier call on arguments of the same layouts, so it is computed once, however often its block repeats.
 """
 
 import functools
@@ -84,12 +84,34 @@ def of_results(results: Sequence[Any]) -> Known | None:
     return Known([*map(Layout.of, results)]) if is_plain and results[0].dtype in _FLOATS else None
 
 
-def by_rule(func: Any, args: Any) -> Known | None:
+def by_rule(func: Any, args: Any, kwargs: Any) -> Known | None:
     """None leaves the call, and any error, to PyTorch."""
-    dtypes = {x.dtype for x in args if isinstance(x, torch.Tensor)}
-    if func not in PRODUCTS or len(dtypes) != 1 or not dtypes <= _FLOATS or not (found := PRODUCTS[func](*args)):
+    if func not in _MATRIX_PRODUCTS:
+        return _by_empty_batch(func, args, kwargs)
+    dtypes = {x.dtype for x in args}
+    if len(dtypes) != 1 or not dtypes <= _FLOATS or not (found := _MATRIX_PRODUCTS[func](*args)):
         return None
     return Known([Layout.row_major(args[0].dtype, found[0])], found[1])
+
+
+def _by_empty_batch(func: Any, args: Any, kwargs: Any) -> Known | None:
+    """That gives PyTorch's own checks and sizes. With arguments in another order, the strides could be any."""
+    x, name = args[0], func._schema.name
+    if not isinstance(x, torch.Tensor) or x.dim() < 3 or "attention" in name:
+        return None
+    if not all(_is_row_major(arg) for arg in (*args, *kwargs.values()) if torch.is_tensor(arg)):
+        return None
+    is_convolution = func in _CONVOLUTIONS
+    others = [y[:0] if not is_convolution and getattr(y, "shape", None) == x.shape else y for y in args[1:]]
+    try:
+        result = func(x[:0], *others, **kwargs)
+    except (RuntimeError, IndexError):
+        return None
+    results = result if isinstance(result, tuple) else (result,)
+    if results[0].dtype not in _FLOATS or results[0].dim() != x.dim() or len(results[0]):
+        return None
+    found = [Layout.row_major(y.dtype, [len(x), *y.shape[1:]] if y.dim() == x.dim() else y.shape) for y in results]
+    return Known(found, math.prod(found[0].sizes) * math.prod(args[1].shape[1:]) if is_convolution else 0)
 
 
 _Found = tuple[list[int], int] | None
@@ -109,24 +131,15 @@ def _added_product(rank: int, bias: torch.Tensor, a: torch.Tensor, b: torch.Tens
     return found if fits else None
 
 
-def _convolution(x: torch.Tensor, weight: torch.Tensor, bias: Any, *settings: Any) -> _Found:
-    """An empty batch gives PyTorch's own checks and sizes."""
-    if x.dim() < 3 or not _is_row_major(x) or not _is_row_major(weight):
-        return None  # The result's strides could be those of channels last.
-    empty = aten.convolution.default(x[:0], weight, bias, *settings[:6])
-    sizes = [x.shape[0], *empty.shape[1:]]
-    return sizes, math.prod(sizes) * math.prod(weight.shape[1:])
-
-
 def _is_row_major(x: torch.Tensor) -> bool:
     return 0 not in x.shape and x.stride() == row_major_strides(x.shape)
 
 
-PRODUCTS: dict[Any, Callable[..., _Found]] = {
+_MATRIX_PRODUCTS: dict[Any, Callable[..., _Found]] = {
     aten.mm.default: functools.partial(_product, 2),
     aten.bmm.default: functools.partial(_product, 3),
     aten.addmm.default: functools.partial(_added_product, 2),
     aten.baddbmm.default: functools.partial(_added_product, 3),
-    aten.convolution.default: _convolution,
-    aten._convolution.default: _convolution,
 }
+_CONVOLUTIONS = (aten.convolution.default, aten._convolution.default)
+PRODUCTS = frozenset((*_MATRIX_PRODUCTS, *_CONVOLUTIONS))

@@ -96,11 +96,12 @@ class Blanks:
         is_blank = self.is_in_use and given in self
         may_skip = kind is not _Kind.OTHER if is_blank else kind is _Kind.PRODUCT and not self.is_final
         # The tracer is off inside an operator that it has recorded.
-        if may_skip and torch._C._get_tracing_state() is None and (call := layouts.call_of(func, args, kwargs)):
-            if call not in self.known and (known := layouts.by_rule(func, args)):
+        may_skip = may_skip and torch._C._get_tracing_state() is None and not _updates_statistics(args)
+        if may_skip and (call := layouts.call_of(func, args, kwargs)):
+            if call not in self.known and (known := layouts.by_rule(func, args, kwargs or {})):
                 self.known[call] = known
             known = self.known.get(call)
-            if not _updates_statistics(args) if is_blank else known and self._is_worth_skipping(known.multiplications):
+            if is_blank or (known and self._is_worth_skipping(known.multiplications)):
                 return self._skipped(call, func, args, kwargs, compute)
         if not is_blank:
             return compute(func, args, kwargs)

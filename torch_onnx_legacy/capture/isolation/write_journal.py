@@ -97,7 +97,9 @@ class WriteJournal(TorchDispatchMode):
         compute: Callable[..., Any] = self._compute
         if allocates and args and isinstance(args[0], torch.Tensor) and torch._C._get_tracing_state() is not None:
             if func is _CONVOLUTION and self.on_convolution:
-                return self.on_convolution(func, args, functools.partial(self.__torch_dispatch__, func, types, args))
+                return self.on_convolution(
+                    func, args, functools.partial(self.__torch_dispatch__, func, types, args, {})
+                )
             compute = _compute_traced
         compute = compute if self._blanks is None else functools.partial(self._blanks.run, compute=compute)
         if is_random and self.on_draw:
