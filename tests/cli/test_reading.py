@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from torch_onnx_legacy import export
-from torch_onnx_legacy.options.targets import shipped_targets
+from torch_onnx_legacy.options.targets.loading import shipped_targets
 
 ROOT = Path(__file__).parent.parent.parent
 READERS = ("inspect", "inspect --json", "check --target onnxruntime-1.2")

@@ -11,8 +11,8 @@ from torch import nn
 import torch_onnx_legacy
 from tests.harness import assert_matches_eager, assert_refused, op_types, randn
 from torch_onnx_legacy import InvalidArgumentError
-from torch_onnx_legacy.options.targets import load_profile, shipped_targets
 from torch_onnx_legacy.options.targets.checking import check_model
+from torch_onnx_legacy.options.targets.loading import load_profile, shipped_targets
 
 PROFILE = """format_version = 1
 max_opset = 12  # Not "Erff".

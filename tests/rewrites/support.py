@@ -5,8 +5,8 @@ import torch
 
 from tests.harness import as_args, eager, export
 from tools.install.runtimes import ONNX_RUNTIMES, installed_python  # noqa: F401
-from torch_onnx_legacy.options.targets import load_profile
 from torch_onnx_legacy.options.targets.checking import check_model
+from torch_onnx_legacy.options.targets.loading import load_profile
 from torch_onnx_legacy.verification.tool_chains import Job, run_jobs
 
 

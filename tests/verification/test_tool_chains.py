@@ -10,7 +10,8 @@ from torch import nn
 from tests.verification.support import faulty
 from tools.install.runtimes import installed_python
 from torch_onnx_legacy import InvalidArgumentError, VerificationError, export, verify
-from torch_onnx_legacy.options.targets import Profile, load_profile
+from torch_onnx_legacy.options.targets.loading import load_profile
+from torch_onnx_legacy.options.targets.profile import Profile
 
 HALF = Profile("half", 13, precision="float16")
 

@@ -14,6 +14,7 @@ import tempfile
 import time
 import timeit
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,13 @@ def _megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def peak_from_now() -> Callable[[], float]:
+    """Gives a function for the most megabytes that this process has since had, above those that it has now."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    resident = _megabytes("VmRSS")
+    return lambda: _megabytes("VmHWM") - resident
+
+
 def _export(exporter: str, model: torch.nn.Module, x: torch.Tensor, axes: list[int], path: str) -> None:
     options: dict[str, Any] = {"opset_version": OPSET, "input_names": ["x"], "dynamic_axes": {"x": axes}}
     if exporter == "ours":
@@ -88,10 +96,9 @@ def measure(name: str, exporter: str, path: str) -> list[float]:
     model, x, axes = build(name)
     with torch.no_grad():
         expected = model.eval()(x)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    resident, start = _megabytes("VmRSS"), time.perf_counter()
+    peak, start = peak_from_now(), time.perf_counter()
     _export(exporter, model, x, axes, path)
-    seconds, extra = time.perf_counter() - start, _megabytes("VmHWM") - resident
+    seconds, extra = time.perf_counter() - start, peak()
 
     nodes = sum(node.op_type != "Constant" for node in onnx.load(path, load_external_data=False).graph.node)
     session, feed = onnxruntime.InferenceSession(path), {"x": x.numpy()}

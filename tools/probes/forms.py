@@ -27,9 +27,9 @@ from tools.probes import example_forms, example_quantized
 from tools.probes.example_contexts import CONTEXTS
 from tools.probes.example_forms import Data, Draw, Example
 from torch_onnx_legacy.options.settings import supported_opsets
-from torch_onnx_legacy.options.targets import Profile, forms, load_profile
-from torch_onnx_legacy.options.targets.loading import SHIPPED
-from torch_onnx_legacy.options.targets.profile import ir_version_for
+from torch_onnx_legacy.options.targets import forms
+from torch_onnx_legacy.options.targets.loading import SHIPPED, load_profile
+from torch_onnx_legacy.options.targets.profile import Profile, ir_version_for
 from torch_onnx_legacy.verification.tool_chains import Job, run_jobs
 
 MARKER = "# From here on, written by tools/probes/forms.py.\n"

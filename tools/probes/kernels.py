@@ -19,8 +19,8 @@ from tools.install.runtimes import ONNX_RUNTIMES, installed_python
 from tools.probes.example_nodes import Fixed, example_node
 from tools.tables.kernels import as_toml
 from torch_onnx_legacy.options.settings import MIN_OPSET
-from torch_onnx_legacy.options.targets import load_profile, vocabulary
-from torch_onnx_legacy.options.targets.loading import SHIPPED
+from torch_onnx_legacy.options.targets import vocabulary
+from torch_onnx_legacy.options.targets.loading import SHIPPED, load_profile
 from torch_onnx_legacy.options.targets.profile import ir_version_for
 from torch_onnx_legacy.verification.tool_chains import Job, Ran, run_jobs
 

@@ -9,7 +9,7 @@ import torch
 
 import torch_onnx_legacy
 from tools.install.runtimes import installed_python
-from torch_onnx_legacy.options.targets import load_profile
+from torch_onnx_legacy.options.targets.loading import load_profile
 from torch_onnx_legacy.verification.tool_chains import Job, run_jobs
 
 

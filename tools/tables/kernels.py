@@ -7,13 +7,12 @@ import json
 from pathlib import Path
 
 import onnx
-import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from torch_onnx_legacy.options.settings import MAX_OPSET
 from torch_onnx_legacy.options.targets.vocabulary import DTYPES
 
-TABLE = Path(__file__).parents[2] / "torch_onnx_legacy" / "builder" / "kernels.toml"
+TABLE = Path(__file__).parents[2] / "torch_onnx_legacy" / "builder" / "kernels.json"
 TYPES = {f"tensor({spelled})": name for name, spelled in DTYPES.items()}
 
 
@@ -48,8 +47,8 @@ def as_toml(table: dict[str, dict[str, list[str]]]) -> str:
 
 
 def main() -> None:
-    head = f'format_version = 1\nname = "ONNX Runtime {onnxruntime.__version__}"\nmax_opset = {MAX_OPSET}\n'
-    TABLE.write_text(f"# Written by tools/tables/kernels.py.\n{head}\n{as_toml(missing_kernels())}", encoding="utf-8")
+    rows = (f"{json.dumps(name)}: {json.dumps(gaps)}" for name, gaps in missing_kernels().items())
+    TABLE.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

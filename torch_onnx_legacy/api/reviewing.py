@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.errors import ExportWarning, Finding
-from torch_onnx_legacy.options.targets import Profile
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.source.location import users_stack_level

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx
 import torch
 
-from torch_onnx_legacy.options.targets import Profile, load_profile
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
 
 INPUTS_SINCE = {
@@ -58,9 +59,9 @@ class Binding:
 
 
 @functools.cache
-def _current_runtime() -> Profile:
-    """Made by `tools/tables/kernels.py`. Its gaps are avoided for every target, so that any file can be verified."""
-    return load_profile(Path(__file__).with_name("kernels.toml"))
+def _without_kernels() -> dict[str, dict[str, list[str]]]:
+    """The gaps of ONNX Runtime 1.32, from `tools/tables/kernels.py`. Every file avoids them, so it can be verified."""
+    return json.loads(Path(__file__).with_name("kernels.json").read_bytes())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,15 +77,15 @@ def schema_at(op_type: str, opset: int, target: Profile | None = None) -> Schema
     }
     kinds.update({constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints})
     allowed = {name: _dtypes(strings) for name, strings in kinds.items()}
-    ruled_out = {name: _lacking(target, schema, name) for name in kinds}
-    runnable = {name: allowed[name] - ruled_out[name] - _lacking(_current_runtime(), schema, name) for name in kinds}
+    gaps = _without_kernels().get(f"{op_type}-{schema.since_version}", {})
+    ruled_out = {name: _named(target.lacking(op_type, schema.since_version, name) if target else ()) for name in kinds}
+    runnable = {name: allowed[name] - ruled_out[name] - _named(gaps.get(name, ())) for name in kinds}
     inputs, outputs = (tuple(parameter.type_str for parameter in side) for side in (schema.inputs, schema.outputs))
     return Schema(op_type, schema, inputs, outputs, allowed, runnable, ruled_out)
 
 
-def _lacking(profile: Profile | None, schema: onnx.defs.OpSchema, variable: str) -> frozenset[torch.dtype]:
-    names = profile.lacking(schema.name, schema.since_version, variable) if profile else ()
-    return frozenset(dtype for dtype in TO_ONNX if dtype_name(dtype) in names)
+def _named(names: Collection[str]) -> frozenset[torch.dtype]:
+    return frozenset(dtype for dtype in TO_ONNX if names and dtype_name(dtype) in names)
 
 
 def _dtypes(type_strings: Sequence[str]) -> frozenset[torch.dtype]:

@@ -6,8 +6,8 @@ from argparse import Namespace
 from torch_onnx_legacy.cli.text import plain, print_table, tell
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.options.settings import checked_opset
-from torch_onnx_legacy.options.targets import load_profile, shipped_targets
 from torch_onnx_legacy.options.targets.checking import check_model
+from torch_onnx_legacy.options.targets.loading import load_profile, shipped_targets
 
 
 def check(flags: Namespace) -> int:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import onnx
 
 from torch_onnx_legacy.errors import InvalidArgumentError
-from torch_onnx_legacy.options.targets import Profile, load_profile, vocabulary
+from torch_onnx_legacy.options.targets import vocabulary
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.options.targets.vocabulary import DEFAULT_FAULTS, NON_FINITE_FAULTS, WITHOUT_KERNEL
 
 MIN_OPSET = 7
@@ -138,8 +139,12 @@ def supported_opsets(target: Profile | None) -> range:
 
 
 def checked_target(target: Any) -> Profile | None:
-    profile = None if target is None else load_profile(target)
-    if profile and not supported_opsets(profile):
+    if target is None:
+        return None
+    from torch_onnx_legacy.options.targets.loading import load_profile
+
+    profile = load_profile(target)
+    if not supported_opsets(profile):
         raise InvalidArgumentError(f"{profile.name} supports none of the opsets from {MIN_OPSET} to {MAX_OPSET}.")
     return profile
 

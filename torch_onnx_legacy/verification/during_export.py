@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_onnx_legacy.errors import ExportWarning, Finding, InvalidArgumentError, Location, RunError, VerificationError
-from torch_onnx_legacy.options.targets import Profile
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.pipeline.conversion import Conversion
 from torch_onnx_legacy.source.location import user_location
 from torch_onnx_legacy.support.verification_report import OperatorMismatch

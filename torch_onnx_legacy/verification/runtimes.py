@@ -14,7 +14,7 @@ from torch_onnx_legacy.encoding import files
 from torch_onnx_legacy.encoding.reading import read_model
 from torch_onnx_legacy.errors import InvalidArgumentError, RunError
 from torch_onnx_legacy.ir.parsing import parse_model
-from torch_onnx_legacy.options.targets import Profile
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.pipeline.running import Session, from_arrays, installed_runtime
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 from torch_onnx_legacy.tensors.weights import Weight

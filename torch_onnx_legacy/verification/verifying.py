@@ -17,7 +17,7 @@ from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
 from torch_onnx_legacy.options.settings import checked_state, checked_target, checked_training
-from torch_onnx_legacy.options.targets import Profile
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.pipeline.program import ONNXProgram
 from torch_onnx_legacy.signature.arguments import Arguments, Signature, example_arguments
 from torch_onnx_legacy.signature.structure import flatten

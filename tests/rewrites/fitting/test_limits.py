@@ -12,8 +12,8 @@ import torch_onnx_legacy
 from tests.harness import assert_matches_eager, assert_refused, export, op_types, randn, run
 from tools.probes.example_blocks import chain
 from torch_onnx_legacy import InvalidArgumentError, UnsupportedOperatorError
-from torch_onnx_legacy.options.targets import load_profile
 from torch_onnx_legacy.options.targets.checking import check_model
+from torch_onnx_legacy.options.targets.loading import load_profile
 
 
 @pytest.fixture

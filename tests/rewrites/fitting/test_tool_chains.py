@@ -12,8 +12,8 @@ from tools.install.runtimes import QUICK, TOOL_CHAINS
 from tools.probes import forms
 from tools.probes.example_blocks import BLOCKS, chain
 from tools.probes.tool_chain_runs import outcomes, relative_error, tolerance
-from torch_onnx_legacy.options.targets import load_profile
 from torch_onnx_legacy.options.targets.checking import check_model
+from torch_onnx_legacy.options.targets.loading import load_profile
 from torch_onnx_legacy.verification.tool_chains import Job, run_jobs
 
 REFUSED = {"opencv-4.5": {"warp": "Cast in the form 'x to int64'"}}

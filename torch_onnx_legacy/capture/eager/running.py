@@ -12,7 +12,7 @@ import torch.onnx
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.common_patches import DATA, patch_data
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
-from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, replace_body
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, allow_more_frames, replace_body
 from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
@@ -74,6 +74,7 @@ def _run(
 
     with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
         undo.callback(state.restore)
+        allow_more_frames(undo)
         quietly(undo)
         undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(adopt))
         patch(undo)

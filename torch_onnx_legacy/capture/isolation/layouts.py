@@ -1,7 +1,7 @@
 """Tells how an operator's results would lie in memory, without computing them.
 
-A matrix product's follow from its arguments' sizes, and most layers' from a call on an empty batch. Any other operator's
-are those of an earlier call on arguments of the same layouts, so it is computed once, however often its block repeats.
+A matrix product's follow from its arguments' sizes, and most layers' from a call on an empty batch. Any other
+operator's are those of an earlier call on arguments of the same layouts, so a block that repeats is computed once.
 """
 
 import functools

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -22,6 +23,12 @@ def set_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
         undo.callback(delattr, owner, name)
     else:
         undo.callback(setattr, owner, name, previous)
+
+
+def allow_more_frames(undo: ExitStack) -> None:
+    """Patches and hooks add frames to each module's call, and a model that is nested deep must still run."""
+    undo.callback(sys.setrecursionlimit, limit := sys.getrecursionlimit())
+    sys.setrecursionlimit(min(2 * limit, 2**31 - 1))
 
 
 class Substitute(functools.partial):  # type: ignore[type-arg]

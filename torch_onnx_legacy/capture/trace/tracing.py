@@ -12,7 +12,7 @@ from torch_onnx_legacy.capture.builtin_numbers import keep_numbers
 from torch_onnx_legacy.capture.bytecode import call_model
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
-from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, shadow_builtins
+from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, allow_more_frames, shadow_builtins
 from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.threads import run_in_fresh_thread
@@ -99,6 +99,7 @@ def trace(
         undo.enter_context(
             torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
         )
+        allow_more_frames(undo)
         patch_torch(undo)
         patch_functions(undo, options.keeps_functions)
         journal.watch_untraced_writes(undo)

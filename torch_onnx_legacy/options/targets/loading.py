@@ -24,7 +24,6 @@ else:
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("profiles")
-_PACKAGE = SHIPPED.parents[2]
 _KEYS = vocabulary.spellings(
     "format_version name description min_opset max_opset max_ir_version allowed_ops avoid_ops missing_dtypes "
     "missing_kernels faults assume_finite static_shapes tool_chain precision max_rank limits layouts forms "
@@ -159,7 +158,7 @@ class _Reader:
     def _is_too_new(self, key: str) -> bool:
         """For the installed `onnx`, so that no file can have it. In a user's profile an unknown name is a mistake."""
         op_type, _, opset = key.partition("-")
-        is_unknown = _PACKAGE in self._path.parents and op_type not in vocabulary.operator_versions()
+        is_unknown = self._path.parent == SHIPPED and op_type not in vocabulary.operator_versions()
         return is_unknown or (opset.isdecimal() and int(opset) > onnx.defs.onnx_opset_version())
 
     def _by_operator(self, read: Callable[[Any, list[str]], Any], table: Any, place: list[str]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from torch_onnx_legacy.builder.result_inference import output_dtype
 from torch_onnx_legacy.builder.schemas import Binding
 from torch_onnx_legacy.builder.shape_inference import infer_shapes
 from torch_onnx_legacy.builder.values import NodeSpec, Value
-from torch_onnx_legacy.options.targets import Profile, forms
+from torch_onnx_legacy.options.targets import forms
+from torch_onnx_legacy.options.targets.profile import Profile
 from torch_onnx_legacy.tensors.dtypes import dtype_name
 from torch_onnx_legacy.tensors.weights import weight_of
 
