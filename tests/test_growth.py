@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from torch_onnx_legacy import export
+from torch_onnx_legacy import FrozenValueError, export
 
 
 def build(width=4):
@@ -70,21 +70,55 @@ def along_a_chain(x, n):
     return x
 
 
+def count_calls(work):
+    count = 0
+
+    def note(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
 @pytest.mark.parametrize("writes", [by_index, by_row, by_piece, along_a_chain])
 def test_writes_to_one_buffer_take_calls_in_proportion(writes):
     def calls(n):
-        count = 0
-
-        def note(*_):
-            nonlocal count
-            count += 1
-
-        sys.setprofile(note)
-        try:
-            export(lambda x: writes(x, n), torch.randn(4))
-        finally:
-            sys.setprofile(None)
-        return count
+        return count_calls(lambda: export(lambda x: writes(x, n), torch.randn(4)))
 
     calls(10)
     assert calls(160) < 4.5 * calls(40)
+
+
+class Nested(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.inner = Nested(depth - 1) if depth else nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.inner(x) + (1 if torch.jit.is_tracing() else self.shift)
+
+
+def test_a_model_that_is_nested_as_deep_as_python_allows_is_exported_and_checked(monkeypatch):
+    model, x, limit = Nested(200), torch.randn(3, 2), sys.getrecursionlimit()
+    monkeypatch.setattr(Nested, "shift", 1, raising=False)
+    torch.testing.assert_close(export(model, x)(x), model(x))
+    monkeypatch.setattr(Nested, "shift", 2)
+    with pytest.raises(FrozenValueError):
+        export(model, x)
+    assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize("join", [torch.cat, sum])
+def test_many_dynamic_axes_take_calls_in_proportion(join):
+    def calls(n):
+        names, inputs = [f"x{i}" for i in range(n)], tuple(torch.randn(n, 2, 3))
+        options = {"input_names": names, "dynamic_axes": {name: [0] for name in names}}
+        return count_calls(lambda: export(lambda *xs: join(xs).relu(), inputs, **options))
+
+    calls(2)
+    assert calls(256) < 4.5 * calls(64)

@@ -79,7 +79,7 @@ def test_an_unknown_target_gets_the_nearest():
 
 
 def test_profiles_load_without_torch():
-    code = "import sys, torch_onnx_legacy.options.targets as t; [*map(t.load_profile, t.shipped_targets())]"
+    code = "import sys, torch_onnx_legacy.options.targets.loading as t; [*map(t.load_profile, t.shipped_targets())]"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 

@@ -39,13 +39,13 @@ def inputs_and_outputs(count: int) -> Case:
 
 
 def dynamic_axes(count: int) -> Case:
-    """Each has a label of its own, and one size is the sum of them all."""
+    """Each has a label of its own. One size is their sum, and another what they broadcast to."""
 
-    def joined(*xs: torch.Tensor) -> torch.Tensor:
+    def joined(*xs: torch.Tensor) -> tuple[torch.Tensor, Any]:
         rows = torch.cat([x.view(x.size(0), 2, 2).relu() for x in xs])
-        return rows.reshape(rows.size(0), 4)
+        return rows.reshape(rows.size(0), 4), sum(xs)
 
-    return joined, tuple(torch.randn(2 + i % 5, 4) for i in range(count)), {f"x{i}": [0] for i in range(count)}
+    return joined, tuple(torch.randn(2, 4) for _ in range(count)), {f"x{i}": [0] for i in range(count)}
 
 
 def nested_modules(count: int) -> Case:

@@ -15,6 +15,7 @@ from torch_onnx_legacy.builder.refusal import refuse
 
 _INF = math.inf
 _LONGEST_LABEL = 80
+_MOST_MEMBERS = 32
 
 _COMPOSITES: dict[str, Any] = {
     "min": min,
@@ -93,11 +94,15 @@ class Dim:
         return label(self) or "?"
 
     def __add__(self, other: "Size") -> "Size":
+        if type(other) is int and not other:
+            return self
         return _polynomial((*self.terms, *_terms(other))) if isinstance(other, (int, Dim)) else NotImplemented
 
     def __mul__(self, other: "Size") -> "Size":
         if not isinstance(other, (int, Dim)):
             return NotImplemented
+        if other == 1:
+            return self
         return _polynomial((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in _terms(other))
 
     __radd__ = __add__
@@ -174,6 +179,11 @@ def is_static(sizes: Iterable[Any]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
+def total(sizes: Iterable[Size]) -> Size:
+    """`sum` would sort the terms anew at each step."""
+    return _polynomial(term for size in sizes for term in _terms(size))
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:
@@ -195,12 +205,12 @@ def bounds(size: Size) -> tuple[float, float]:
 
 def at_least(size: Size, other: Size) -> bool:
     """Whether `size >= other` is certain."""
-    return _never_negative(size - other, 3)
+    return size >= other if type(size) is int and type(other) is int else _never_negative(size - other, 3)
 
 
 def _never_negative(size: Size, depth: int) -> bool:
-    if isinstance(size, int) or bounds(size)[0] >= 0:
-        return bounds(size)[0] >= 0
+    if (is_certain := bounds(size)[0] >= 0) or isinstance(size, int):
+        return is_certain
     if any(len(symbols) > 1 for symbols, _ in size.terms) and _grows_from_zero(size):
         return True
     for symbols, factor in size.terms if depth and len(size.terms) <= 8 else ():  # The search is exponential.
@@ -224,7 +234,7 @@ def _grows_from_zero(size: Dim) -> bool:
     """Whether no term is negative once each symbol is counted from its least value, as in `(h - 2) * (w - 2)`."""
     if not any(symbol.low > 0 for symbol in symbols_of(size)) or any(s.low == -_INF for s in symbols_of(size)):
         return False
-    shifted = sum(factor * product(s.dim() + int(s.low) for s in symbols) for symbols, factor in size.terms)
+    shifted = total(factor * product(s.dim() + int(s.low) for s in symbols) for symbols, factor in size.terms)
     return all(factor >= 0 for _, factor in _terms(shifted))
 
 
@@ -244,14 +254,14 @@ def assume_at_least(size: Size, least: int) -> None:
 
 def example(size: Size) -> int | None:
     """The value on the example inputs, if it is known. Only for checks and hints, never for the file."""
-    total = 0
+    result = 0
     for symbols, factor in _terms(size):
         for symbol in symbols:
             if symbol.example is None:
                 return None
             factor *= symbol.example
-        total += factor
-    return total
+        result += factor
+    return result
 
 
 def leaves_of(size: Size) -> list[Symbol]:
@@ -334,7 +344,9 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
 
 
 def _broadcast_members(size: Dim) -> Sequence[Size]:
-    return size.symbol.operands if size.symbol and size.symbol.kind == "broadcast" else (size,)
+    """A long list stays whole, or a sum of many inputs would take quadratic time."""
+    is_list = size.symbol and size.symbol.kind == "broadcast" and len(size.symbol.operands) < _MOST_MEMBERS
+    return size.symbol.operands if size.symbol and is_list else (size,)
 
 
 def _is_cut_to(size: Size, other: Size) -> bool:

@@ -217,7 +217,7 @@ def _replaced(shape: Sequence[Size | None], axis: int, *sizes: Size | None) -> P
 def _concat(node: NodeSpec) -> Partial:
     columns = list(zip(*(value.shape for value in node.inputs)))
     shared = [next((size for size in column if isinstance(size, int)), column[0]) for column in columns]
-    return _replaced(shared, node.attributes["axis"], sum(columns[node.attributes["axis"]]))
+    return _replaced(shared, node.attributes["axis"], dims.total(columns[node.attributes["axis"]]))
 
 
 @_rule("Split")

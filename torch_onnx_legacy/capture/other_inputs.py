@@ -56,15 +56,18 @@ def objection(captured: Captured, leaves: Sequence[Any], interface: Interface) -
 def _plans(given: Mapping[Place, Any], interface: Interface) -> Iterator[_Plan]:
     """A model may tie sizes together, or need multiples. Adding 1 keeps them equal, and doubling keeps the rest."""
     steps: list[Callable[[Any], Any]] = [lambda n: n + 1, lambda n: 2 * n or 2]
-    groups = [[place for place in given if given[place] == size] for size in dict.fromkeys(given.values())]
-    by_axis = [[place for place in given if place[1] == axis] for axis in dict.fromkeys(axis for _, axis in given)]
+    groups: dict[Any, list[Place]] = {}
+    by_axis: dict[Any, list[Place]] = {}
+    for place, size in given.items():
+        groups.setdefault(size, []).append(place)
+        by_axis.setdefault(place[1], []).append(place)
 
     def moved(places: Sequence[Place], step: Callable[[Any], Any]) -> dict[Place, Any]:
         return {place: not given[place] if type(given[place]) is bool else step(given[place]) for place in places}
 
     yield from ((moved(list(given), step), True) for step in (steps if given else ()))
     yield {}, True
-    parts = [places for places in (list(given), *by_axis, *groups) if places]
+    parts = [places for places in (list(given), *by_axis.values(), *groups.values()) if places]
     yield from (
         (moved(places, step), False) for places in map(list, dict.fromkeys(map(tuple, parts))) for step in steps
     )
@@ -72,10 +75,12 @@ def _plans(given: Mapping[Place, Any], interface: Interface) -> Iterator[_Plan]:
 
 def _other_leaves(leaves: Sequence[Any], moved: Mapping[Place, Any], changes_values: bool) -> list[Any]:
     generator, others = torch.Generator().manual_seed(0), []
+    by_position: dict[int, dict[Any, int]] = {}
+    for (position, axis), size in moved.items():
+        by_position.setdefault(position, {})[axis] = size
     for position, leaf in enumerate(leaves):
         if torch.is_tensor(leaf):
-            sizes = {axis: size for (at, axis), size in moved.items() if at == position and axis is not None}
-            leaf = resized(leaf, sizes, generator) if sizes else leaf
+            leaf = resized(leaf, by_position[position], generator) if position in by_position else leaf
             leaf = _with_other_values(leaf.detach(), generator) if changes_values else leaf
             others.append(leaf.detach().requires_grad_() if leaves[position].requires_grad else leaf)
         else:

@@ -89,7 +89,7 @@ def replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[
                 continue
             ready[path] = temporary = _temporary_name(path, clean_up)
             with open(temporary, "xb") as file:
-                writer.write_behind(parts, file, advance)
+                writer.write(parts, file, advance)
             if path.exists():
                 shutil.copymode(path, temporary)
         with contextlib.ExitStack() as roll_back:

@@ -4,9 +4,10 @@ The graph without weights is serialized as usual. Each weight's field is framed 
 that the bytes equal those of the whole message.
 """
 
+import io
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import Any
 
 import onnx
 
@@ -67,6 +68,8 @@ def blocks(parts: list[Part]) -> Iterator[bytes | memoryview]:
 
 
 def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
+    if type(file) is io.BufferedWriter:
+        return _write_behind(parts, file, advance)
     for block in blocks(parts):
         rest = memoryview(block)
         while rest:
@@ -76,8 +79,8 @@ def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
         advance(len(block))
 
 
-def write_behind(parts: list[Part], file: BinaryIO, advance: Callable[[int], Any]) -> None:
-    """As `write`, for a buffered file of our own. Another thread writes while this one evaluates the next weights."""
+def _write_behind(parts: list[Part], file: io.BufferedWriter, advance: Callable[[int], Any]) -> None:
+    """Another thread writes while this one evaluates the next weights."""
     batch: list[bytes | memoryview] = []
     size, written = 0, Future[None]()
     written.set_result(None)

@@ -6,6 +6,7 @@ and a second node of one type in one call, add `_1`.
 What comes from a converted file keeps its name, and a new node is named after the one that it is part of.
 """
 
+import functools
 from collections.abc import Sequence
 
 from torch_onnx_legacy import ir
@@ -21,10 +22,14 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
     scopes, nodes = Namer(), Namer()
     prefixes: dict[Scope | None, str] = {}
 
+    @functools.cache
+    def path(scope: Scope | None) -> str:
+        return "" if scope is None else path(scope.parent) + ("/" + _short_name(scope.path) if scope.path else "")
+
     def name(scope: Scope, op_type: str) -> str:
-        key = scope if scope.path or _path(scope) else None
+        key = scope if path(scope) else None
         if key not in prefixes:
-            prefixes[key] = scopes.unique(_path(scope))
+            prefixes[key] = scopes.unique(path(scope))
         return nodes.unique(f"{prefixes[key]}/{op_type}")
 
     for node in ir.walk(graph):  # First, so that no new name takes one of them.
@@ -65,16 +70,7 @@ def note_passed_over(built: Sequence[ir.Node]) -> None:
             node.meta["passed_over"], pending = pending, []
 
 
-def _path(scope: Scope | None) -> str:
-    parts = []
-    while scope is not None:
-        if scope.path:
-            parts.append("/" + _short_name(scope.path))
-        scope = scope.parent
-    return "".join(reversed(parts))
-
-
 def _short_name(path: str) -> str:
     """From the last part that is no number: `model.22.cv2.0` gives `cv2.0`."""
-    parts = path.split(".")
-    return ".".join(parts[max((i for i, part in enumerate(parts) if not part.isdigit()), default=0) :])
+    start = path.rfind(".", 0, len(path.rstrip(".0123456789")))
+    return path[start + 1 :]

@@ -198,8 +198,9 @@ class Interface:
         return names[:count]
 
     def _require_known(self, names: Iterable[str], known: Sequence[str]) -> None:
+        is_known = set(known).__contains__
         for name in names:
-            if name not in known:
+            if not is_known(name):
                 guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
                 self._complain(
                     f"dynamic_axes names {name!r}, which is no input or output. Their names are {list(known)}.{guess}",

@@ -1,11 +1,14 @@
 """A trace leaves out heavy arithmetic, and nothing that the model does can tell."""
 
+import threading
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.harness import assert_matches_eager
-from torch_onnx_legacy import CaptureError, export
+from torch_onnx_legacy import CaptureError, FrozenValueError, export
 
 
 class Heavy(nn.Module):
@@ -71,3 +74,78 @@ def test_a_large_convolution_keeps_its_strides(layout):
             return y[..., :2, :6]
 
     assert_matches_eager(Net(32, 64, 3, padding="same"), torch.randn(1, 32, 80, 80), atol=1e-4)
+
+
+def scaled_in_part(y):
+    y[:, :2] *= 3
+    return y.relu_()
+
+
+def added_to_zeros(y):
+    total = torch.zeros(y.shape)
+    total += y
+    return total
+
+
+LAYERS = {
+    "norms": lambda y: F.layer_norm(F.gelu(y), [64]).softmax(1) + F.group_norm(y, 4),
+    "pools": lambda y: F.interpolate(F.max_pool2d(y[None], 2), scale_factor=2),
+    "attention": lambda y: F.scaled_dot_product_attention(*[y[None]] * 3),
+    "masked": lambda y: F.scaled_dot_product_attention(*[y[None]] * 3, attn_mask=torch.ones(64, 64).tril() > 0),
+    "permuted": lambda y: (y.transpose(0, 2) * 2).contiguous().sigmoid(),
+    "masks": lambda y: torch.where(y > 0.5, y, -y).sum(0),
+    "slice": scaled_in_part,
+    "zeros": added_to_zeros,
+}
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+def test_layers_after_a_large_product_are_checked_without_a_further_run(layers):
+    calls = []
+
+    def then(x, product):
+        calls.append(None)
+        return LAYERS[layers](product.view(64, 64, 64) * x)
+
+    export(Heavy(then), torch.rand(64))
+    assert len(calls) == 3  # Two captures, and eager PyTorch.
+    assert_matches_eager(Heavy(then), torch.rand(64), atol=1e-3)
+
+
+def through_numpy(y):
+    y.numpy()[0] = 0
+    return y
+
+
+def in_a_thread(y):
+    (thread := threading.Thread(target=y.clamp_, args=(-1e9, 1e9))).start()
+    thread.join()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("traced", "untraced"),
+    [
+        (torch.tanh, torch.sigmoid),
+        (lambda y: y.softmax(-1), lambda y: y.softmax(-2)),
+        (lambda y: y * -1, lambda y: y * -2),
+        (lambda y: y + y.t(), lambda y: y + y),
+        (lambda y: y[:256] * 2, lambda y: y[256:] * 2),
+        (lambda y: y, lambda y: y.mul_(2)),
+        (lambda y: y, scaled_in_part),
+        (lambda y: y, through_numpy),
+        (in_a_thread, in_a_thread),
+        (lambda y: F.max_pool2d(y[None], 2, return_indices=True)[1], lambda y: torch.zeros(1, 256, 256).long()),
+    ],
+)
+def test_a_difference_in_skipped_layers_is_found(traced, untraced):
+    model = Heavy(lambda x, product: (traced if torch.jit.is_tracing() else untraced)(product * x) * 2)
+    with pytest.raises(FrozenValueError):
+        export(model, torch.rand(512))
+
+
+def test_a_buffer_that_skipped_arithmetic_writes_keeps_its_values():
+    model = Heavy(lambda x, product: x + model.total.add_(product).relu_())
+    model.register_buffer("total", torch.ones(512, 512))
+    export(model, torch.rand(512), state=False)
+    assert torch.equal(model.total, torch.ones(512, 512))

@@ -123,14 +123,14 @@ class _EagerJournal(WriteJournal):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, torch._ops.HigherOrderOperator):
             return func(*args, **(kwargs or {}))
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        compute = functools.partial(super().__torch_dispatch__, func, types, args, kwargs)
+        return compute() if self._around is None else self._around(func, args, compute)
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Uninitialized memory holds zeros, as it does in the file."""
         name = _uninitialized(func)
         kept = args[0].numel() if name.startswith("aten::resize") else 0
-        compute = functools.partial(func._op, *args, **(kwargs or {}))
-        result = compute() if self._around is None else self._around(func, args, compute)
+        result = super()._compute(func, args, kwargs)
         if name and result.layout == torch.strided:
             with contextlib.suppress(RuntimeError):  # Some dtypes cannot be filled.
                 (result.view(-1)[kept:] if kept else result).zero_()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch_onnx_legacy.capture.recording.jit_reader import JitReader
 from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.foresight import Foresight
-from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of
+from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of, variables
 from torch_onnx_legacy.source.location import Stacks
 
 _local = threading.local()
@@ -171,8 +171,15 @@ class Recorder:
 
     def record(self, operator: Operator, args: list[Any], compute: Callable[[], Any], frame: FrameType) -> torch.Tensor:
         """Run a call that gives one tensor, and add its node in the tracer's place."""
-        with self.paused():
-            outputs = [Var(hint_of(result := compute()))]
+        try:
+            with self.paused():
+                outputs = [Var(hint_of(result := compute()))]
+        except Exception:  # The model may catch it, and then goes on by what the sizes were.
+            for var in variables(args):
+                self.freeze(
+                    Frozen.NUMBER, self.sizes(var, range(len(var.hint.sizes)), frame) if var.hint else var, frame
+                )
+            raise
         self.reader.append(operator, args, outputs, self.reader.scope, self._stacks.text(frame))
         return self.represent(result, outputs[0])
 
@@ -207,8 +214,11 @@ class Recorder:
 
     def freeze_sizes(self, tensor: torch.Tensor, axes: Sequence[int], frame: FrameType) -> None:
         if isinstance(arg := self.arg(tensor), Var) and arg.hint is not None:
-            sizes = [self.derive(numbers.SIZE, [arg, axis], arg.hint.sizes[axis], frame) for axis in axes]
-            self.freeze(Frozen.NUMBER, sizes, frame)
+            self.freeze(Frozen.NUMBER, self.sizes(arg, axes, frame), frame)
+
+    def sizes(self, var: Var, axes: Iterable[int], frame: FrameType) -> list[Var]:
+        assert var.hint is not None
+        return [self.derive(numbers.SIZE, [var, axis], var.hint.sizes[axis], frame) for axis in axes]
 
     def _note_parsed(self, tensor: torch.Tensor, frame: FrameType) -> None:
         with tracer_allowed():

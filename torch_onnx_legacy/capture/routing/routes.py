@@ -13,7 +13,6 @@ from torch_onnx_legacy.capture.routing.history import COPIES, RESHAPES, History,
 from torch_onnx_legacy.capture.routing.plans import ROUTES, Routes, name_of
 from torch_onnx_legacy.capture.schemas import operator_of
 from torch_onnx_legacy.capture.turning import site_of
-from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Frozen, Var, hint_of
 from torch_onnx_legacy.source.location import format_stack
 
@@ -34,7 +33,7 @@ def _routes() -> Routes:
 
 def _fixed_size(recorder: Recorder, frame: FrameType, var: Var, axis: int) -> int:
     assert var.hint is not None
-    recorder.freeze(Frozen.NUMBER, [recorder.derive(numbers.SIZE, [var, axis], var.hint.sizes[axis], frame)], frame)
+    recorder.freeze(Frozen.NUMBER, recorder.sizes(var, [axis], frame), frame)
     return var.hint.sizes[axis]
 
 

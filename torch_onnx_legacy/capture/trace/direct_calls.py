@@ -17,7 +17,6 @@ from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import Substitute, set_attribute
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
 from torch_onnx_legacy.capture.schemas import operator_of
-from torch_onnx_legacy.source import numbers
 from torch_onnx_legacy.source.graph import Operator, Var
 
 aten = torch.ops.aten
@@ -85,8 +84,7 @@ def _sizes(recorder: Recorder, x: torch.Tensor, axis: int | None, frame: FrameTy
         if _SHAPE.__get__(x) != sizes:
             return None
         tensors = [torch.scalar_tensor(sizes[each], dtype=torch.int64, device="cpu") for each in axes]
-    derived = (recorder.derive(numbers.SIZE, [var, each], sizes[each], frame) for each in axes)
-    return list(map(recorder.represent, tensors, derived))
+    return list(map(recorder.represent, tensors, recorder.sizes(var, axes, frame)))
 
 
 def _is_plain(x: Any) -> bool:

@@ -65,7 +65,9 @@ def trace(
     def forward() -> None:
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) or i in traced_numbers]
         recorder = Recorder(state, journal, packed.read, lambda graph: foresee(graph, positions))
-        inputs = [_add_input(recorder, leaf) if i in positions else leaf for i, leaf in enumerate(leaves)]
+        inputs = list(leaves)
+        for position in positions:
+            inputs[position] = _add_input(recorder, leaves[position])
         with recorder.paused():
             journal.on_draw = (draws := SeededDraws(recorder.reader)).run
         with journal:
