@@ -156,6 +156,7 @@ TorchDispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode")
 MKLDNN: torch.layout = find("torch:_mkldnn")
 has_storage: Callable[[torch.Tensor], bool] = find("torch._C:_has_storage")
 without_autocast: Callable[[], Any] = find("torch._C:_DisableAutocast")
+without_modes: Callable[[], Any] = find("torch._C:_DisableTorchDispatch")
 tree_map: Callable[..., Any] = find("torch.utils._pytree:tree_map")
 _tree_flatten = find("torch.utils._pytree:tree_flatten")
 
@@ -201,7 +202,7 @@ TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[attr-defined]
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Neither the tracer nor a dispatch mode sees the operators."""
-    with excluding(TRACER, True), torch._C._DisableTorchDispatch():
+    with excluding(TRACER, True), without_modes():
         yield
 
 
@@ -245,8 +246,9 @@ def transform_entries() -> list[Any]:
     return [find(*(f"torch._functorch.{path}" for path in paths)) for paths in places]
 
 
-DEFAULT_OPSET: int = find("torch.onnx._constants:ONNX_DEFAULT_OPSET", default=20)
-"""What `torch.onnx.export` writes unless it is told."""
+def default_opset() -> int:
+    """What `torch.onnx.export` writes unless it is told."""
+    return find("torch.onnx._constants:ONNX_DEFAULT_OPSET", default=20)
 
 
 # Operators.

@@ -47,7 +47,7 @@ def export(model: Any, args: Any = (), f: Any = None, *positional: Any, **option
     if unknown := sorted(set(options) - set(inspect.signature(exporting.export).parameters)):
         raise InvalidArgumentError(f"torch.onnx.export has no argument {unknown[0]!r}.")
     if options.get("opset_version") is None and options.get("target") is None:
-        options["opset_version"] = min(releases.DEFAULT_OPSET, TORCHS_OPSET, MAX_OPSET)
+        options["opset_version"] = min(releases.default_opset(), TORCHS_OPSET, MAX_OPSET)
     options.setdefault("strict_names", False)
     is_script = isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
     if is_dynamo and not is_script:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.replay import UNKNOWN, Observer, replay
 from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without_effects
@@ -148,10 +148,13 @@ class _Runs:
     def eager(self, leaves: Sequence[Any] | None = None, **settings: Any) -> list[Any] | None:
         """None if the model raises."""
         example = self._example
-        with contextlib.suppress(Exception):
-            leaves = example.leaves if leaves is None else leaves
+        leaves = example.leaves if leaves is None else leaves
+        try:
             return run_eager(self._model, leaves, example.structure, self._options.training, is_export=True, **settings)
-        return None
+        except Exception as error:
+            if releases.library_that_lacks(error):
+                raise
+            return None
 
     def reads_earlier_gradients(self) -> bool:
         """Whether the results change with what the parameters' `.grad` held before the call."""
@@ -170,10 +173,11 @@ class _Runs:
 
     def _replayed(self, blanks: Blanks | None = None, observe: Observer | None = None) -> list[Any]:
         leaves = [self._example.leaves[position] for position in self._captured.positions]
-        with torch._C._DisableAutocast(), without_effects(blanks=blanks):  # The graph has autocast's casts.
+        with releases.without_autocast(), without_effects(blanks=blanks):  # The graph has autocast's casts.
             inputs = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves]
             # Copies, since a kernel may reshape its own result in place, which is about to be undone.
-            return tree_map_only(torch.Tensor, torch.Tensor.clone, replay(self._graph, inputs, observe))
+            results = replay(self._graph, inputs, observe)
+            return releases.tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, results)
 
     def mismatch(self) -> _Mismatch | None:
         # Results are on the meta device if capture has shown that the model's Python code needs none of the values.

@@ -28,7 +28,7 @@ class Scrambled(Blanks):
     def __init__(self, graph: Graph, known: Layouts) -> None:
         super().__init__(known=known)
         weights = (x.tensor for x in graph.stored.values() if x.is_weight and x.tensor.numel() > _SMALL_WEIGHT)
-        self._weights = {releases.storage_address(weight) for weight in weights if torch._C._has_storage(weight)}
+        self._weights = {releases.storage_address(weight) for weight in weights if releases.has_storage(weight)}
         self._has_masks = any(x.argument("attn_mask") for x in graph.nodes if "attention" in x.operator.name)
         self._seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 

@@ -92,5 +92,5 @@ class _Watch(TorchDispatchMode):
 
 
 def _storages(nest: Any) -> Iterator[Any]:
-    tensors = (x for x in releases.tree_leaves(nest) if isinstance(x, torch.Tensor) and torch._C._has_storage(x))
+    tensors = (x for x in releases.tree_leaves(nest) if isinstance(x, torch.Tensor) and releases.has_storage(x))
     return map(releases.storage_of, tensors)

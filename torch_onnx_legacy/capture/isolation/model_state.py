@@ -51,7 +51,7 @@ class ModelState:
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
-        if isinstance(inner := innermost(model), torch._C.ScriptMethod):
+        if isinstance(inner := innermost(model), torch.ScriptMethod):
             model = torch.jit._recursive.wrap_cpp_module(inner.owner)
         found = []
         for name, value in references(model):

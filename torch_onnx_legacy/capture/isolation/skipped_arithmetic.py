@@ -67,7 +67,7 @@ class Blanks:
 
     def __contains__(self, arg: Any) -> bool:
         if isinstance(arg, torch.Tensor):
-            return torch._C._has_storage(arg) and _storage(arg) in self._storages
+            return releases.has_storage(arg) and _storage(arg) in self._storages
         if isinstance(arg, (list, tuple)):
             for item in arg:
                 if type(item) is not int and item in self:
@@ -197,7 +197,7 @@ class Blanks:
             for item in result:
                 self._mark(item)
         elif isinstance(result, torch.Tensor):
-            if torch._C._has_storage(result):
+            if releases.has_storage(result):
                 self._storages.add(_storage(result))
             else:
                 self._read()

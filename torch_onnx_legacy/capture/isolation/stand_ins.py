@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
@@ -50,7 +49,7 @@ class StandIns:
                 if is_absent(tensor):
                     self.places.append((table, name, tensor, prefix + name))
         for name, value in vars(module).items():
-            if name[0] == "_" and type(value) not in (torch.Tensor, FakeTensor):
+            if name[0] == "_" and type(value) not in (torch.Tensor, releases.FakeTensor):
                 continue  # A module's own tables, and an LSTM's list of its parameters, which it renews by itself.
             if type(value) in _CONTAINERS:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -84,7 +83,7 @@ class StandIns:
             tensor = stored.tensor
             if is_absent(tensor):
                 name = stored.name or "constant"
-            elif not self.places or not torch._C._has_storage(tensor):
+            elif not self.places or not releases.has_storage(tensor):
                 continue
             elif (name := self._name_of.get(_storage(tensor), "")) == "":
                 if stored.name in absent_names:

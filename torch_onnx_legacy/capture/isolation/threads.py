@@ -65,5 +65,5 @@ def _thread_settings() -> list[Callable[[], Any]]:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Torch without the caller's autograd, autocast, default device or fake mode, for computing constants."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), releases.outside_fake_mode():
+    with torch.no_grad(), releases.without_autocast(), torch.DisableTorchFunction(), releases.outside_fake_mode():
         yield

@@ -35,7 +35,7 @@ class JitReader:
         self.jit = jit_graph
         self._read_attribute = read_attribute
         self._end = jit_graph.return_node()
-        self._last: Any = self._end  # The nodes form a ring.
+        self._last: Any = jit_graph.param_node()
         self._args: dict[int, Any] = {}
         self._function_results: dict[Any, Sequence[Any]] = {}
         self._stacks: dict[str, str] = {}

@@ -149,7 +149,7 @@ class Attributes:
         self.first: Marks = {}
         """The marks of each table when it was found."""
         owner = getattr(inner := innermost(model), "__self__", inner)
-        if isinstance(inner, torch._C.ScriptMethod):
+        if isinstance(inner, torch.ScriptMethod):
             owner = torch.jit._recursive.wrap_cpp_module(inner.owner)
         self.add(owner, "", _FunctionTable(owner) if isinstance(owner, types.FunctionType) else None)
         for name, value in references(model):
@@ -191,7 +191,7 @@ class Attributes:
         return self._marks_of([(name, table.read()) for name, table in self._tables.items()])
 
     def _marks_of(self, tables: list[tuple[str, dict[Any, Any]]]) -> Marks:
-        with torch._C.DisableTorchFunction():
+        with torch.DisableTorchFunction():
             return {
                 _slot((name, key)): [x] if type(x) in _ATOMS else [_mark_of(x)] if type(x) in _LEAVES else self._mark(x)
                 for name, entries in tables
@@ -248,8 +248,8 @@ class Attributes:
 
 def _mark_of(x: torch.Tensor) -> tuple[Any, ...]:
     """Tuples compare in order, and one object with itself without `==`. Its `id` lasts, since this keeps it alive."""
-    storage = releases.storage_address(x) if torch._C._has_storage(x) else 0
-    return id(x), 0 if x.is_inference() else x._version, storage, x
+    storage = releases.storage_address(x) if releases.has_storage(x) else 0
+    return id(x), releases.write_count(x), storage, x
 
 
 def _table_of(value: Any) -> _Table | None:

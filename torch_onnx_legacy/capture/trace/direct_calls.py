@@ -80,7 +80,7 @@ def _sizes(recorder: Recorder, x: torch.Tensor, axis: int | None, frame: FrameTy
     if axis is not None and not -len(sizes) <= axis < len(sizes):
         return None
     axes = range(len(sizes)) if axis is None else (axis,)
-    with recorder.paused(), torch._C._DisableTorchDispatch():
+    with recorder.paused(), releases.without_modes():
         if _SHAPE.__get__(x) != sizes:
             return None
         tensors = [torch.scalar_tensor(sizes[each], dtype=torch.int64, device="cpu") for each in axes]

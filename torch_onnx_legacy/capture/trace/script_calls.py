@@ -11,7 +11,7 @@ from torch_onnx_legacy.capture.recording.recorder import Recorder
 
 
 def interpret_scripts(undo: ExitStack) -> None:
-    for owner in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+    for owner in (torch.ScriptFunction, torch.ScriptMethod):
         intercept(undo, owner, {"__call__": _interpret})
     # `script_if_tracing` compiles its function with the first of these.
     for module in (torch.jit._trace, torch.jit, torch.jit._script):
