@@ -14,10 +14,12 @@ from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.encoding import files, writer
 from torch_onnx_legacy.errors import Guard, InvalidArgumentError
-from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
 from torch_onnx_legacy.pipeline.calling import Calling
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.tensors.weights import Weight, absent_names, model_weights, require_values
+
+if TYPE_CHECKING:  # It brings all of capture, which `convert` does without.
+    from torch_onnx_legacy.pipeline.blueprint import Blueprint, File
 
 if TYPE_CHECKING:
     from torch_onnx_legacy.pipeline.shrinking import Shrinking
@@ -59,7 +61,7 @@ class ONNXProgram:
 
     _shrinking: "Shrinking | None" = None
 
-    def __init__(self, file: File, blueprint: Blueprint, calling: Calling) -> None:
+    def __init__(self, file: "File", blueprint: "Blueprint", calling: Calling) -> None:
         self._file, self._blueprint = file, blueprint
         self._model, self._float_model, self._weights = file.model, file.model, file.weights
         self._loads: Mapping[str, Callable[[], torch.Tensor]] = {}
@@ -184,7 +186,7 @@ class ONNXProgram:
         only = None if weights is None else {weight.state_name for weight in model_weights(weights)}
         self._blueprint.fingerprints.require_unchanged(self._loads, only)
 
-    def _supply(self, file: File) -> None:
+    def _supply(self, file: "File") -> None:
         for weight in model_weights(file.weights.values()):
             weight.supplied = self._loads.get(weight.state_name)
 
