@@ -9,15 +9,14 @@ import importlib.metadata
 import math
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import onnxruntime
 import torch
 
 import torch_onnx_legacy
+from tools.benchmarks.timing import in_turns, session
 from tools.install.runtimes import installed_python
 from torch_onnx_legacy.verification.tool_chains import Job, run_jobs
 
@@ -27,22 +26,6 @@ PHOTOGRAPHS = (
     "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png coins.png clock_motion.png"
 )
 CALIBRATED_ON, JUDGED_ON, BATCH = 32, 320, 8
-
-
-def session(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(path, options)
-
-
-def milliseconds(runner: onnxruntime.InferenceSession, feeds: dict[str, np.ndarray]) -> float:
-    """Of processor time, which other work on the machine changes less."""
-    times = []
-    for _ in range(7):
-        start = time.process_time()
-        runner.run(None, feeds)
-        times.append(time.process_time() - start)
-    return 1000 * statistics.median(times)
 
 
 def decoder(folder: Path, rows: list[str]) -> None:
@@ -61,7 +44,7 @@ def decoder(folder: Path, rows: list[str]) -> None:
         for row in ids:
             logits = torch.from_numpy(runner.run(None, {"input_ids": row.numpy()})[0])
             losses.append(torch.nn.functional.cross_entropy(logits[0, :-1], row[0, 1:]).item())
-        size, step = path.stat().st_size, milliseconds(runner, {"input_ids": ids[0][:, :1].numpy()})
+        size, [step] = path.stat().st_size, in_turns([runner], {"input_ids": ids[0][:, :1].numpy()})
         whole = size if precision == "float32" else sum(x.nbytes for x in model.parameters())
         figures = f"{size / 1e6:.1f} | {size / whole:.1%} | {math.exp(statistics.mean(losses)):.2f} | {step:.0f}"
         print(f"| {precision} | {opset} | {figures} |", flush=True)
@@ -79,7 +62,7 @@ def crops(count: int, config: dict) -> list[torch.Tensor]:
 
 
 def by_onnx_runtime(source: Path, path: Path, examples: list[torch.Tensor], form: str, opset: int) -> None:
-    """With its defaults, but in uint8, which does not saturate, and by channel where it can."""
+    """With its defaults, but by channel where it can, and in uint8. Its operators by channel take int8 anyway."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -105,13 +88,15 @@ def classifier(folder: Path, name: str) -> None:
     with torch.no_grad():
         expected = torch.cat([model(x) for x in images]).numpy()
 
+    rows = {}
+
     def show(label: str, results: list[np.ndarray] | None = None) -> None:
         runner = session(path)
-        step = "" if results else f"{milliseconds(runner, {'x': images[0][:1].numpy()}):.0f}"
         logits = np.concatenate(results or [runner.run(None, {"x": x.numpy()})[0] for x in images])
         kept = np.mean(logits.argmax(1) == expected.argmax(1))
         error = np.linalg.norm(logits - expected) / np.linalg.norm(expected - expected.mean())
-        print(f"| {label} | {path.stat().st_size / plain.stat().st_size:.1%} | {kept:.1%} | {error:.1%} | {step} |")
+        row = f"| {label} | {path.stat().st_size / plain.stat().st_size:.1%} | {kept:.1%} | {error:.1%} |"
+        rows[row] = None if results else runner
 
     print(f"| {name} | Size | Top answer kept | Error of the logits | ms |")
     for form, opset in (("qdq", 13), ("qdq", 11), ("qoperator", 11)):
@@ -126,6 +111,10 @@ def classifier(folder: Path, name: str) -> None:
             job = Job(path, {"x": torch.cat(images).numpy()}, ["output"], True)
             [ran] = run_jobs(str(installed_python(OLD_RUNTIME)), "onnxruntime", [job])
             show(f"ours, {form}, on ONNX Runtime 1.2", list(ran.outputs))
+    timed = {row: runner for row, runner in rows.items() if runner} | {"| float32 | | | |": session(plain)}
+    times = dict(zip(timed, in_turns([*timed.values()], {"x": images[0][:1].numpy()})))
+    for row in rows | timed:
+        print(row, f"{times[row]:.0f} |" if row in times else "|")
 
 
 def main() -> None:
