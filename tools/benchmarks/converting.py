@@ -53,7 +53,7 @@ def compare(name: str, folder: Path, opset: int, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["resnet50", "bert", "gated100", "gated1000"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["resnet50", "bert", "gated100"])
     parser.add_argument("--opset", type=int, default=17, help=f"of the new files; the old ones have {OPSET}")
     parser.add_argument("--runs", type=int, default=3, help="the median of this many is reported")
     options = parser.parse_args()
