@@ -184,10 +184,13 @@ def uncompiled(model: Any) -> Any:
 # The state of a thread.
 
 
+is_excluded: Callable[[Any], bool] = find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+
+
 @contextlib.contextmanager
-def _excluding(key: Any, is_excluded: bool) -> Iterator[None]:
-    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-    torch._C._dispatch_tls_set_dispatch_key_excluded(key, is_excluded)
+def _excluding(key: Any, excludes: bool) -> Iterator[None]:
+    was_excluded = is_excluded(key)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(key, excludes)
     try:
         yield
     finally:

@@ -36,6 +36,7 @@ _RANDOM = frozenset(
 )
 _NEVER_REUSED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
 _REARRANGING = frozenset("Expand Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze".split())
+_PLAIN_INPUTS = frozenset((Value, type(None)))
 BFLOAT16_SINCE = 13
 
 
@@ -192,7 +193,7 @@ class Builder:
     def _as_values(self, op_type: str, inputs: Sequence[Any]) -> tuple[Value | None, ...]:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        if all(x is None or type(x) is Value for x in inputs):
+        if _PLAIN_INPUTS.issuperset(map(type, inputs)):
             return tuple(inputs)
         schema = schema_at(op_type, self.opset) or schema_at(op_type, MAX_OPSET)
         variables = [schema.input_variable(index) if schema else "T" for index in range(len(inputs))]
@@ -209,7 +210,7 @@ class Builder:
         return tuple(values)
 
     def bind(self, node: NodeSpec) -> Binding | None:
-        dtypes = tuple(None if x is None else x.dtype for x in node.inputs)
+        dtypes = tuple([None if x is None else x.dtype for x in node.inputs])
         return bind(node.op_type, self.opset, self.options.target, dtypes, tuple(node.attributes))
 
     def _shortened(self, node: NodeSpec) -> Sequence[Value] | None:
@@ -228,16 +229,15 @@ class Builder:
                 refuse(f"{target.name} has no {op_type} kernel that gives {dtype_name(dtype)}.")
         shapes, handles = infer_shapes(schema, node), [x if x is None else self.handle(x) for x in inputs]
         self.append(written := ir.Node("", op_type, handles, attrs.to_ir(node.attributes), node.outputs))
-        origin = max((x.origin for x in inputs if x is not None), default=Origin.CONSTANT)
+        origin = max([Origin.CONSTANT] + [x.origin for x in inputs if x is not None])
         origin = Origin.DATA if op_type in _RANDOM else Origin.SIZE if op_type in ("Shape", "Size") else origin
-        is_stored = any(x is not None and x.dtype in STORAGE_SINCE for x in inputs) or dtypes[0] in STORAGE_SINCE
         results = []
         for handle, dtype, shape in zip(written.outputs, dtypes, shapes):
             results.append(value := Value(self, dtype, None, origin))
             value.handle, value.producer = handle, node
             if shape is not None:
                 self.store.assume_shape(value, shape)
-                if origin <= Origin.PARAMETER and dims.is_static(value.shape) and not is_stored:
+                if origin <= Origin.PARAMETER and dims.is_static(value.shape) and not _is_stored(node, dtypes[0]):
                     handle.meta["type"] = dtype, value.shape  # A pass may fold it into a weight.
         for x in (*(x for x in inputs if x is not None), *results) if self.options.precision else ():
             self.handle(x).meta["value"] = x  # The finished graph has no types of its own.
@@ -604,6 +604,10 @@ class Builder:
     def scale(self, x: Value, factor: Any) -> Value:
         """`x * factor`, without a node for a factor of 1."""
         return x if isinstance(factor, (int, float)) and factor == 1 else x * self.tensor(factor, x.dtype)
+
+
+def _is_stored(node: NodeSpec, dtype: torch.dtype) -> bool:
+    return dtype in STORAGE_SINCE or any(x is not None and x.dtype in STORAGE_SINCE for x in node.inputs)
 
 
 def _is_never_negative(index: Value, depth: int = 4) -> bool:

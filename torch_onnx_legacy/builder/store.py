@@ -86,6 +86,9 @@ class ValueStore:
     def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
         if value.const is not None:
             return value
+        if not value.has_rank and all(type(size) is int or size in self.holders for size in shape):  # As most are.
+            value._shape = tuple(shape)  # type: ignore[arg-type]
+            return value
         known = value.shape if value.has_rank else (None,) * len(shape)
         if len(known) != len(shape):
             raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")

@@ -176,6 +176,8 @@ def python_type(scalar: Scalar) -> type:
 
 
 def origin_of(arg: Any) -> Origin:
+    if type(arg) is Value:
+        return arg.origin
     if isinstance(arg, Number):
         return arg.value.origin
     if isinstance(arg, Dim):

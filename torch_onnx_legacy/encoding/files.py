@@ -49,7 +49,8 @@ def too_large_for_a_buffer(size: int) -> InvalidArgumentError:
 
 
 @without_full_collections()
-def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
+def save(model: ir.Model, f: Any, external_data: bool | None, meanwhile: Callable[[int], Any] = int) -> None:
+    """`meanwhile` is told of every few megabytes, and can do work of its own while they are written."""
     destination = checked_destination(f, external_data)
     encoding = None if external_data else writer.Encoding(model)
     if encoding is None or writer.byte_count(encoding.parts) > writer.LARGEST_MESSAGE:
@@ -62,7 +63,12 @@ def save(model: ir.Model, f: Any, external_data: bool | None) -> None:
             "The graph alone takes over 2 GB, which no ONNX file can hold. Let its weights be initializers."
         )
     name = repr(str(destination)) if isinstance(destination, Path) else "the file"
-    with as_write_error(name), progress_bar("Writing", size + writer.byte_count(encoding.data_parts), "B") as advance:
+    with as_write_error(name), progress_bar("Writing", size + writer.byte_count(encoding.data_parts), "B") as bar:
+
+        def advance(count: int) -> None:
+            bar(count)
+            meanwhile(count)
+
         if not isinstance(destination, Path):
             writer.write(encoding.parts, destination, advance)
             return

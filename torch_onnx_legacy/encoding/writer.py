@@ -4,6 +4,7 @@ The graph without weights is serialized as usual. Each weight's field is framed 
 that the bytes equal those of the whole message.
 """
 
+import collections
 import io
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +19,7 @@ from torch_onnx_legacy.tensors.weights import Weight, require_values, weight_of
 LARGEST_MESSAGE = 2**31 - 1
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 _SMALL = 1024  # Bytes.
-_BATCH = 2 << 20
+_BATCH, _MOST_QUEUED = 2 << 20, 16 << 20
 _ALIGNMENT = 4096  # Lets a runtime map the data file.
 
 Part = bytes | Weight
@@ -81,20 +82,19 @@ def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
 
 def _write_behind(parts: list[Part], file: io.BufferedWriter, advance: Callable[[int], Any]) -> None:
     """Another thread writes while this one evaluates the next weights."""
-    batch: list[bytes | memoryview] = []
-    size, written = 0, Future[None]()
-    written.set_result(None)
+    queued: collections.deque[tuple[Future[None], int]] = collections.deque()
+    batch, size = list[bytes | memoryview](), 0
     with ThreadPoolExecutor(1) as pool:
         for block in blocks(parts):
             batch.append(block)
             if (size := size + len(block)) >= _BATCH:
-                written.result()
-                written = pool.submit(file.writelines, batch)
-                if size > 8 * _BATCH:  # Two such weights at once would raise the peak of memory.
-                    written.result()
+                queued.append((pool.submit(file.writelines, batch), size))
                 advance(size)
                 batch, size = [], 0
-        written.result()
+                while sum(size for _, size in queued) > _MOST_QUEUED:
+                    queued.popleft()[0].result()
+        for written, _ in queued:
+            written.result()
     file.writelines(batch)
     advance(size)
 

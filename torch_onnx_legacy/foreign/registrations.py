@@ -8,7 +8,6 @@ from typing import Any
 
 import torch.onnx
 
-from torch_onnx_legacy.capture.libraries.builtin_exporter import Table
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.lowering import registry
 from torch_onnx_legacy.lowering.context import CURRENT
@@ -21,6 +20,8 @@ _OTHER_NAMES = {
     **{f"aten::bitwise_{name}": f"aten::__{name}_" for name in ("and", "or", "xor")},
 }
 
+Table = dict[str, dict[int, Callable[..., Any]]]
+"""Symbolics by operator, and by the opset from which each applies."""
 _registered: Table = {}
 further_tables: list[Callable[[], Table]] = []
 """While torch is patched, what reads the symbolics that were registered through torch."""

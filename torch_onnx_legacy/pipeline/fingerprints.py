@@ -4,6 +4,8 @@ It takes checksums, since a tensor's version counter misses writes through `.dat
 have none.
 """
 
+import collections
+import math
 import zlib
 from collections.abc import Collection
 
@@ -24,6 +26,8 @@ class Fingerprints:
         """Gives `graph` copies of what a mere call of the model may change, such as running statistics."""
         used = {*variables(graph.outputs), *(var for node in graph.nodes for var in reads(node))}
         self._shared: list[tuple[Stored, int]] = []
+        self._untaken: collections.deque[Stored] = collections.deque()
+        self._allowance = 0.0
         with plain_torch():
             for var, stored in graph.stored.items():
                 if var not in used or (tensor := stored.tensor).is_meta or tensor.layout != torch.strided:
@@ -31,10 +35,19 @@ class Fingerprints:
                 if var in graph.written or (stored.is_buffer and tensor.nbytes <= _SMALL_BUFFER):
                     graph.stored[var] = stored._replace(tensor=tensor.clone())
                 else:
-                    self._shared.append((stored, _checksum(tensor)))
+                    self._untaken.append(stored)
+
+    def take(self, byte_count: float = math.inf) -> None:
+        """The checksums of about this many more bytes. The export must take all before it returns."""
+        self._allowance += byte_count
+        with plain_torch():
+            while self._untaken and self._allowance > 0:
+                self._shared.append((stored := self._untaken.popleft(), _checksum(stored.tensor)))
+                self._allowance -= stored.tensor.nbytes
 
     def require_unchanged(self, replaced: Collection[str], only: Collection[str] | None = None) -> None:
         """Checks the constants, and the weights of the names `only`, or all, but for those that are `replaced`."""
+        self.take()
         with plain_torch():
             changed = [
                 repr(stored.name) if stored.name else "a tensor that the model's code refers to"

@@ -46,7 +46,8 @@ def run_stages(
     conversion = Conversion(example, captured, blueprint, lowered, file)
     review(conversion)
     if f is not None:
-        files.save(conversion.program._model, f, external_data)  # The encoder.
+        files.save(conversion.program._model, f, external_data, blueprint.fingerprints.take)  # The encoder.
+    blueprint.fingerprints.take()
     return conversion
 
 

@@ -50,6 +50,8 @@ def parse(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def identity(attributes: dict[str, Any]) -> Hashable:
     """Equal for attributes that are the same."""
+    if not attributes:
+        return ()
     return tuple(
         (name, (value.dtype, repr(value.tolist())) if isinstance(value, torch.Tensor) else value)
         for name, value in attributes.items()

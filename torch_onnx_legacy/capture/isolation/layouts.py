@@ -88,7 +88,7 @@ def by_rule(func: Any, args: Any, kwargs: Any) -> Known | None:
     """None leaves the call, and any error, to PyTorch."""
     if func not in _MATRIX_PRODUCTS:
         return _by_empty_batch(func, args, kwargs)
-    dtypes = {x.dtype for x in args}
+    dtypes = {x.dtype for x in args if x is not None}
     if len(dtypes) != 1 or not dtypes <= _FLOATS or not (found := _MATRIX_PRODUCTS[func](*args)):
         return None
     return Known([Layout.row_major(args[0].dtype, found[0])], found[1])
@@ -108,9 +108,9 @@ def _by_empty_batch(func: Any, args: Any, kwargs: Any) -> Known | None:
     except (RuntimeError, IndexError):
         return None
     results = result if isinstance(result, tuple) else (result,)
-    if results[0].dtype not in _FLOATS or results[0].dim() != x.dim() or len(results[0]):
+    if results[0].dtype not in _FLOATS or results[0].dim() != x.dim() or results[0].shape[0]:
         return None
-    found = [Layout.row_major(y.dtype, [len(x), *y.shape[1:]] if y.dim() == x.dim() else y.shape) for y in results]
+    found = [Layout.row_major(y.dtype, [x.shape[0], *y.shape[1:]] if y.dim() == x.dim() else y.shape) for y in results]
     return Known(found, math.prod(found[0].sizes) * math.prod(args[1].shape[1:]) if is_convolution else 0)
 
 
@@ -131,11 +131,18 @@ def _added_product(rank: int, bias: torch.Tensor, a: torch.Tensor, b: torch.Tens
     return found if fits else None
 
 
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Found:
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    return [*x.shape[:-1], weight.shape[0]], x.numel() * weight.shape[0]
+
+
 def _is_row_major(x: torch.Tensor) -> bool:
     return 0 not in x.shape and x.stride() == row_major_strides(x.shape)
 
 
 _MATRIX_PRODUCTS: dict[Any, Callable[..., _Found]] = {
+    aten.linear.default: _linear,
     aten.mm.default: functools.partial(_product, 2),
     aten.bmm.default: functools.partial(_product, 3),
     aten.addmm.default: functools.partial(_added_product, 2),

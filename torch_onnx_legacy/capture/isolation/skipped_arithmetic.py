@@ -30,7 +30,9 @@ _WORTH_SKIPPING = 1 << 26  # Multiplications, which take some milliseconds. A sm
 _UNDISPATCHED_READS = ("tolist", "numpy", "__dlpack__", "data_ptr", "untyped_storage", "__repr__", "__format__")
 # Their results' sizes follow the elements of an argument, although PyTorch does not tag them so.
 _UNTAGGED_READERS = ("aten::_pack_padded_sequence", "aten::_ctc_loss", "aten::_embedding_bag", "aten::_nested")
-_LAYERS = re.compile("native_(batch|layer|group)_norm$|softmax$|attention_for_cpu$|_pool.d|upsample|gelu|hard|leaky")
+_LAYERS = re.compile(
+    "(native_batch|layer|native_group)_norm$|softmax$|attention_for_cpu$|_pool.d|upsample|gelu|hard|leaky"
+)
 _INDEX, _COPY = torch.ops.aten.index.Tensor, torch.ops.aten.copy_.default
 Compute = Callable[[Any, Any, Any], Any]
 

@@ -16,9 +16,6 @@ from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.capture.libraries import torchvision
 from torch_onnx_legacy.options.settings import OperatorExportTypes, TrainingMode
 
-Table = dict[str, dict[int, Callable[..., Any]]]
-"""Symbolics by operator, and by the opset from which each applies."""
-
 ONE_AT_A_TIME = threading.RLock()
 """Held while that state, which is process-wide, is changed."""
 
@@ -57,7 +54,7 @@ def publish(
     set_attribute(undo, state, "_in_onnx_export", is_exporting)
 
 
-def registered_symbolics() -> Table:
+def registered_symbolics() -> dict[str, dict[int, Callable[..., Any]]]:
     """The symbolics that users and libraries have registered with `torch.onnx`."""
     registry = getattr(torch_module("registration"), "registry", None)
     if registry is None and is_torchs(getattr(torch.onnx, "register_custom_op_symbolic", None)):

@@ -44,8 +44,10 @@ def number_tensor(number: bool | int | float) -> torch.Tensor:
 
 
 def _set_tracer(tracer: Any) -> None:
-    with releases.excluding(releases.TRACER, False):
-        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+    if not releases.is_excluded(releases.TRACER):
+        return torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+    with tracer_allowed():
+        _set_tracer(tracer)
 
 
 class _Pause:

@@ -22,13 +22,20 @@ from torch_onnx_legacy.source.graph import Operator, Var
 aten = torch.ops.aten
 _CALLS = (
     (torch.Tensor, "view", aten.view.default),
-    (torch.Tensor, "reshape", aten.reshape.default),
     (torch.Tensor, "permute", aten.permute.default),
     (torch.Tensor, "transpose", aten.transpose.int),
+    (torch.Tensor, "__add__", aten.add.Tensor),
+    (torch.Tensor, "__mul__", aten.mul.Tensor),
+    (torch.Tensor, "sigmoid", aten.sigmoid.default),
+    (torch, "relu", aten.relu.default),
     (torch.nn.functional, "linear", aten.linear.default),
     (torch, "layer_norm", aten.layer_norm.default),
+    (torch.Tensor, "reshape", aten.reshape.default),
     (torch, "batch_norm", aten.batch_norm.default),
 )
+# The journal must see the steps of these, which may copy or write although their schemas do not say so.
+_IN_STEPS = ("aten::reshape", "aten::batch_norm")
+_KEYWORDS = {"aten::add": [1]}  # The defaults of those that can only be given by name.
 _SHAPE = releases.TensorBase.shape
 
 
@@ -44,17 +51,27 @@ def record_directly(undo: ExitStack) -> None:
 
 
 def _call(original: Callable[..., Any], operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := active()) is None or kwargs or releases.autocast_dtypes():
+    if (recorder := active()) is None or kwargs or torch.is_grad_enabled() or releases.autocast_dtypes():
         return original(*args, **kwargs)
-    parameters, given = operator.parameters, args
+    parameters, keywords, given = operator.parameters, _KEYWORDS.get(operator.name, ()), args
     if parameters[-1].type == "List[int]" and args[1:] and not isinstance(args[1], (list, tuple)):
         given = args[0], args[1:]
     try:
-        pairs = [_TYPES[p.type](recorder, arg) for p, arg in zip(parameters, given, strict=True)]
-    except (_Unusual, ValueError):
-        return original(*args)
-    traced, plain = zip(*pairs)
-    return recorder.record(operator, list(traced), functools.partial(original, *plain), sys._getframe(1))
+        if len(given) + len(keywords) != len(parameters) or given[0] is None:
+            raise _Unusual
+        traced, plain = zip(*[_TYPES[p.type](recorder, arg) for p, arg in zip(parameters, given)])
+    except _Unusual:
+        pass
+    else:
+        compute = original if operator.name in _IN_STEPS else functools.partial(_whole, recorder, operator.function)
+        return recorder.record(operator, [*traced, *keywords], functools.partial(compute, *plain), sys._getframe(1))
+    return original(*args)
+
+
+def _whole(recorder: Recorder, overload: Any, *args: Any) -> Any:
+    """One call of the journal, which is far cheaper than PyTorch's call of it for each step."""
+    with releases.without_modes():
+        return recorder.journal.__torch_dispatch__(overload, (), args, {})
 
 
 def _size(original: Callable[..., Any], x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:

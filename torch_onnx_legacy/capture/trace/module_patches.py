@@ -1,6 +1,5 @@
 """Patches `nn.Module` so that each traced node knows its module, and installs the patches of layers and libraries."""
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from torch_onnx_legacy.source.graph import Scope
 
 
 def patch_torch(undo: ExitStack) -> None:
-    set_attribute(undo, nn.Module, "_slow_forward", functools.partialmethod(_forward_in_scope, undo, set()))
+    set_attribute(undo, nn.Module, "_slow_forward", _forward_in_scope(undo))
     patch_modes(undo, in_tracing_thread)
     stop_at_transforms(undo, active)
     patch_functional_call(undo, active, _adopt)
@@ -35,21 +34,26 @@ def patch_torch(undo: ExitStack) -> None:
     warnings.filterwarnings("ignore", message="To copy construct from a tensor")
 
 
-def _forward_in_scope(module: nn.Module, undo: ExitStack, classes: set[type], /, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := active()) is None:
-        return module.forward(*args, **kwargs)
-    paths = recorder.state.paths
-    if id(module) not in paths:
-        recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
-    if type(module) not in classes:
-        classes.add(type(module))
-        shadow_builtins(undo, getattr(type(module), "forward", None), BUILTINS)
-    outer = recorder.reader.scope
-    recorder.switch_scope(Scope(paths[id(module)], outer))
-    try:
-        return module.forward(*args, **kwargs)
-    finally:
-        recorder.switch_scope(outer)
+def _forward_in_scope(undo: ExitStack) -> Callable[..., Any]:
+    classes: set[type] = set()
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := active()) is None:
+            return module.forward(*args, **kwargs)
+        paths = recorder.state.paths
+        if id(module) not in paths:
+            recorder.adopt(lambda: recorder.state.adopt(module, type(module).__name__))
+        if type(module) not in classes:
+            classes.add(type(module))
+            shadow_builtins(undo, getattr(type(module), "forward", None), BUILTINS)
+        outer = recorder.reader.scope
+        recorder.switch_scope(Scope(paths[id(module)], outer))
+        try:
+            return module.forward(*args, **kwargs)
+        finally:
+            recorder.switch_scope(outer)
+
+    return forward
 
 
 def _adopt(module: nn.Module) -> None:
