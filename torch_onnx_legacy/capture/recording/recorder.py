@@ -88,7 +88,6 @@ class Recorder:
         self._parsed: set[Node] = set()
         self._indices: list[tuple[Node, FrameType, int]] = []
         self.is_paused = False
-        self._adopted: set[int] = set()
         self._stacks = Stacks()
         journal.on_read, journal.on_convolution = self._note_parsed, self._convolve
         _local.recorder = self
@@ -128,7 +127,7 @@ class Recorder:
                 variables = [Var(hint_of(tensor)) for tensor, _ in found]
         for var, (tensor, stored) in zip(variables, found):
             self.reader.graph.stored[var] = stored
-            self._adopted.add(id(self.represent(tensor, var)))
+            self.represent(tensor, var)
         for tensor, _ in found:
             # What torchao computes below the tracer, such as an embedding, is recorded as an operator on this tensor.
             if has_parts(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
@@ -137,8 +136,6 @@ class Recorder:
 
     def arg(self, tensor: torch.Tensor) -> Any:
         """What `tensor` stands for in the source graph."""
-        if tensor.requires_grad and id(tensor) not in self._adopted:
-            tensor = tensor.detach()
         value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
         if (known := self.reader.known(value)) is not None and self.reader.is_up_to_date():
             return known
