@@ -218,6 +218,9 @@ is_exporting: Callable[[], bool] = find("torch.compiler:is_exporting", default=l
 default_device: Callable[[], torch.device] = find("torch:get_default_device", default=lambda: torch.empty(0).device)
 
 
+has_autocast: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled")
+
+
 def autocast_dtypes() -> dict[str, torch.dtype]:
     """For each kind of device on which autocast is on."""
     if hasattr(torch, "get_autocast_dtype"):

@@ -17,7 +17,7 @@ from torch_onnx_legacy.foreign.registrations import Registered
 from torch_onnx_legacy.options import settings
 from torch_onnx_legacy.options.settings import OperatorExportTypes, Options, TrainingMode
 from torch_onnx_legacy.pipeline.program import Destination, ONNXProgram
-from torch_onnx_legacy.pipeline.stages import capture_call, run_stages
+from torch_onnx_legacy.pipeline.stages import capture_call, parameter_bytes, run_stages
 from torch_onnx_legacy.signature.arguments import Signature, example_arguments
 from torch_onnx_legacy.signature.images import checked_images
 from torch_onnx_legacy.signature.interface import Interface, checked_axes
@@ -197,6 +197,5 @@ def export(
 
 def _require_small(model: Any) -> None:
     """Refuse, before the trace, a model whose parameters cannot fit into a buffer."""
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    if (size := sum(p.nbytes for p in parameters if not torch.nn.parameter.is_lazy(p))) > writer.LARGEST_MESSAGE:
+    if (size := parameter_bytes(model)) > writer.LARGEST_MESSAGE:
         raise files.too_large_for_a_buffer(size)

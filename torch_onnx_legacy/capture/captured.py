@@ -37,6 +37,8 @@ class Captured:
     """By any name of a tensor, all that it has in the `state_dict`: none, if it is no part of that."""
     origins: Mapping[str, Origin] = dataclasses.field(default_factory=dict)
     """By name, how a loader made the absent tensors from checkpoints."""
+    may_write: bool = True
+    """False if the call was seen to leave alone every tensor and generator that it did not make."""
     layouts: Layouts = dataclasses.field(default_factory=dict)
     """What the trace has learned of the arithmetic that it skipped."""
     seeded: Sequence[SeededDraw] = ()

@@ -80,7 +80,9 @@ def _other_leaves(leaves: Sequence[Any], moved: Mapping[Place, Any], changes_val
         by_position.setdefault(position, {})[axis] = size
     for position, leaf in enumerate(leaves):
         if torch.is_tensor(leaf):
-            leaf = resized(leaf, by_position[position], generator) if position in by_position else leaf
+            leaf = (
+                resized(leaf, by_position[position], generator, not changes_values) if position in by_position else leaf
+            )
             leaf = _with_other_values(leaf.detach(), generator) if changes_values else leaf
             others.append(leaf.detach().requires_grad_() if leaves[position].requires_grad else leaf)
         else:

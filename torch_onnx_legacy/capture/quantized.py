@@ -27,7 +27,7 @@ class PackedParameters:
         self._objects: dict[str, tuple[str, Any]] = {}
         for path, module in modules:
             for attribute, value in vars(module).items():
-                if isinstance(value, torch.ScriptObject) and not isinstance(value, torch.ScriptModule):
+                if type(value) is torch.ScriptObject:
                     self._objects[f"packed{len(self._objects)}"] = _prefix(path, attribute), value
 
     def holder(self) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import writer
+from torch_onnx_legacy.encoding.reserving import Reserve, temporary_name
 from torch_onnx_legacy.errors import InvalidArgumentError, WriteError
 from torch_onnx_legacy.support.garbage_collection import without_full_collections
 from torch_onnx_legacy.support.progress import progress_bar
@@ -49,7 +50,13 @@ def too_large_for_a_buffer(size: int) -> InvalidArgumentError:
 
 
 @without_full_collections()
-def save(model: ir.Model, f: Any, external_data: bool | None, meanwhile: Callable[[int], Any] = int) -> None:
+def save(
+    model: ir.Model,
+    f: Any,
+    external_data: bool | None,
+    meanwhile: Callable[[int], Any] = int,
+    reserve: Reserve | None = None,
+) -> None:
     """`meanwhile` is told of every few megabytes, and can do work of its own while they are written."""
     destination = checked_destination(f, external_data)
     encoding = None if external_data else writer.Encoding(model)
@@ -73,7 +80,7 @@ def save(model: ir.Model, f: Any, external_data: bool | None, meanwhile: Callabl
             writer.write(encoding.parts, destination, advance)
             return
         data = {destination.with_name(f"{destination.name}.data"): encoding.data_parts} if encoding.data_parts else {}
-        replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance)
+        replace_together({**data, Path(os.path.realpath(destination)): encoding.parts}, advance, reserve)
 
 
 @contextlib.contextmanager
@@ -84,33 +91,34 @@ def as_write_error(name: str) -> Iterator[None]:
         raise WriteError(f"Could not write {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def replace_together(contents: dict[Path, list[writer.Part]], advance: Callable[[int], Any]) -> None:
+def replace_together(
+    contents: dict[Path, list[writer.Part]], advance: Callable[[int], Any], reserve: Reserve | None = None
+) -> None:
     """Write every file under a temporary name, then rename all, or none."""
     with contextlib.ExitStack() as clean_up:
-        ready = {}
+        ready: dict[Path, Path] = {}
         for path, parts in contents.items():
             if path.exists() and not path.is_file():  # A device or a pipe, which a rename would destroy.
                 with open(path, "wb") as file:
                     writer.write(parts, file, advance)
                 continue
-            ready[path] = temporary = _temporary_name(path, clean_up)
-            with open(temporary, "xb") as file:
+            if reserve is not None and not ready and reserve.path.parent.samefile(path.parent):
+                temporary, mode = reserve.stop(), "rb+"
+            else:
+                temporary, mode = temporary_name(path, clean_up), "xb"
+            ready[path] = temporary
+            with open(temporary, mode) as file:
                 writer.write(parts, file, advance)
+                file.truncate()
             if path.exists():
                 shutil.copymode(path, temporary)
         with contextlib.ExitStack() as roll_back:
             for path in list(ready)[:-1]:
                 if os.path.lexists(path):
-                    os.replace(path, backup := _temporary_name(path, clean_up))
+                    os.replace(path, backup := temporary_name(path, clean_up))
                     roll_back.callback(os.replace, backup, path)
                 else:
                     roll_back.callback(path.unlink, missing_ok=True)
             for path, temporary in ready.items():
                 os.replace(temporary, path)
             roll_back.pop_all()
-
-
-def _temporary_name(path: Path, clean_up: contextlib.ExitStack) -> Path:
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    clean_up.callback(temporary.unlink, missing_ok=True)
-    return temporary

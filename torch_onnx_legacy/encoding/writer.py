@@ -5,10 +5,11 @@ that the bytes equal those of the whole message.
 """
 
 import collections
+import functools
 import io
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 
@@ -69,7 +70,7 @@ def blocks(parts: list[Part]) -> Iterator[bytes | memoryview]:
 
 
 def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
-    if type(file) is io.BufferedWriter:
+    if type(file) in (io.BufferedWriter, io.BufferedRandom):
         return _write_behind(parts, file, advance)
     for block in blocks(parts):
         rest = memoryview(block)
@@ -80,7 +81,7 @@ def write(parts: list[Part], file: Any, advance: Callable[[int], Any]) -> None:
         advance(len(block))
 
 
-def _write_behind(parts: list[Part], file: io.BufferedWriter, advance: Callable[[int], Any]) -> None:
+def _write_behind(parts: list[Part], file: BinaryIO, advance: Callable[[int], Any]) -> None:
     """Another thread writes while this one evaluates the next weights."""
     queued: collections.deque[tuple[Future[None], int]] = collections.deque()
     batch, size = list[bytes | memoryview](), 0
@@ -156,6 +157,7 @@ def _field(number: int, parts: list[Part]) -> list[Part]:
     return [_varint(number << 3 | 2) + _varint(byte_count(parts)), *parts]
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
     groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])

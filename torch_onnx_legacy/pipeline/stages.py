@@ -5,10 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.capturing import capture
 from torch_onnx_legacy.capture.state.capturing import capture_with_state
 from torch_onnx_legacy.encoding import files
+from torch_onnx_legacy.encoding.reserving import reserved
 from torch_onnx_legacy.errors import FrozenValueError, UnsupportedOperatorError
 from torch_onnx_legacy.lowering.walk import Lowered
 from torch_onnx_legacy.options.settings import Options
@@ -36,19 +39,27 @@ def run_stages(
 ) -> Conversion:
     """`review` sees the result before anything is written, and may warn or raise."""
     _check_axes(interface, options)
-    captured = (cut.capture if cut else capture_with_state)(model, example, interface, options, capture_call)
-    _check_axes(interface, options)  # A program brings its own, and so does a state that grows.
-    blueprint = Blueprint(captured, interface, options, format_stack(sys._getframe(1)), cut)
-    lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
-    if captured.objection is not None:
-        raise captured.objection
-    file = blueprint.assemble(lowered)  # The passes: folding, dead code, names.
-    conversion = Conversion(example, captured, blueprint, lowered, file)
-    review(conversion)
-    if f is not None:
-        files.save(conversion.program._model, f, external_data, blueprint.fingerprints.take)  # The encoder.
+    with reserved(f, parameter_bytes(model) if options.export_params and not options.precision else 0) as reserve:
+        captured = (cut.capture if cut else capture_with_state)(model, example, interface, options, capture_call)
+        _check_axes(interface, options)  # A program brings its own, and so does a state that grows.
+        blueprint = Blueprint(captured, interface, options, format_stack(sys._getframe(1)), cut)
+        lowered = _lower(blueprint)  # PyTorch's operators to ONNX's, through the symbolics, the builder and the rules.
+        if captured.objection is not None:
+            raise captured.objection
+        file = blueprint.assemble(lowered)  # The passes: folding, dead code, names.
+        conversion = Conversion(example, captured, blueprint, lowered, file)
+        review(conversion)
+        if f is not None:
+            files.save(
+                conversion.program._model, f, external_data, blueprint.fingerprints.take, reserve
+            )  # The encoder.
     blueprint.fingerprints.take()
     return conversion
+
+
+def parameter_bytes(model: Any) -> int:
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    return sum(p.nbytes for p in parameters if not torch.nn.parameter.is_lazy(p) and p.layout == torch.strided)
 
 
 def capture_call(model: Any, example: Arguments, interface: Interface, options: Options) -> Captured:

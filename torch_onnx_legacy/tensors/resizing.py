@@ -9,7 +9,9 @@ from torch_onnx_legacy.tensors.edges import from_edge, to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 
 
-def resized(example: torch.Tensor, sizes: Mapping[int, int], generator: torch.Generator) -> torch.Tensor:
+def resized(
+    example: torch.Tensor, sizes: Mapping[int, int], generator: torch.Generator, mixes: bool = True
+) -> torch.Tensor:
     """Stretches the example, so that indices stay in range, sorted ones sorted, and masks masks."""
     original = x = to_edge(example.detach()).cpu()
     if x.numel() == 0:
@@ -18,7 +20,7 @@ def resized(example: torch.Tensor, sizes: Mapping[int, int], generator: torch.Ge
     else:
         for axis, size in sizes.items():
             x = x[(slice(None),) * axis + (torch.arange(size, device="cpu") * x.shape[axis] // size,)]
-        if is_continuous(original):
+        if mixes and is_continuous(original):
             # Repeated rows would tie in a sort, and hide a mix-up of rows. This stays within the example's range.
             others = original.flatten()[torch.randint(original.numel(), x.shape, generator=generator, device="cpu")]
             first, second = torch.rand((2, *x.shape), generator=generator, device="cpu").to(x.dtype)

@@ -171,12 +171,16 @@ class _Runs:
         pairs = zip(results(lambda _: None), results(torch.ones_like)) if parameters else ()
         return any(_problem(a, b, Tolerance()) for a, b in pairs)
 
-    def _replayed(self, blanks: Blanks | None = None, observe: Observer | None = None) -> list[Any]:
+    def _replayed(
+        self, blanks: Blanks | None = None, observe: Observer | None = None, is_bare: bool = False
+    ) -> list[Any]:
+        """A bare run takes half the time, but undoes no write, and leaves uninitialized memory as it is."""
         leaves = [self._example.leaves[position] for position in self._captured.positions]
         with releases.without_autocast(), without_effects(blanks=blanks):  # The graph has autocast's casts.
             inputs = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in leaves]
             # Copies, since a kernel may reshape its own result in place, which is about to be undone.
-            results = replay(self._graph, inputs, observe)
+            with releases.without_modes() if is_bare else contextlib.nullcontext():
+                results = replay(self._graph, inputs, observe)
             return releases.tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, results)
 
     def mismatch(self) -> _Mismatch | None:
@@ -186,10 +190,12 @@ class _Runs:
             with contextlib.suppress(ValuesNeeded):
                 if not self._compare(scrambled) and not scrambled.was_read and not scrambled.have_escaped():
                     return None
+        elif not self._captured.may_write and not self._compare(None, is_bare=True):
+            return None
         return self._compare(None)
 
-    def _compare(self, blanks: Blanks | None) -> _Mismatch | None:
-        results = self._replayed(blanks)
+    def _compare(self, blanks: Blanks | None, is_bare: bool = False) -> _Mismatch | None:
+        results = self._replayed(blanks, is_bare=is_bare)
         if all(result is UNKNOWN for result in results):
             return None
         for _ in range(_RANDOM_RUNS):

@@ -127,13 +127,13 @@ class ModelState:
     def _is_new(self, value: Any) -> bool:
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
-        if is_new and isinstance(value, torch.Tensor) and value.is_leaf:
+        if is_new and type(value) is not dict and isinstance(value, torch.Tensor) and value.is_leaf:
             self._gradients.append((value, value.requires_grad, value.grad))
         return is_new
 
     def _remember(self, start: Any, path: str, found: list[Stored]) -> None:
         """Note the contents of every container that `start` leads to, short of other modules."""
-        pending, seen = [(start, path)], self._seen
+        pending, seen, empty = [(start, path)], self._seen, self._empty.append
         while pending:
             value, path = pending.pop()
             if not self._is_new(value) or isinstance(value, nn.Module):
@@ -142,9 +142,9 @@ class ModelState:
                 if not isinstance(value, tuple):
                     self._contents.append((value, dict(value) if isinstance(value, dict) else list(value)))
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    if type(item) in _TABLES and not item:
-                        self._empty.append(item)
-                    elif type(item) not in _ATOMS and id(item) not in seen:
+                    if (kind := type(item)) in _TABLES and not item:
+                        empty(item)
+                    elif kind not in _ATOMS and id(item) not in seen:
                         pending.append((item, _join(path, key if isinstance(key, (str, int)) else "item")))
             elif isinstance(value, torch.Tensor):
                 found.append(Stored(value, path, isinstance(value, nn.Parameter)))

@@ -156,6 +156,10 @@ class WriteJournal(TorchDispatchMode):
         data: Any = releases.TensorBase.data
         self._undo.append(functools.partial(data.__set__, tensor, data.__get__(tensor)))
 
+    @property
+    def has_entries(self) -> bool:
+        return bool(self._undo)
+
     def undo(self) -> None:
         if self._blanks is not None:
             self._blanks.end_run()

@@ -168,11 +168,12 @@ class Recorder:
         node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, self._stacks.text(frame))
         return node.outputs[0]
 
-    def record(self, operator: Operator, args: list[Any], compute: Callable[[], Any], frame: FrameType) -> torch.Tensor:
-        """Run a call that gives one tensor, and add its node in the tracer's place."""
+    def record(self, operator: Operator, args: list[Any], compute: Callable[[], Any], frame: FrameType) -> Any:
+        """Run a call that gives a tensor or a tuple of them, and add its node in the tracer's place."""
         try:
             with self.paused():
-                outputs = [Var(hint_of(result := compute()))]
+                results = result if type(result := compute()) is tuple else (result,)
+                outputs = [Var(hint_of(x)) for x in results]
         except Exception:  # The model may catch it, and then goes on by what the sizes were.
             for var in variables(args):
                 self.freeze(
@@ -180,7 +181,9 @@ class Recorder:
                 )
             raise
         self.reader.append(operator, args, outputs, self.reader.scope, self._stacks.text(frame))
-        return self.represent(result, outputs[0])
+        for x, var in zip(results, outputs):
+            self.represent(x, var)
+        return result
 
     def _convolve(self, func: Any, args: Any, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         """The tracer would record only an inner operator, which cannot be skipped."""

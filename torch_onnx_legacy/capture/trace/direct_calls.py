@@ -24,6 +24,7 @@ _CALLS = (
     (torch.Tensor, "view", aten.view.default),
     (torch.Tensor, "permute", aten.permute.default),
     (torch.Tensor, "transpose", aten.transpose.int),
+    (torch.Tensor, "unbind", aten.unbind.int),
     (torch.Tensor, "__add__", aten.add.Tensor),
     (torch.Tensor, "__mul__", aten.mul.Tensor),
     (torch.Tensor, "sigmoid", aten.sigmoid.default),
@@ -51,7 +52,7 @@ def record_directly(undo: ExitStack) -> None:
 
 
 def _call(original: Callable[..., Any], operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := active()) is None or kwargs or torch.is_grad_enabled() or releases.autocast_dtypes():
+    if (recorder := active()) is None or kwargs or torch.is_grad_enabled() or releases.has_autocast():
         return original(*args, **kwargs)
     parameters, keywords, given = operator.parameters, _KEYWORDS.get(operator.name, ()), args
     if parameters[-1].type == "List[int]" and args[1:] and not isinstance(args[1], (list, tuple)):
@@ -71,7 +72,8 @@ def _call(original: Callable[..., Any], operator: Operator, /, *args: Any, **kwa
 def _whole(recorder: Recorder, overload: Any, *args: Any) -> Any:
     """One call of the journal, which is far cheaper than PyTorch's call of it for each step."""
     with releases.without_modes():
-        return recorder.journal.__torch_dispatch__(overload, (), args, {})
+        result = recorder.journal.__torch_dispatch__(overload, (), args, {})
+    return tuple(result) if type(result) is list else result
 
 
 def _size(original: Callable[..., Any], x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -84,7 +84,9 @@ def trace(
         recorder.finish()
         if blanks is not None and blanks.is_final:
             blanks.write_out(results)
-        traces.append(Captured(graph, positions, results, result_structure, seeded=draws.found))
+        traces.append(
+            Captured(graph, positions, results, result_structure, seeded=draws.found, may_write=journal.has_entries)
+        )
         raise _Finished
 
     def work() -> None:

@@ -1,0 +1,56 @@
+"""Has the system find the memory for a file's pages in another thread, while the export is busy with the graph.
+
+That is half of the time that writing takes, and more in a virtual machine. Reading a file's holes costs no disk space.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+_LEAST, _MOST = 32 << 20, 1 << 30  # Bytes.
+_BUFFER, _BUFFERS = 1 << 18, 64
+
+
+class Reserve:
+    """An empty temporary file, to be written and renamed."""
+
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
+        self.path, self._file, self._is_wanted = path, file, False
+        self._thread = threading.Thread(target=self._read, args=(size,), name="torch_onnx_legacy reserve", daemon=True)
+        self._thread.start()
+
+    def _read(self, size: int) -> None:
+        buffers = [bytearray(_BUFFER)] * _BUFFERS  # Few calls, since after each this thread waits for the interpreter.
+        with contextlib.suppress(OSError):  # Writing will meet the same error.
+            self._file.truncate(size)
+            for offset in range(0, size, _BUFFER * _BUFFERS):
+                if not self._is_wanted:
+                    os.preadv(self._file.fileno(), buffers, offset)
+
+    def stop(self) -> Path:
+        self._is_wanted = True
+        self._thread.join()
+        return self.path
+
+
+@contextlib.contextmanager
+def reserved(f: object, size: int) -> Iterator[Reserve | None]:
+    """For a file of about `size` bytes, beside `f`. None where that is not worth it, or not possible."""
+    with contextlib.ExitStack() as undo:
+        reserve = None
+        if sys.platform == "linux" and size >= _LEAST and isinstance(f, (str, bytes, os.PathLike)):
+            path = temporary_name(Path(os.path.realpath(os.fsdecode(f))), undo)
+            with contextlib.suppress(OSError):
+                reserve = Reserve(path, undo.enter_context(open(path, "xb+")), min(size, _MOST))
+                undo.callback(reserve.stop)
+        yield reserve
+
+
+def temporary_name(path: Path, clean_up: contextlib.ExitStack) -> Path:
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    clean_up.callback(temporary.unlink, missing_ok=True)
+    return temporary
