@@ -105,7 +105,7 @@ def replace_together(
             if reserve is not None and not ready and reserve.path.parent.samefile(path.parent):
                 temporary, mode = reserve.stop(), "rb+"
             else:
-                temporary, mode = temporary_name(path, clean_up), "xb"
+                temporary, mode = _temporary(path, clean_up), "xb"
             ready[path] = temporary
             with open(temporary, mode) as file:
                 writer.write(parts, file, advance)
@@ -115,10 +115,15 @@ def replace_together(
         with contextlib.ExitStack() as roll_back:
             for path in list(ready)[:-1]:
                 if os.path.lexists(path):
-                    os.replace(path, backup := temporary_name(path, clean_up))
+                    os.replace(path, backup := _temporary(path, clean_up))
                     roll_back.callback(os.replace, backup, path)
                 else:
                     roll_back.callback(path.unlink, missing_ok=True)
             for path, temporary in ready.items():
                 os.replace(temporary, path)
             roll_back.pop_all()
+
+
+def _temporary(path: Path, clean_up: contextlib.ExitStack) -> Path:
+    clean_up.callback((temporary := temporary_name(path)).unlink, missing_ok=True)
+    return temporary

@@ -16,7 +16,7 @@ _BUFFER, _BUFFERS = 1 << 18, 64
 
 
 class Reserve:
-    """An empty temporary file, to be written and renamed."""
+    """A temporary file of holes, to be overwritten, cut to its size and renamed."""
 
     def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         self.path, self._file, self._is_wanted = path, file, False
@@ -25,7 +25,7 @@ class Reserve:
 
     def _read(self, size: int) -> None:
         buffers = [bytearray(_BUFFER)] * _BUFFERS  # Few calls, since after each this thread waits for the interpreter.
-        with contextlib.suppress(OSError):  # Writing will meet the same error.
+        with contextlib.suppress(OSError):
             self._file.truncate(size)
             for offset in range(0, size, _BUFFER * _BUFFERS):
                 if not self._is_wanted:
@@ -43,14 +43,13 @@ def reserved(f: object, size: int) -> Iterator[Reserve | None]:
     with contextlib.ExitStack() as undo:
         reserve = None
         if sys.platform == "linux" and size >= _LEAST and isinstance(f, (str, bytes, os.PathLike)):
-            path = temporary_name(Path(os.path.realpath(os.fsdecode(f))), undo)
-            with contextlib.suppress(OSError):
-                reserve = Reserve(path, undo.enter_context(open(path, "xb+")), min(size, _MOST))
-                undo.callback(reserve.stop)
+            with contextlib.suppress(OSError):  # Writing will meet the same error.
+                if (destination := Path(os.path.realpath(os.fsdecode(f)))).is_file() or not destination.exists():
+                    file = undo.enter_context(open(path := temporary_name(destination), "xb+"))
+                    undo.callback(path.unlink, missing_ok=True)
+                    undo.callback((reserve := Reserve(path, file, min(size, _MOST))).stop)
         yield reserve
 
 
-def temporary_name(path: Path, clean_up: contextlib.ExitStack) -> Path:
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    clean_up.callback(temporary.unlink, missing_ok=True)
-    return temporary
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(8).hex()}.tmp")
