@@ -43,8 +43,8 @@ def test_a_failed_capture_leaves_the_folder_as_it_was(tmp_path, model):
 def test_an_error_of_the_writing_thread_reaches_the_caller(model):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "wb") as file, pytest.raises(WriteError):
-        export(model, X, file)
+    with open(writer, "wb", buffering=0) as pipe, pytest.raises(WriteError, match="Broken pipe"):
+        export(model, X, io.BufferedWriter(pipe))
 
 
 def test_every_weight_has_its_checksum_once_the_file_is_written(tmp_path):

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.onnx
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute
+from torch_onnx_legacy.capture.isolation.patching import replace_body, set_attribute, when_imported
 from torch_onnx_legacy.capture.libraries.transformer_encoder import avoid_fast_paths
 
 DATA: Any = releases.TensorBase.data
@@ -24,7 +23,7 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
         """`nn.Transformer` would look at the example's mask and, if that is causal, ignore every other mask."""
         return is_causal is True if is_capturing() else original(mask, is_causal, size)
 
-    replace_body(undo, torch.onnx.is_in_onnx_export, lambda original: is_capturing() or original())
+    announce_export(undo, is_capturing)
     for owner in (torch, torch.Tensor):
         set_attribute(undo, owner, "is_same_size", _is_same_size)
     for module in releases.COPIES_OF_INFER_SIZE:
@@ -32,6 +31,11 @@ def patch_modes(undo: ExitStack, is_capturing: Callable[[], bool]) -> None:
         set_attribute(undo, module, "_infer_size", patched)
     avoid_fast_paths(undo, is_capturing)
     replace_body(undo, torch.nn.modules.transformer._detect_is_causal_mask, is_causal)
+
+
+def announce_export(undo: ExitStack, is_ours: Callable[[], bool]) -> None:
+    """Where `is_ours()`, `torch.onnx.is_in_onnx_export()` is true."""
+    when_imported(undo, "torch.onnx", lambda x: replace_body(undo, x.is_in_onnx_export, lambda own: is_ours() or own()))
 
 
 def _is_same_size(input: torch.Tensor, other: torch.Tensor) -> Any:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.onnx
+import torch
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.lowering import registry

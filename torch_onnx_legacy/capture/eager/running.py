@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.onnx
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.capture.common_patches import DATA, patch_data
+from torch_onnx_legacy.capture.common_patches import DATA, announce_export, patch_data
 from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME, allow_more_frames, replace_body
 from torch_onnx_legacy.capture.isolation.quiet import quietly
@@ -82,7 +81,7 @@ def _run(
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         patch_functional_call(undo, lambda: threading.get_ident() == thread, state.adopt_template)
         if is_export:
-            replace_body(undo, torch.onnx.is_in_onnx_export, lambda on: threading.get_ident() == thread or on())
+            announce_export(undo, lambda: threading.get_ident() == thread)
             undo.enter_context(torch.jit.optimized_execution(False))  # Optimizing a script takes longer than this run.
         # `torch.cond` compiles its branches, and Dynamo gives up on them for good once it has met the journal.
         replace_body(undo, torch.compile, uncompiled)

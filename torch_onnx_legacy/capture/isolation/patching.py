@@ -1,12 +1,14 @@
 """Temporary changes to torch, each undone when its `ExitStack` closes."""
 
 import functools
+import importlib
 import inspect
 import sys
 import threading
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.machinery import PathFinder
 from typing import Any
 
 ONE_AT_A_TIME = threading.Lock()
@@ -70,6 +72,23 @@ def replace_body(undo: ExitStack, function: Any, replacement: Callable[..., Any]
         undo.callback(setattr, function, name, getattr(function, name))
         setattr(function, name, value)
     set_attribute(undo, function, "__wrapped__", original)  # Keeps `inspect` on the real source and signature.
+
+
+def when_imported(undo: ExitStack, name: str, patch: Callable[[Any], Any]) -> None:
+    """Call `patch` with a module that is slow to import: at once if it has been imported, or else if it ever is."""
+
+    def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+        if wanted != name or (spec := PathFinder.find_spec(name, path)) is None or spec.loader is None:
+            return None
+        load = spec.loader.exec_module
+        set_attribute(undo, spec.loader, "exec_module", lambda module: (load(module), patch(module)))
+        return spec
+
+    if name in sys.modules:
+        patch(importlib.import_module(name))  # It waits if another thread is importing it.
+    else:
+        sys.meta_path.insert(0, finder := types.SimpleNamespace(find_spec=find_spec))
+        undo.callback(sys.meta_path.remove, finder)
 
 
 def shadow_builtins(undo: ExitStack, function: Any, replacements: dict[str, Any]) -> None:
