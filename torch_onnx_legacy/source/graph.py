@@ -185,6 +185,8 @@ class Stored(NamedTuple):
     is_weight: bool = False
     """Whether it is in the `state_dict`. Any other tensor is a constant."""
     is_buffer: bool = False
+    requires_grad: bool = False
+    """Whether the model's own tensor does. `matmul` then takes other steps, even without gradients."""
 
 
 @dataclasses.dataclass

@@ -87,6 +87,7 @@ def added_to_zeros(y):
     return total
 
 
+WEIGHT = nn.Parameter(torch.rand(64, 64) / 64)
 LAYERS = {
     "norms": lambda y: F.layer_norm(F.gelu(y), [64]).softmax(1) + F.group_norm(y, 4),
     "pools": lambda y: F.interpolate(F.max_pool2d(y[None], 2), scale_factor=2),
@@ -94,6 +95,7 @@ LAYERS = {
     "masked": lambda y: F.scaled_dot_product_attention(*[y[None]] * 3, attn_mask=torch.ones(64, 64).tril() > 0),
     "permuted": lambda y: (y.transpose(0, 2) * 2).contiguous().sigmoid(),
     "masks": lambda y: torch.where(y > 0.5, y, -y).sum(0),
+    "strided product": lambda y: F.linear(y.transpose(1, 2), WEIGHT, WEIGHT[0]),
     "slice": scaled_in_part,
     "zeros": added_to_zeros,
 }
@@ -107,9 +109,10 @@ def test_layers_after_a_large_product_are_checked_without_a_further_run(layers):
         calls.append(None)
         return LAYERS[layers](product.view(64, 64, 64) * x)
 
-    export(Heavy(then), torch.rand(64))
+    (model := Heavy(then)).further = WEIGHT
+    export(model, torch.rand(64))
     assert len(calls) == 3  # Two captures, and eager PyTorch.
-    assert_matches_eager(Heavy(then), torch.rand(64), atol=1e-3)
+    assert_matches_eager(model, torch.rand(64), atol=1e-3)
 
 
 def through_numpy(y):

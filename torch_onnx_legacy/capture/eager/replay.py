@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_onnx_legacy.source import numbers
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Block, Graph, Node, Var, reads, variables
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, IF, Block, Graph, Node, Stored, Var, reads, variables
 from torch_onnx_legacy.source.packed import Packed
 
 UNKNOWN: Any = object()
@@ -20,7 +20,7 @@ Observer = Callable[[Node, list[Any]], None]
 
 def replay(graph: Graph, inputs: Sequence[Any], observe: Observer | None = None) -> list[Any]:
     """The graph's outputs. `observe` sees each node's results, which are dropped after their last use."""
-    values: dict[Var, Any] = {var: stored.tensor for var, stored in graph.stored.items()}
+    values: dict[Var, Any] = {var: _as_in_the_model(stored) for var, stored in graph.stored.items()}
     values.update(zip(graph.inputs, inputs))
     kept = set(variables(graph.outputs))
     last_users = {var: node for node in graph.nodes for var in (*node.outputs, *reads(node)) if var not in kept}
@@ -32,6 +32,11 @@ def replay(graph: Graph, inputs: Sequence[Any], observe: Observer | None = None)
         for var in dying.get(node, ()):
             values.pop(var, None)
     return [argument(output, values) for output in graph.outputs]
+
+
+def _as_in_the_model(stored: Stored) -> torch.Tensor:
+    x = stored.tensor
+    return x.detach().requires_grad_() if stored.requires_grad and not x.is_inference() else x
 
 
 def argument(arg: Any, values: dict[Var, Any]) -> Any:

@@ -149,7 +149,7 @@ class WriteJournal(TorchDispatchMode):
         writes, found = len(self._undo), adopt()
         keep = torch.Tensor.clone if len(self._undo) > writes else lambda tensor: tensor
         with _disable_current_modes():
-            return [(stored.tensor, Stored(keep(stored.tensor.detach()), *stored[1:])) for stored in found]
+            return [(x.tensor, Stored(keep(x.tensor.detach()), *x[1:4], x.tensor.requires_grad)) for x in found]
 
     def save_data(self, tensor: torch.Tensor) -> None:
         """Remember the tensor's shape, and which storage it has."""
