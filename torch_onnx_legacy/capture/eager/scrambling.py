@@ -40,8 +40,8 @@ class Scrambled(Blanks):
         return multiplications > _LARGE  # Each by itself, since the graph lacks those whose results are unused.
 
     def _skipped(self, call: Any, func: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
-        """Attention with masks is computed, since an untraced model often leaves out a mask that changes nothing."""
-        if self._has_masks and "attention" in func._schema.name:
+        """The model and its graph need not make the same copies, and an untraced model often leaves out a mask."""
+        if (name := func._schema.name) == "aten::clone" or (self._has_masks and "attention" in name):
             return self._computed(func, args, kwargs, compute)
         return super()._skipped(call, func, args, kwargs, compute)
 

@@ -111,6 +111,8 @@ def _by_empty_batch(func: Any, args: Any, kwargs: Any) -> Known | None:
     if results[0].dtype not in _FLOATS or results[0].dim() != x.dim() or results[0].shape[0]:
         return None
     found = [Layout.row_major(y.dtype, [x.shape[0], *y.shape[1:]] if y.dim() == x.dim() else y.shape) for y in results]
+    if results[0].stride()[1:] != found[0].strides[1:]:
+        return None
     return Known(found, math.prod(found[0].sizes) * math.prod(args[1].shape[1:]) if is_convolution else 0)
 
 

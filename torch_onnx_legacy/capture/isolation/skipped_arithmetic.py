@@ -30,8 +30,8 @@ _WORTH_SKIPPING = 1 << 26  # Multiplications, which take some milliseconds. A sm
 _UNDISPATCHED_READS = ("tolist", "numpy", "__dlpack__", "data_ptr", "untyped_storage", "__repr__", "__format__")
 # Their results' sizes follow the elements of an argument, although PyTorch does not tag them so.
 _UNTAGGED_READERS = ("aten::_pack_padded_sequence", "aten::_ctc_loss", "aten::_embedding_bag", "aten::_nested")
-_LAYERS = re.compile(
-    "(native_batch|layer|native_group)_norm$|softmax$|attention_for_cpu$|_pool.d|upsample|gelu|hard|leaky"
+_LAYERS = re.compile(  # Beside those that PyTorch tags as pointwise.
+    "(native_batch|layer|native_group)_norm$|softmax$|attention_for_cpu$|_pool.d|upsample|gelu|hard|leaky|::(mean|cat)$"
 )
 _INDEX, _COPY = torch.ops.aten.index.Tensor, torch.ops.aten.copy_.default
 Compute = Callable[[Any, Any, Any], Any]
@@ -222,8 +222,7 @@ def _kind_of(func: Any) -> _Kind:
         functional = getattr(getattr(torch.ops.aten, name[6:-1], None), func._overloadname, None)
         return _Kind.IN_PLACE if functional is not None and _kind_of(functional) is _Kind.LAYER else _Kind.OTHER
     is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name
-    # A copy keeps its values, since the model and its graph need not make the same ones.
-    if is_random or func._schema.is_mutable or name == "aten::clone":
+    if is_random or func._schema.is_mutable:
         return _Kind.OTHER
     return _Kind.LAYER if torch.Tag.pointwise in func.tags or _LAYERS.search(name) else _Kind.OTHER
 
