@@ -1,6 +1,7 @@
 """A trace leaves out heavy arithmetic, and nothing that the model does can tell."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.harness import assert_matches_eager
-from torch_onnx_legacy import CaptureError, FrozenValueError, export
+from torch_onnx_legacy import CaptureError, FrozenValueError, FrozenValueWarning, export
 
 
 class Heavy(nn.Module):
@@ -152,3 +153,14 @@ def test_a_buffer_that_skipped_arithmetic_writes_keeps_its_values():
     model.register_buffer("total", torch.ones(512, 512))
     export(model, torch.rand(512), state=False)
     assert torch.equal(model.total, torch.ones(512, 512))
+
+
+def test_a_value_that_is_frozen_in_another_thread_is_the_example_s():
+    def then(x, product):
+        with ThreadPoolExecutor(1) as pool:
+            return x * pool.submit(torch.mean, product * x).result()
+
+    model, x = Heavy(then), torch.rand(512)
+    with pytest.warns(FrozenValueWarning):
+        program = export(model, x, allow_frozen_values=True)
+    torch.testing.assert_close(program(x), model(x))

@@ -154,10 +154,9 @@ class Blanks:
             for item in arg if self._unwritten else ():
                 self.write_out(item)
         elif arg in self and (dtype := self._unwritten.pop(key := _storage(arg), None)):
+            memory = releases.TensorBase.untyped_storage(arg)
             with releases.unobserved():
-                self._fill(
-                    key, torch.empty(0, dtype=dtype, device="cpu").set_(releases.TensorBase.untyped_storage(arg))
-                )
+                self._fill(key, torch.empty(0, dtype=dtype, device="cpu").set_(memory))
 
     def _fill(self, storage: Any, elements: torch.Tensor) -> None:
         elements.zero_()
@@ -167,10 +166,10 @@ class Blanks:
         self._unwritten.clear()
 
     def is_writable(self, tensor: torch.Tensor) -> bool:
-        """Whether it is a blank, so that a write to it need not be undone."""
+        """Whether it stands in for an absent buffer, so that a write to it need not be undone."""
         if self._parameters and _storage(tensor) in self._parameters:
             raise RuntimeError(f"this writes to a parameter whose values are absent. {LOAD_FIRST}")
-        return self.is_in_use and tensor in self
+        return _storage(tensor) in self._stand_ins
 
     def is_derived(self, stored: Stored) -> bool:
         """Whether the file would hold a blank. A buffer is none: what the model wrote to it has been undone."""

@@ -46,7 +46,9 @@ def capture(
         return result
 
     def run(numbers: frozenset[int]) -> Captured:
-        callers, needs_values = Callers(), bool(candidates) and not stand_ins
+        # What another thread computes becomes a constant, which the user may have allowed.
+        keeps_values = options.allow_frozen_values and not options.is_probe
+        callers, needs_values = Callers(), (bool(candidates) or keeps_values) and not stand_ins
         result, served = once(numbers, callers, needs_values, leaves), callers.served
 
         def stacks() -> list[str]:
