@@ -1,4 +1,4 @@
-"""Export time, extra memory, nodes and latency, beside both of PyTorch's exporters.
+"""Export time and extra memory, beside both of PyTorch's exporters.
 
 Each run is a fresh process that has built the model and called it once. The time includes the exporter's own imports,
 but not that of `onnx`, which all need. It needs Linux, transformers and onnxscript, and matplotlib for `--chart`.
@@ -12,14 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnx
-import onnxruntime
+import onnx  # noqa: F401
 import torch
 
 OPSET, DYNAMO_OPSET = 14, 18  # The lowest with attention in the TorchScript exporter, and the other's lowest.
@@ -95,16 +93,12 @@ def measure(name: str, exporter: str, path: str) -> list[float]:
     torch.manual_seed(0)
     model, x, axes = build(name)
     with torch.no_grad():
-        expected = model.eval()(x)
+        model.eval()(x)
     peak, start = peak_from_now(), time.perf_counter()
     _export(exporter, model, x, axes, path)
     seconds, extra = time.perf_counter() - start, peak()
 
-    nodes = sum(node.op_type != "Constant" for node in onnx.load(path, load_external_data=False).graph.node)
-    session, feed = onnxruntime.InferenceSession(path), {"x": x.numpy()}
-    result = torch.from_numpy(session.run(None, feed)[0])
-    torch.testing.assert_close(result, expected, rtol=1e-2, atol=1e-2 * float(expected.abs().max()))
-    return [seconds, extra, nodes, 1000 * min(timeit.repeat(lambda: session.run(None, feed), number=1, repeat=7))]
+    return [seconds, extra]
 
 
 def draw(rows: Rows, path: str) -> None:
@@ -138,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--exporters", nargs="+", choices=COLOURS, default=[*COLOURS])
-    parser.add_argument("--runs", type=int, default=3, help="the median of this many is reported")
+    parser.add_argument("--runs", type=int, default=3, help="the median of this many; dynamo, which is slow, runs once")
     parser.add_argument("--chart", nargs="+", default=[], metavar="FILE", help="also draw the figures, as SVG or PNG")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -146,14 +140,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             print(json.dumps(measure(*options.one, f"{folder}/model.onnx")))
         return
-    print("| Model | Exporter | Seconds | Extra MB | Nodes | Run, ms |\n|---|---|---|---|---|---|")
+    print("| Model | Exporter | Seconds | Extra MB |\n|---|---|---|---|")
     rows: Rows = {}
     for name in options.models:
         for exporter in (exporter for exporter in options.exporters if (name, exporter) not in _TOO_SLOW):
             command = [sys.executable, "-m", "tools.benchmarks.exporters", "--one", name, exporter]
-            runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(options.runs)]
-            seconds, extra, nodes, run = rows[name, exporter] = [*map(statistics.median, zip(*runs))]
-            print(f"| {name} | {exporter} | {seconds:.1f} | {extra:,.0f} | {nodes:,.0f} | {run:.1f} |", flush=True)
+            count = 1 if exporter == "dynamo" else options.runs
+            runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(count)]
+            seconds, extra = rows[name, exporter] = [*map(statistics.median, zip(*runs))]
+            print(f"| {name} | {exporter} | {seconds:.2f} | {extra:,.0f} |", flush=True)
     for path in options.chart:
         draw(rows, path)
 
