@@ -15,7 +15,7 @@ from torch_onnx_legacy.builder.refusal import refuse
 
 _INF = math.inf
 _LONGEST_LABEL = 80
-_MOST_MEMBERS = 32
+_MOST_MEMBERS, _MOST_AXES = 32, 64
 
 _COMPOSITES: dict[str, Any] = {
     "min": min,
@@ -50,8 +50,8 @@ class Symbol:
         self.label: str | None = None
         """Its text in the file's shapes."""
         symbols = [symbol for operand in operands for symbol in symbols_of(operand)]
-        self.axes: frozenset[str] = frozenset().union(*(symbol.axes for symbol in symbols))
-        """The inputs' axes that it depends on, in words."""
+        self.axes: frozenset[str] = frozenset(sorted({axis for symbol in symbols for axis in symbol.axes})[:_MOST_AXES])
+        """The inputs' axes that it depends on, in words, and as many as a message can list."""
         self.from_data: bool = any(symbol.from_data for symbol in symbols)
         """Whether it was read from a tensor's elements."""
 

@@ -17,6 +17,8 @@ import torch
 
 from torch_onnx_legacy.errors import Location
 
+LONGEST_STACK = 1 << 14
+"""Characters that a traced node keeps: some hundred inner frames. All would take memory by the square of the depth."""
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -50,7 +52,7 @@ class Stacks:
         for frame in reversed(fresh):
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may go on under another caller.
                 self._callers[frame] = text
-            text = _line(frame) + text
+            text = _line(frame) + text[:LONGEST_STACK]
         return text
 
 

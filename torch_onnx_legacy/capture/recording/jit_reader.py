@@ -15,6 +15,7 @@ from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.schemas import decode_enums, operator_of_node
 from torch_onnx_legacy.source import graph, numbers
 from torch_onnx_legacy.source.graph import Graph, Node, Operator, Scope, Stored, TensorHint, Var
+from torch_onnx_legacy.source.location import LONGEST_STACK
 
 _TO_NUMBER = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit", "aten::Float", "aten::Bool")
 # The tracer inserts these out of order, so they are read when something uses them.
@@ -81,6 +82,7 @@ class JitReader:
         return self._args[key]
 
     def append(self, operator: Operator, args: list[Any], outputs: list[Var], scope: Scope, stack: str) -> Node:
+        stack = stack[:LONGEST_STACK]
         node = Node(operator, args, outputs, scope, self._stacks.setdefault(stack, stack))
         self.graph.nodes.append(node)
         reads_elements = operator is not numbers.SIZE and operator is not numbers.NUMEL
