@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 
 class BuildPy(build_py):
     """pip compiles what it installs, but not an editable install. Where Python may not write bytecode, as in many
-    containers, each process would then compile the package anew, which takes as long as a small export."""
+    containers, each process would then compile the package anew, which adds a half to a small export."""
 
     def run(self) -> None:
         super().run()

@@ -1,6 +1,6 @@
 """Has the system find the memory for a file's pages in another thread, while the export is busy with the graph.
 
-That is half of the time that writing takes, and more in a virtual machine. Reading a file's holes costs no disk space.
+In a virtual machine that can be most of the time that writing takes. Reading a file's holes costs no disk space.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ class Reserve:
     """A temporary file of holes, to be overwritten, cut to its size and renamed."""
 
     def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
-        self.path, self._file, self._is_wanted = path, file, False
+        self.path, self._file, self._is_stopped = path, file, False
         self._thread = threading.Thread(target=self._read, args=(size,), name="torch_onnx_legacy reserve", daemon=True)
         self._thread.start()
 
@@ -28,11 +28,11 @@ class Reserve:
         with contextlib.suppress(OSError):
             self._file.truncate(size)
             for offset in range(0, size, _BUFFER * _BUFFERS):
-                if not self._is_wanted:
+                if not self._is_stopped:
                     os.preadv(self._file.fileno(), buffers, offset)
 
     def stop(self) -> Path:
-        self._is_wanted = True
+        self._is_stopped = True
         self._thread.join()
         return self.path
 

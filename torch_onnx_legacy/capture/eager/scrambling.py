@@ -53,9 +53,7 @@ class Scrambled(Blanks):
         return result
 
     def _label(self, func: Any, args: Any, kwargs: Any) -> int:
-        name = func._schema.name.partition("::")[2].strip(
-            "_"
-        )  # A graph has other names for `relu_` and `_convolution`.
+        name = func._schema.name.partition("::")[2].strip("_")  # A graph has `relu` for `relu_`.
         keywords = kwargs and sorted(zip(kwargs, self._key([*kwargs.values()])))
         return zlib.crc32(repr((name, self._key(args[:9]), keywords or None)).encode())
 

@@ -176,9 +176,8 @@ class Recorder:
                 outputs = [Var(hint_of(x)) for x in results]
         except Exception:  # The model may catch it, and then goes on by what the sizes were.
             for var in variables(args):
-                self.freeze(
-                    Frozen.NUMBER, self.sizes(var, range(len(var.hint.sizes)), frame) if var.hint else var, frame
-                )
+                read = self.sizes(var, range(len(var.hint.sizes)), frame) if var.hint else var
+                self.freeze(Frozen.NUMBER, read, frame)
             raise
         self.reader.append(operator, args, outputs, self.reader.scope, self._stacks.text(frame))
         for x, var in zip(results, outputs):
