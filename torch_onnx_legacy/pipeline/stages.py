@@ -49,10 +49,8 @@ def run_stages(
         file = blueprint.assemble(lowered)  # The passes: folding, dead code, names.
         conversion = Conversion(example, captured, blueprint, lowered, file)
         review(conversion)
-        if f is not None:
-            files.save(
-                conversion.program._model, f, external_data, blueprint.fingerprints.take, reserve
-            )  # The encoder.
+        if f is not None:  # The encoder.
+            files.save(conversion.program._model, f, external_data, blueprint.fingerprints.take, reserve)
     blueprint.fingerprints.take()
     return conversion
 

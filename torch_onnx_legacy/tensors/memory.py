@@ -11,7 +11,7 @@ from torch_onnx_legacy import releases
 def bytes_of(x: torch.Tensor) -> np.ndarray:
     """The elements of a contiguous tensor on the host, as a read-only vector of bytes that keeps the tensor alive.
 
-    `Tensor.numpy()` would forbid the model ever to resize the storage, and DLPack takes ten times as long.
+    `Tensor.numpy()` would forbid the model ever to resize the storage, and DLPack goes through slower Python code.
     """
     assert x.is_cpu and x.is_contiguous()
     if not (size := x.numel() * x.itemsize):

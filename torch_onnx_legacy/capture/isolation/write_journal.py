@@ -100,7 +100,7 @@ class WriteJournal(TorchDispatchMode):
                 return self.on_convolution(
                     func, args, functools.partial(self.__torch_dispatch__, func, types, args, {})
                 )
-            compute = _compute_traced
+            compute = self._compute_traced
         compute = compute if self._blanks is None else functools.partial(self._blanks.run, compute=compute)
         if is_random and self.on_draw:
             result = self.on_draw(func, generator, functools.partial(compute, func, args, kwargs))
@@ -166,11 +166,10 @@ class WriteJournal(TorchDispatchMode):
         while self._undo:
             self._undo.pop()()
 
-
-def _compute_traced(func: Any, args: Any, kwargs: Any) -> Any:
-    """The tracer passes over some operators, and records those that they call."""
-    with tracer_allowed():
-        return func._op(*args, **(kwargs or {}))
+    def _compute_traced(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The tracer passes over some operators, and records those that they call."""
+        with tracer_allowed():
+            return WriteJournal._compute(self, func, args, kwargs)
 
 
 def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
