@@ -91,6 +91,8 @@ def library_that_lacks(error: BaseException) -> str | None:
 
 TensorBase: Any = find("torch._C:TensorBase", "torch._C:_TensorBase")
 """The class whose methods no patch of `torch.Tensor` replaces."""
+sizes_of: Callable[[torch.Tensor], torch.Size] = TensorBase.shape.__get__
+strides_of: Callable[[torch.Tensor], tuple[int, ...]] = TensorBase.stride
 storage_address: Callable[[torch.Tensor], int] = find(
     "torch._C:_storage_address", default=lambda x: TensorBase.untyped_storage(x)._cdata
 )

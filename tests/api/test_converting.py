@@ -231,7 +231,7 @@ def test_verification_finds_a_wrong_rule_and_writes_nothing(tmp_path, monkeypatc
     report = convert(network(), verify=True).verification
     assert report.passed and len(report.checks) == 2 and "matches the old one" in str(report)
     [own, *_] = table.RULES[table.When.LACKING]["Gelu"]
-    wrong = type(own)(**{**vars(own), "build": lambda g, x: g.op("Relu", x)})
+    wrong = own._replace(build=lambda g, x: g.op("Relu", x))
     monkeypatch.setitem(table.RULES[table.When.LACKING], "Gelu", [wrong])
     with pytest.raises(VerificationError, match=r"inputs\[0\], output 'y'.*the old one"):
         convert(network(), tmp_path / "a.onnx", verify={"inputs": [FEED]})

@@ -72,17 +72,14 @@ Term: TypeAlias = tuple[tuple[Symbol, ...], int]
 
 
 class Dim:
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "symbol", "terms")
 
     def __init__(self, terms: tuple[Term, ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
-
-    @property
-    def symbol(self) -> Symbol | None:
+        symbols, factor = terms[0]
+        self.symbol = symbols[0] if len(terms) == 1 and factor == 1 and len(symbols) == 1 else None
         """The symbol, if this is no more than that."""
-        (symbols, factor), *others = self.terms
-        return symbols[0] if not others and factor == 1 and len(symbols) == 1 else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dim) and self._hash == other._hash and self.terms == other.terms
@@ -172,11 +169,11 @@ def symbols_of(size: Size) -> list[Symbol]:
 
 def axis_of(rank: int, dim: Any) -> int:
     """PyTorch's `dim` counted from the front. A 0-d tensor has the axis 0, as in PyTorch."""
-    return int(dim) % max(rank, 1)
+    return int(dim) % (rank or 1)
 
 
 def is_static(sizes: Iterable[Any]) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+    return all(map(int.__instancecheck__, sizes))
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -205,7 +202,12 @@ def bounds(size: Size) -> tuple[float, float]:
 
 def at_least(size: Size, other: Size) -> bool:
     """Whether `size >= other` is certain."""
-    return size >= other if type(size) is int and type(other) is int else _never_negative(size - other, 3)
+    if type(other) is int:
+        if type(size) is int:
+            return size >= other
+        if type(size) is Dim and size.symbol and size.symbol.kind == "leaf":
+            return size.symbol.low >= other
+    return _never_negative(size - other, 3)
 
 
 def _never_negative(size: Size, depth: int) -> bool:
@@ -240,7 +242,7 @@ def _grows_from_zero(size: Dim) -> bool:
 
 def assume_at_least(size: Size, least: int) -> None:
     """Note a bound without which eager PyTorch would have raised."""
-    if isinstance(size, int):
+    if isinstance(size, int) or (size.symbol and size.symbol.kind == "leaf" and size.symbol.low >= least):
         return
     varying = [term for term in size.terms if term[0]]
     (symbols, factor), offset = varying[0], sum(factor for symbols, factor in size.terms if not symbols)
@@ -254,6 +256,10 @@ def assume_at_least(size: Size, least: int) -> None:
 
 def example(size: Size) -> int | None:
     """The value on the example inputs, if it is known. Only for checks and hints, never for the file."""
+    if type(size) is int:
+        return size
+    if type(size) is Dim and size.symbol:
+        return size.symbol.example
     result = 0
     for symbols, factor in _terms(size):
         for symbol in symbols:
@@ -336,10 +342,11 @@ def broadcast(a: Size, b: Size) -> Size:
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
-    result = [*max(shapes, key=len)]
+    result = [*(longest := max(shapes, key=len))]
     for shape in shapes:
-        for axis in range(-len(shape), 0):
-            result[axis] = broadcast(result[axis], shape[axis])
+        for axis in range(-len(shape), 0) if shape is not longest else ():
+            if shape[axis] is not result[axis]:
+                result[axis] = broadcast(result[axis], shape[axis])
     return tuple(result)
 
 

@@ -25,14 +25,15 @@ FOLD_LIMIT = 1 << 18
 
 def fold_constants(store: ValueStore, node: NodeSpec) -> Sequence[Value] | None:
     """The outputs, if they need no node."""
-    op_type, inputs, attributes = node[:3]
+    op_type, inputs, attributes, _, _ = node
     if op_type == "Cast" and FROM_ONNX.get(attributes["to"]) == inputs[0].dtype:
         return inputs
     if op_type == "Shape" and not attributes and inputs[0].has_rank and dims.is_static(inputs[0].shape):
         return [store.constant(list(inputs[0].shape), torch.int64)]
-    if op_type not in EVALUATORS or any(x is not None and x.const is None for x in inputs):
-        return None
-    if op_type == "Cast" and not is_plain(FROM_ONNX.get(attributes["to"])):
+    for x in inputs:
+        if x is not None and x.const is None:
+            return None
+    if op_type not in EVALUATORS or (op_type == "Cast" and not is_plain(FROM_ONNX.get(attributes["to"]))):
         return None
     if op_type == "Split" and "split" not in attributes and len(inputs) == 1:
         return None

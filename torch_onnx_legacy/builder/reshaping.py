@@ -17,7 +17,10 @@ from torch_onnx_legacy.builder.values import Origin, Value, origin_of
 
 
 def reshape(g: NodeBuilder, x: Value, shape: Sequence[Size], is_lean: bool = False) -> Value:
-    """If `is_lean`, the file may stop with an error where two axes that follow the inputs' are empty at once."""
+    """One size may be -1, and a 0 is an empty axis.
+
+    If `is_lean`, the file may stop with an error where two axes that follow the inputs' are empty at once.
+    """
     # A number from a tensor or an argument might itself be -1.
     signed = [
         size

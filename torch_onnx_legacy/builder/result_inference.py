@@ -6,7 +6,7 @@ import torch
 
 from torch_onnx_legacy.builder import dims
 from torch_onnx_legacy.builder.schemas import Binding
-from torch_onnx_legacy.builder.values import NodeSpec, Origin, Value, known_ints
+from torch_onnx_legacy.builder.values import NodeSpec, Value, known_ints
 from torch_onnx_legacy.tensors.dtypes import FROM_ONNX
 
 _ARITHMETIC = {"Add": lambda a, b: a + b, "Sub": lambda a, b: a - b, "Mul": lambda a, b: a * b}
@@ -32,8 +32,8 @@ def output_dtype(binding: Binding, node: NodeSpec, index: int) -> torch.dtype:
 
 
 def contents_of(node: NodeSpec, result: Value) -> dims.Shape | None:
-    """Follows sizes through the nodes with which symbolics take shapes apart and put them together."""
-    if result.dtype != torch.int64 or result.origin is not Origin.SIZE or not result.has_rank or result.rank > 1:
+    """For a `result` of the origin `SIZE`: follows the nodes that take shapes apart and put them together."""
+    if result.dtype != torch.int64 or not result.has_rank or result.rank > 1:
         return None
     op_type, inputs, attributes = node[:3]
     if op_type == "Shape":

@@ -1,16 +1,16 @@
 """What each opset's specification allows for a node, and what the runtime has kernels for."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import torch
 
 from torch_onnx_legacy.options.targets.profile import Profile
-from torch_onnx_legacy.tensors.dtypes import TO_ONNX, dtype_name
+from torch_onnx_legacy.tensors.dtypes import STORAGE_SINCE, TO_ONNX, dtype_name
 
 INPUTS_SINCE = {
     "Slice": 10,
@@ -27,8 +27,7 @@ _BY_TYPE_STRING = {f"tensor({code.name.lower()})": dtype for dtype, code in TO_O
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
 
-@dataclasses.dataclass(frozen=True)
-class Schema:
+class Schema(NamedTuple):
     """One version of an operator. Inputs and outputs are given by their type variables."""
 
     op_type: str
@@ -42,20 +41,21 @@ class Schema:
     """The allowed dtypes that the target lacks."""
 
     def input_variable(self, index: int) -> str:
-        return self.inputs[min(index, len(self.inputs) - 1)]
+        return self.inputs[index if index < len(self.inputs) else -1]
 
     def output_variable(self, index: int) -> str:
-        return self.outputs[min(index, len(self.outputs) - 1)]
+        return self.outputs[index if index < len(self.outputs) else -1]
 
 
-@dataclasses.dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """A schema's type variables, as one node's inputs settle them."""
 
     schema: Schema
     dtypes: dict[str, torch.dtype]
     gaps: tuple[str, ...]
     """The variables whose dtype is forbidden or has no kernel."""
+    usual_dtype: torch.dtype | None = None
+    """That of all outputs, if the inputs settle it, and every opset and the target have it."""
 
 
 @functools.cache
@@ -117,4 +117,6 @@ def bind(
                 raise TypeError(f"{node} needs input {index}")
         elif bound.setdefault(variable := schema.input_variable(index), dtype) != dtype:
             raise TypeError(f"{node} needs inputs of one dtype, not {bound[variable]} and {dtype}")
-    return Binding(schema, bound, tuple(name for name, dtype in bound.items() if dtype not in schema.runnable[name]))
+    gaps = tuple(name for name, dtype in bound.items() if dtype not in schema.runnable[name])
+    result = bound.get(schema.outputs[0]) if len(set(schema.outputs)) == 1 and not gaps else None
+    return Binding(schema, bound, gaps, None if result == torch.bfloat16 or result in STORAGE_SINCE else result)

@@ -51,14 +51,16 @@ def _rule(op_types: str) -> Callable[[Callable[[NodeSpec], Any]], Callable[[Node
 
 def infer_shapes(schema: Schema, node: NodeSpec) -> list[Partial | None]:
     rule = _RULES.get(schema.op_type)
-    if rule is not None and all(value is None or value.has_rank for value in node.inputs):
-        try:
-            shapes = rule(node)
-        except _Unknown:
-            pass
-        else:
-            return shapes if isinstance(shapes, list) else [shapes] * node.outputs
-    return _onnx_inference(schema, node)
+    for value in node.inputs:
+        if value is not None and value._shape is None:
+            rule = None
+    try:
+        shapes = None if rule is None else rule(node)
+    except _Unknown:
+        shapes = None
+    if shapes is None:
+        return _onnx_inference(schema, node)
+    return shapes if isinstance(shapes, list) else [shapes] * node.outputs
 
 
 def _onnx_inference(schema: Schema, node: NodeSpec) -> list[Partial | None]:
@@ -112,7 +114,7 @@ def _normalization(node: NodeSpec) -> Partial:
     "Mod Mul Or Pow Sub Sum Where Xor"
 )
 def _broadcast(node: NodeSpec) -> Partial:
-    return dims.broadcast_shapes(*(value.shape for value in node.inputs))
+    return dims.broadcast_shapes(*[value._shape for value in node.inputs])
 
 
 def matmul_shape(a: dims.Shape, b: dims.Shape) -> dims.Shape:

@@ -62,15 +62,14 @@ class ValueStore:
         """An initializer. Tensors on the same memory, as tied weights are, give the same one."""
         require_onnx_dtype(tensor.dtype)
         key = tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()
-        if key not in self.reusable:
+        if (value := self.reusable.get(key)) is None:
             self.model_weights.append(weight := ModelWeight(tensor, name))
-            self.reusable[key] = self.initializer(weight, name, origin)
-        return self.reusable[key]
+            value = self.reusable[key] = self.initializer(weight, name, origin)
+        return value
 
     def initializer(self, weight: Weight, name: str, origin: Origin) -> Value:
-        value = self.leaf(weight.torch_dtype, weight.sizes, origin)
-        value.handle = ir.Value(const_value=weight)
-        value.handle.meta["name"] = name
+        value = Value(self._owner, weight.torch_dtype, weight.sizes, origin)
+        value.handle = ir.Value(const_value=weight, meta={"name": name})
         return value
 
     def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
@@ -86,9 +85,13 @@ class ValueStore:
     def assume_shape(self, value: Value, shape: Sequence[Size | None]) -> Value:
         if value.const is not None:
             return value
-        if not value.has_rank and all(type(size) is int or size in self.holders for size in shape):  # As most are.
-            value._shape = tuple(shape)  # type: ignore[arg-type]
-            return value
+        if value._shape is None:
+            for size in shape:
+                if type(size) is not int and size not in self.holders:
+                    break
+            else:  # No size is new, as in most results.
+                value._shape = tuple(shape)  # type: ignore[arg-type]
+                return value
         known = value.shape if value.has_rank else (None,) * len(shape)
         if len(known) != len(shape):
             raise TypeError(f"a tensor of the shape {list(known)} cannot have the shape {list(shape)}")

@@ -91,7 +91,7 @@ class Value:
 
     @property
     def rank(self) -> int:
-        return len(self.shape)
+        return len(self._shape or self.shape)
 
     @property
     def numel(self) -> Size:
@@ -181,7 +181,8 @@ def origin_of(arg: Any) -> Origin:
     if isinstance(arg, Number):
         return arg.value.origin
     if isinstance(arg, Dim):
-        return Origin.DATA if any(symbol.from_data for symbol in symbols_of(arg)) else Origin.SIZE
+        is_data = arg.symbol.from_data if arg.symbol else any(symbol.from_data for symbol in symbols_of(arg))
+        return Origin.DATA if is_data else Origin.SIZE
     if isinstance(arg, (list, tuple)):
         return max(map(origin_of, arg), default=Origin.CONSTANT)
     return getattr(arg, "origin", Origin.CONSTANT)
@@ -192,5 +193,5 @@ def known_ints(value: Value | None) -> Shape | None:
     if value is None or value.is_floating:
         return None
     if value.const is not None and value.const.dim() <= 1:
-        return tuple(value.const.reshape(-1).tolist())
+        return tuple(value.const.tolist()) if value.const.dim() else (value.const.item(),)  # type: ignore[return-value]
     return value.contents

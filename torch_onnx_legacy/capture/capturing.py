@@ -6,6 +6,7 @@ from typing import Any
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.captured import Captured
 from torch_onnx_legacy.capture.eager.agreement import check_against_eager
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.models import program_of
 from torch_onnx_legacy.capture.other_inputs import objection
@@ -40,11 +41,13 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
 
 
 def _checked(model: Any, example: Arguments, interface: Interface, options: Options, foresee: Foresee) -> Captured:
-    stand_ins = StandIns(model, example.leaves)
+    stand_ins, state = StandIns(model, example.leaves), ModelState(options.training)
     with stand_ins.in_place():
         example = dataclasses.replace(example, leaves=stand_ins.leaves)
         if options.capture == "trace":
-            captured = tracer.capture(model, example.leaves, example.structure, options, foresee, stand_ins.tensors)
+            captured = tracer.capture(
+                model, example.leaves, example.structure, options, foresee, state, stand_ins.tensors
+            )
         else:
             captured = _by_torch_export(model, example, interface, options)
         if captured.again is not None:
@@ -52,7 +55,7 @@ def _checked(model: Any, example: Arguments, interface: Interface, options: Opti
             captured.objection = None if options.allow_frozen_values else objection(captured, example.leaves, interface)
         stand_ins.withdraw_from(captured.graph)
         if not options.is_probe:
-            check_against_eager(model, example, captured, options, stand_ins.tensors)
+            check_against_eager(model, example, captured, options, state, stand_ins.tensors)
     if not captured.results:
         raise CaptureError("The model returned no tensor and no number, so there is nothing to export.")
     interface.add_outputs([tuple(getattr(result, "shape", ())) for result in captured.results])

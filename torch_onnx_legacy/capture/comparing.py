@@ -57,7 +57,11 @@ class _Comparison:
     def _is_same(self, a: Any, b: Any) -> bool:
         if type(a) is not type(b):
             return False
+        if type(a) is int:
+            return a == b
         if isinstance(a, Var):
+            if self._twins.get(a) is b and a.producer and a.producer.operator.name != _CONTIGUOUS:
+                return True
             a, b = _before_contiguous(a), _before_contiguous(b)
             if a not in self._twins and a in self._stored[0] and b in self._stored[1]:
                 return _is_same_stored(self._stored[0][a], self._stored[1][b])

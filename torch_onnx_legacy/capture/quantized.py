@@ -83,7 +83,7 @@ def without_observing(operator: Operator) -> Operator:
     """Drop the writes from a fused fake quantizer's schema: they go to its observer, which an export switches off."""
     if operator.name != "aten::fused_moving_avg_obs_fake_quant":
         return operator
-    parameters = (dataclasses.replace(p, is_viewed=False, is_written=False) for p in operator.parameters)
+    parameters = (p._replace(is_viewed=False, is_written=False) for p in operator.parameters)
     return dataclasses.replace(operator, parameters=tuple(parameters))
 
 

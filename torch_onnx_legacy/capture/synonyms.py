@@ -88,7 +88,7 @@ def rename(operator: Operator, args: list[Any]) -> tuple[Operator, list[Any]]:
 
 @functools.cache
 def _with_undeclared_update(operator: Operator) -> Operator:
-    plain = (dataclasses.replace(p, is_viewed=False, is_written=False) for p in operator.parameters)
+    plain = (p._replace(is_viewed=False, is_written=False) for p in operator.parameters)
     return dataclasses.replace(operator, parameters=tuple(plain))
 
 

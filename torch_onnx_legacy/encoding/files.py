@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.encoding import writer
 from torch_onnx_legacy.encoding.reserving import Reserve, temporary_name
@@ -49,6 +51,12 @@ def too_large_for_a_buffer(size: int) -> InvalidArgumentError:
     )
 
 
+def as_proto(model: ir.Model) -> onnx.ModelProto:
+    if (encoding := writer.Encoding(model)).size > writer.LARGEST_MESSAGE:
+        raise too_large_for_a_buffer(encoding.size)
+    return onnx.ModelProto.FromString(b"".join(writer.blocks(encoding.parts)))
+
+
 @without_full_collections()
 def save(
     model: ir.Model,
@@ -60,12 +68,11 @@ def save(
     """`meanwhile` is told of every few megabytes, and can do work of its own while they are written."""
     destination = checked_destination(f, external_data)
     encoding = None if external_data else writer.Encoding(model)
-    if encoding is None or writer.byte_count(encoding.parts) > writer.LARGEST_MESSAGE:
+    if encoding is None or encoding.size > writer.LARGEST_MESSAGE:
         if encoding is not None and not isinstance(destination, Path):
-            raise too_large_for_a_buffer(writer.byte_count(encoding.parts))
+            raise too_large_for_a_buffer(encoding.size)
         encoding = writer.Encoding(model, data_name=f"{destination.name}.data")
-    size = writer.byte_count(encoding.parts)
-    if size > writer.LARGEST_MESSAGE:
+    if (size := encoding.size) > writer.LARGEST_MESSAGE:
         raise WriteError(
             "The graph alone takes over 2 GB, which no ONNX file can hold. Let its weights be initializers."
         )

@@ -30,24 +30,25 @@ class Encoding:
     """The pieces of a model's file, and of its data file if `data_name` names one."""
 
     def __init__(self, model: ir.Model, data_name: str | None = None) -> None:
-        require_values(initializers(model).values())
+        require_values((weights := initializers(model)).values())
         self.data_parts: list[Part] = []
         self._data_size = 0
         head, nodes, edges, tail = _sections(model)
         graph: list[Part] = [nodes.SerializeToString()]
-        for name, weight in initializers(model).items():
+        for name, weight in weights.items():
             external = data_name is not None and not _is_read_on_loading(weight)
             tensor = self._external(name, weight, data_name or "") if external else _inline(name, weight)
-            graph += _field(_INITIALIZER, tensor)
+            graph += tensor
         graph.append(edges.SerializeToString())
         self.parts = [head.SerializeToString(), *_field(_GRAPH, graph), tail.SerializeToString()]
+        self.size = byte_count(self.parts)
 
     def _external(self, name: str, weight: Weight, data_name: str) -> list[Part]:
         gap = -self._data_size % _ALIGNMENT
         tensor = external_header(name, weight, data_name, self._data_size + gap)
         self.data_parts += [bytes(gap), weight]
         self._data_size += gap + weight.byte_count
-        return [tensor.SerializeToString()]
+        return _field(_INITIALIZER, [tensor.SerializeToString()])
 
 
 def _is_read_on_loading(weight: Weight) -> bool:
@@ -61,7 +62,7 @@ def initializers(model: ir.Model) -> Mapping[str, Weight]:
 
 
 def byte_count(parts: list[Part]) -> int:
-    return sum(part.byte_count if isinstance(part, Weight) else len(part) for part in parts)
+    return sum([len(part) if isinstance(part, bytes) else part.byte_count for part in parts])
 
 
 def blocks(parts: list[Part]) -> Iterator[bytes | memoryview]:
@@ -150,14 +151,20 @@ def external_header(name: str, weight: Weight, location: str, offset: int) -> on
 
 
 def _inline(name: str, weight: Weight) -> list[Part]:
-    return [header(name, weight).SerializeToString(), *_field(_RAW_DATA, [weight])]
+    start = header(name, weight).SerializeToString() + _tag(_RAW_DATA, weight.byte_count)
+    return [_tag(_INITIALIZER, len(start) + weight.byte_count) + start, weight]
 
 
 def _field(number: int, parts: list[Part]) -> list[Part]:
-    return [_varint(number << 3 | 2) + _varint(byte_count(parts)), *parts]
+    return [_tag(number, byte_count(parts)), *parts]
 
 
 @functools.lru_cache(maxsize=1024)
+def _tag(number: int, size: int) -> bytes:
+    """What comes before the `size` bytes of a field."""
+    return _varint(number << 3 | 2) + _varint(size)
+
+
 def _varint(number: int) -> bytes:
     groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])

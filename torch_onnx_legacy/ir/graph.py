@@ -54,8 +54,10 @@ class Node:
         self.domain, self.op_type = domain, op_type
         self.inputs = list(inputs)
         """Change it through `set_input` only."""
-        self.attributes = {attribute.name: attribute for attribute in attributes}
-        self.outputs = [Value() for _ in range(outputs)] if isinstance(outputs, int) else outputs
+        self.attributes = {attribute.name: attribute for attribute in attributes} if attributes else {}
+        if isinstance(outputs, int):
+            outputs = [Value()] if outputs == 1 else [Value() for _ in range(outputs)]
+        self.outputs = outputs
         self.name: str | None = None
         self.doc_string: str | None = None
         self.graph: Graph | None = None
@@ -82,14 +84,18 @@ class Node:
             self.set_input(index, None)
 
     def subgraphs(self) -> Sequence["Graph"]:
-        return [a.value for a in self.attributes.values() if type(a.value) is Graph] if self.attributes else ()
+        graphs: tuple[Graph, ...] = ()
+        for attribute in self.attributes.values():
+            if type(attribute.value) is Graph:
+                graphs += (attribute.value,)
+        return graphs
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     """Each node, followed by those of its subgraphs."""
     for node in nodes:
         yield node
-        for graph in node.subgraphs():
+        for graph in node.subgraphs() if node.attributes else ():
             yield from walk(graph)
 
 

@@ -1,7 +1,6 @@
 """`GraphContext`, the `g` of a symbolic: the builder, and what knows PyTorch's operators and quantized tensors."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -69,7 +68,7 @@ class GraphContext(Builder):
         if (kind := compound.kind_of(args)) is None or not name.startswith(("aten::", "alias::", "number::")):
             return entry
         if entry and kind == compound.QUANTIZED and getattr(entry.function, "takes_quantized", False):
-            return dataclasses.replace(entry, promotion=None)
+            return entry._replace(promotion=None)
         return registry.lookup(f"{kind}::{name.partition('::')[2]}", overload, self.opset)
 
     def invoke(self, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

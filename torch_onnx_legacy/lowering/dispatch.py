@@ -69,7 +69,8 @@ def _tensor_positions(operator: Operator) -> list[tuple[int, bool]]:
 
 def _arrange(entry: Entry, operator: Operator, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     """A schema's keyword-only arguments go by name where the symbolic has that name, and by position otherwise."""
-    keywords = _keywords(entry, operator, len(args))
+    if not (keywords := _keywords(entry, operator, len(args))):
+        return args, {}
     positional = [arg for position, arg in enumerate(args) if position not in keywords]
     return positional, {name: args[position] for position, name in keywords.items() if name}
 
@@ -77,7 +78,7 @@ def _arrange(entry: Entry, operator: Operator, args: list[Any]) -> tuple[list[An
 @functools.lru_cache(maxsize=4096)
 def _keywords(entry: Entry, operator: Operator, count: int) -> dict[int, str | None]:
     """By position, the names of the arguments that go by name; None for those that are dropped."""
-    taken = entry.signature.parameters
+    taken = (signature := inspect.signature(entry.function)).parameters
     keywords: dict[int, str | None] = {}
     for position, parameter in enumerate(operator.parameters[:count]):
         if parameter.keyword_only and parameter.name in taken:
@@ -85,10 +86,10 @@ def _keywords(entry: Entry, operator: Operator, count: int) -> dict[int, str | N
         elif parameter.keyword_only and parameter.name in _STORAGE_OPTIONS:
             keywords[position] = None
     try:
-        entry.signature.bind(None, *range(count - len(keywords)), **dict.fromkeys(filter(None, keywords.values())))
+        signature.bind(None, *range(count - len(keywords)), **dict.fromkeys(filter(None, keywords.values())))
     except TypeError:
         names = ", ".join(parameter.name for parameter in operator.parameters)
-        refuse(f"Its symbolic takes {_plain(entry.signature)}, which does not fit {operator.full_name}({names}).")
+        refuse(f"Its symbolic takes {_plain(signature)}, which does not fit {operator.full_name}({names}).")
     return keywords
 
 

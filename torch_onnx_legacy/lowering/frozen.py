@@ -106,8 +106,8 @@ class FrozenReads:
         if not isinstance(result, Value) or result.producer is None or result.producer.op_type not in _BROADCASTING:
             return
         operands = [x for x in result.producer.inputs if x is not None and x.has_rank]
-        for table in (x for x in operands if x.origin <= Origin.BUFFER):
-            for other in operands:
+        for table in operands:
+            for other in operands if table.origin <= Origin.BUFFER else ():
                 for fixed, size in zip(reversed(table.shape), reversed(other.shape)):
                     if fixed != 1 and isinstance(size, Dim) and (axes := _axes(size)) and _is_plain(size):
                         what = f"pairs {describe_axes(axes)} with a stored tensor of the fixed size {fixed}"

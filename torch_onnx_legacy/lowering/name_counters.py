@@ -7,7 +7,7 @@ taken gives our nodes the names at which vendor tools cut. These tables come fro
 from typing import Any
 
 from torch_onnx_legacy.builder import dims
-from torch_onnx_legacy.builder.values import Origin, Value, origin_of
+from torch_onnx_legacy.builder.values import Value, origin_of
 from torch_onnx_legacy.source.graph import Node, Var, variables
 
 _SIZE_VECTOR = ("Shape", "Slice", "Concat")
@@ -45,7 +45,7 @@ class NameCounters:
 
     def taken_before(self, node: Node, args: list[Any]) -> list[str]:
         """The types of the other exporter's nodes that come before ours for this call."""
-        if origin_of(args) is not Origin.CONSTANT:
+        if any(map(origin_of, args)):  # Not all are constants.
             return _helpers(node, args)
         name, used = node.operator.name, list(variables(node.args))
         if not any(var.number is not None or var in self._sized for var in used):

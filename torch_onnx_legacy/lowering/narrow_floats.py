@@ -21,9 +21,7 @@ _INEXACT = frozenset(f"aten::{name}" for name in "nan_to_num nextafter rand rand
 
 
 def is_narrow(g: Builder, dtype: Any) -> bool:
-    return isinstance(dtype, torch.dtype) and (
-        dtype in _FLOAT8 or (dtype == torch.bfloat16 and g.opset < BFLOAT16_SINCE)
-    )
+    return g.opset < BFLOAT16_SINCE if dtype is torch.bfloat16 else isinstance(dtype, torch.dtype) and dtype in _FLOAT8
 
 
 def load(g: Builder, stored: Stored) -> NarrowFloat:
@@ -46,12 +44,11 @@ def load(g: Builder, stored: Stored) -> NarrowFloat:
 def involves_narrow(g: Builder, node: Node, args: list[Any]) -> bool:
     if not node.operator.name.startswith(("aten::", "alias::", "number::")):
         return False
-    is_made = any(var.hint is not None and is_narrow(g, var.hint.dtype) for var in node.outputs)
-    return is_made or any(type(arg) is NarrowFloat or (type(arg) is list and _holds_narrow(arg)) for arg in args)
-
-
-def _holds_narrow(items: list[Any]) -> bool:
-    return any(type(item) is NarrowFloat for item in items)
+    for var in node.outputs:
+        if var.hint is not None and is_narrow(g, var.hint.dtype):
+            return True
+    kinds = set(map(type, args))
+    return NarrowFloat in kinds or (list in kinds and any(NarrowFloat in map(type, x) for x in args if type(x) is list))
 
 
 def in_float32(g: Builder, node: Node, args: list[Any], lower: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:

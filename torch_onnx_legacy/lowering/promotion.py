@@ -1,15 +1,16 @@
 """PyTorch's type promotion, applied to an operator's arguments before its symbolic sees them."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_onnx_legacy.builder.builder import Builder
 from torch_onnx_legacy.builder.values import SCALAR_TYPES, Value, python_type
 from torch_onnx_legacy.tensors.dtypes import HALF_PRECISION
+
+_FULL_PRECISION = {torch.float32, torch.float64}
 
 
 def result_type(operands: Iterable[Any]) -> torch.dtype:
@@ -33,8 +34,7 @@ def _kind(dtype: torch.dtype) -> int:
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-@dataclasses.dataclass(frozen=True)
-class Promotion:
+class Promotion(NamedTuple):
     """Turns the arguments at `positions`, and the items of lists there, into tensors of their common dtype."""
 
     positions: tuple[int, ...]
@@ -48,6 +48,9 @@ class Promotion:
         """The new arguments, and the dtype to cast the result to if they are wider than it."""
         chosen = [args[position] for position in self.positions if position < len(args)]
         operands = [item for arg in chosen for item in (arg if isinstance(arg, list) else [arg])]
+        dtypes = {item.dtype if type(item) is Value else None for item in operands}
+        if len(dtypes) == 1 and dtypes <= _FULL_PRECISION:
+            return args, None
         dtype = result_type(operands)
         if self.to_float and not dtype.is_floating_point:
             dtype = torch.get_default_dtype()

@@ -1,16 +1,14 @@
 """The tables of symbolic functions, one for each opset."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.util
-import inspect
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.lowering.promotion import Promotion
@@ -22,16 +20,11 @@ INDEX = Path(__file__).with_name("families.json")
 BASE_OPSET = 9  # Lower opsets use its table, and are refused node by node.
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     function: Callable[..., Any]
     since: int
     promotion: Promotion | None
     is_built_in: bool
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
 
 
 _built_in: dict[str, dict[int, Entry]] = {}
@@ -83,7 +76,7 @@ def lookup(name: str, overload: str, opset: int) -> Entry | None:
     keys = (f"{name}.{overload or 'default'}", name)
     own, user = (_newest(table, keys, max(opset, BASE_OPSET)) for table in (_built_in, _users))
     if user is not None and own is not None and user.promotion is None:
-        return dataclasses.replace(user, promotion=own.promotion)
+        return user._replace(promotion=own.promotion)
     return user or own
 
 

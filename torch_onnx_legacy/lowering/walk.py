@@ -1,10 +1,9 @@
 """Walks a pure source graph and builds the ONNX nodes for it."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_onnx_legacy.builder.refusal import Refusal, refuse
 from torch_onnx_legacy.builder.store import require_onnx_dtype
@@ -43,8 +42,7 @@ from torch_onnx_legacy.tensors.evaluation import SMALL_BYTES
 _NEED_NO_GUARDS = ("number::", "frozen::", "cut::")
 
 
-@dataclasses.dataclass
-class Lowered:
+class Lowered(NamedTuple):
     specs: Sequence[InputSpec]
     inputs: list[Edge]
     outputs: list[Edge]
@@ -251,7 +249,9 @@ class _Lowering:
             results, is_doubtful = [recovery.stand_in(self.g, output, origin_of(args)) for output in node.outputs], True
         if is_doubtful:
             self._stand_ins.update(node.outputs)
-        self._values.update(pair for pair in zip(node.outputs, results) if pair[1] is not MISSING)
+        for output, result in zip(node.outputs, results):
+            if result is not MISSING:
+                self._values[output] = result
 
     def _arguments(self, node: Node) -> list[Any]:
         if self._guards.added and not self._depth and not node.operator.name.startswith(_NEED_NO_GUARDS):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -110,21 +111,21 @@ class Options:
         """Whether the file's user may supply other weights, which rules out folding them."""
         return self.keep_initializers_as_inputs or not self.export_params
 
-    @property
+    @functools.cached_property
     def faults(self) -> frozenset[str]:
         faults = self.target.faults if self.target else DEFAULT_FAULTS
         return faults - NON_FINITE_FAULTS if self.assume_finite else faults
 
-    @property
+    @functools.cached_property
     def has_faulty_target(self) -> bool:
         return bool(self.faults - DEFAULT_FAULTS) and not self.is_narrow
 
-    @property
+    @functools.cached_property
     def is_restricted(self) -> bool:
         """Whether the user has ruled out more than the opset does."""
         return bool(self.target or self.avoid_ops)
 
-    @property
+    @functools.cached_property
     def is_narrow(self) -> bool:
         return self.target is not None and self.target.is_narrow
 

@@ -8,8 +8,9 @@ def live_nodes(nodes: list[ir.Node], outputs: list[ir.Value]) -> list[ir.Node]:
     live = {value.producer for value in outputs}
     for node in reversed(nodes):
         if node in live:
-            live.update(value.producer for value in node.inputs if value is not None)
-            for graph in node.subgraphs():
+            for value in node.inputs:
+                live.add(None if value is None else value.producer)
+            for graph in node.subgraphs() if node.attributes else ():
                 remove_dead_nodes(graph)
                 live.update(value.producer for inner in ir.walk(graph) for value in inner.inputs if value is not None)
         else:

@@ -19,11 +19,12 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
     made: dict[ir.Value, ir.Value] = {}
     nodes = []
     for node in graph:
-        for inner in node.subgraphs():
+        for inner in node.subgraphs() if node.attributes else ():
             place_constants(inner, options)
         for index, value in enumerate(node.inputs):
-            weight = weight_of(value)
-            if value is None or weight is None or not weight.is_constant or "is_initializer" in value.meta:
+            if value is None or value.const_value is None or "is_initializer" in value.meta:
+                continue
+            if (weight := weight_of(value)) is None or not weight.is_constant:
                 continue
             if options.opset < _ANY_CONSTANT_SINCE and not weight.torch_dtype.is_floating_point:
                 continue
@@ -40,9 +41,7 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
 
 def place_weights(graph: ir.Graph, options: Options, names: Namer) -> dict[str, ir.Value]:
     """Name the weights that are in use, and return them: the model's own in its order, then the folded ones."""
-    used = dict.fromkeys(
-        value for node in ir.walk(graph) for value in node.inputs if value is not None and weight_of(value)
-    )
+    used = {x: None for node in ir.walk(graph) for x in node.inputs if x and x.const_value and weight_of(x)}
     placed = {}
     for value in sorted(used, key=lambda value: value.meta.get("order", float("inf"))):
         weight = weight_of(value)

@@ -17,6 +17,8 @@ def fold_weights(graph: ir.Graph) -> None:
     steps: dict[ir.Value, int] = {}
     groups = _Groups()
     for node in ir.walk(graph):
+        if not node.outputs or "type" not in node.outputs[0].meta:  # Only what is computed from weights has one.
+            continue
         operands = [recipes.get(value) or weight_of(value) for value in node.inputs if value is not None]
         count = 1 + sum(steps.get(value, 0) for value in node.inputs if value is not None)
         if not _is_foldable(node, operands) or count > _MOST_STEPS:

@@ -20,26 +20,27 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
     `taken` lists operator types that count as named, and each node notes how many of them come before it.
     """
     scopes, nodes = Namer(), Namer()
-    prefixes: dict[Scope | None, str] = {}
 
     @functools.cache
     def path(scope: Scope | None) -> str:
         return "" if scope is None else path(scope.parent) + ("/" + _short_name(scope.path) if scope.path else "")
 
-    def name(scope: Scope, op_type: str) -> str:
-        key = scope if path(scope) else None
-        if key not in prefixes:
-            prefixes[key] = scopes.unique(path(scope))
-        return nodes.unique(f"{prefixes[key]}/{op_type}")
+    @functools.cache
+    def prefix(scope: Scope) -> str:
+        return scopes.unique(path(scope)) if path(scope) else ""
 
-    for node in ir.walk(graph):  # First, so that no new name takes one of them.
+    def name(scope: Scope, op_type: str) -> str:
+        return nodes.unique(f"{prefix(scope)}/{op_type}")
+
+    walked = [(node, node.subgraphs() if node.attributes else ()) for node in ir.walk(graph)]
+    for node, subgraphs in walked:  # First, so that no new name takes one of them.
         node.name = nodes.unique(node.meta["name"]) if "name" in node.meta else None
-        for value in (*node.outputs, *(value for inner in node.subgraphs() for value in inner.inputs)):
+        for value in [*node.outputs, *(x for inner in subgraphs for x in inner.inputs)] if subgraphs else node.outputs:
             if node.graph is not graph or not value.is_graph_output or value.producer is None:
                 value.name = values.unique(value.meta["name"]) if "name" in value.meta else None
 
     counted = 0
-    for node in ir.walk(graph):
+    for node, subgraphs in walked:
         for earlier in (*node.meta.get("passed_over", ()), node):
             while counted < earlier.meta.get("taken_names", 0):
                 name(*taken[counted])
@@ -54,7 +55,7 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
                 output.name = output.name or values.unique(f"{node.name}_output_{index}")
         if "guard" in node.meta:
             node.name = nodes.unique(f"guard:{node.meta['guard'].condition}")
-        for inner in node.subgraphs():
+        for inner in subgraphs:
             inner.name = inner.name if "part_of" in node.meta else f"{node.name}/{inner.name}"
             for index, value in enumerate(inner.inputs):
                 value.name = value.name or values.unique(f"{node.name}_input_{index}")

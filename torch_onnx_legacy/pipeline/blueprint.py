@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch_onnx_legacy import ir
 from torch_onnx_legacy.capture.captured import Captured
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from torch_onnx_legacy.pipeline.cutting import Cut
 
 
-@dataclasses.dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     model: ir.Model
     weights: Mapping[str, Weight]
     built_in: Collection[str]
@@ -76,7 +75,7 @@ class Blueprint:
         """A file whose outputs are those of `variables` that can be one, and which those are."""
         lowered, namer = self.lower(self.options, variables), Namer(self.interface.input_names)
         outputs: dict[str, Axes] = {namer.unique("probe"): {} for _ in lowered.probes}
-        exposed = dataclasses.replace(lowered, outputs=list(lowered.probes.values()))
+        exposed = lowered._replace(outputs=list(lowered.probes.values()))
         return self.assemble(exposed, outputs), lowered.probes
 
     def names_of(self, name: str) -> Sequence[str]:

@@ -81,10 +81,7 @@ class ConvertedProgram(ONNXProgram):
 
     @functools.cached_property
     def model_proto(self) -> onnx.ModelProto:
-        parts = writer.Encoding(self._model).parts
-        if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
-            raise files.too_large_for_a_buffer(size)
-        return onnx.ModelProto.FromString(b"".join(writer.blocks(parts)))
+        return files.as_proto(self._model)
 
     @property
     def guards(self) -> tuple[()]:

@@ -8,14 +8,15 @@ import collections
 import math
 import zlib
 from collections.abc import Collection
+from typing import Any
 
+import numpy as np
 import torch
 
 from torch_onnx_legacy.capture.isolation.threads import plain_torch
 from torch_onnx_legacy.errors import WeightsChangedError
 from torch_onnx_legacy.source.graph import Graph, Stored, reads, variables
 from torch_onnx_legacy.tensors.memory import bytes_of
-from torch_onnx_legacy.tensors.weights import Weight
 
 _SMALL_BUFFER = 1 << 16  # Bytes.
 _ROW = 1023  # Words. An odd number of flipped top bits does not cancel in a sum.
@@ -71,14 +72,19 @@ def _checksum(tensor: torch.Tensor) -> int:
     if tensor.untyped_storage().nbytes() == 0:  # Also one that has been freed, as offloading does.
         return 0
     if tensor.nbytes <= _SMALL_BUFFER and tensor.is_cpu:
-        return zlib.crc32(bytes_of(tensor.resolve_conj().resolve_neg().contiguous()).data)
+        return zlib.crc32(bytes_of(tensor.resolve_conj().resolve_neg().contiguous()))
     in_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     dense = in_order.resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     start = -data.storage_offset() % 8
     end = start + max(0, len(data) - start) // (8 * _ROW) * (8 * _ROW)
-    parts = [data]
-    if end > start:
-        words = data[start:end].view(torch.int64).view(-1, _ROW)
-        parts = [data[:start], words.sum(0), words.sum(1), data[end:]]
-    return zlib.crc32(b"".join(Weight.of(part).tobytes() for part in parts))
+    sums = _sums(data[start:end].view(torch.int64).view(-1, _ROW)) if end > start else []
+    return zlib.crc32(b"".join([bytes_of(data[:start].cpu()), *sums, bytes_of(data[end:].cpu())]))
+
+
+def _sums(words: torch.Tensor) -> list[Any]:
+    """On the host by NumPy, which keeps to one thread, where PyTorch's would wait for the one that writes."""
+    if not words.is_cpu:
+        return [bytes_of(words.sum(axis).cpu()) for axis in (0, 1)]
+    array = np.frombuffer(bytes_of(words), np.int64).reshape(words.shape)
+    return [array.sum(0), array.sum(1)]

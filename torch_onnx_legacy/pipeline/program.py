@@ -80,10 +80,7 @@ class ONNXProgram:
         if self._blueprint.options.defer_weight_export:
             return writer.without_weights(self._model)
         self._require_unchanged()
-        parts = writer.Encoding(self._form(False, True) if absent_names(self._weights.values()) else self._model).parts
-        if (size := writer.byte_count(parts)) > writer.LARGEST_MESSAGE:
-            raise files.too_large_for_a_buffer(size)
-        return onnx.ModelProto.FromString(b"".join(writer.blocks(parts)))
+        return files.as_proto(self._form(False, True) if absent_names(self._weights.values()) else self._model)
 
     @functools.cached_property
     def precision_report(self) -> "PrecisionReport | None":

@@ -71,9 +71,8 @@ class Session:
     def _loadable(self, model: ir.Model | Path | bytes) -> bytes | str:
         if isinstance(model, (Path, bytes)):
             return os.fspath(model)
-        parts = writer.Encoding(model).parts
-        if writer.byte_count(parts) <= writer.LARGEST_MESSAGE:
-            return b"".join(writer.blocks(parts))
+        if (encoding := writer.Encoding(model)).size <= writer.LARGEST_MESSAGE:
+            return b"".join(writer.blocks(encoding.parts))
         self._folder = tempfile.TemporaryDirectory()  # The session may map the data file, so it stays.
         files.save(model, path := Path(self._folder.name, "model.onnx"), external_data=True)
         return str(path)

@@ -125,7 +125,7 @@ class Shrinking:
             found = [_error(want[index], got[index]) for want, got in zip(expected, results)]
             errors[output.name or ""] = OutputError(*map(max, zip(*found)))
         inputs = f"the first {len(expected)} of calibration" if self.calibration else self.guessed
-        sizes = (writer.byte_count(writer.Encoding(x).parts) for x in (smaller, model))
+        sizes = (writer.Encoding(x).size for x in (smaller, model))
         measured = f"measured against the float model on {inputs}{where}:"
         return PrecisionReport(self.options.precision or "", next(sizes), next(sizes), errors, measured)
 

@@ -1,6 +1,5 @@
 """Applies the rules to a node, or says why none gives a form that the file can have. `Builder` calls this module."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -34,9 +33,7 @@ class _RuledOut(Refusal):
 def correct(g: Builder, node: NodeSpec) -> Sequence[Value] | None:
     for rule in rules_for(g, When.ALWAYS, node.op_type):
         # A shortcut could restore the very pattern that a target's optimizer trips on.
-        with _without_shortcuts(g) if rule.fault else contextlib.nullcontext():
-            results = rule.apply(g, node)
-        if results is not None:
+        if (results := _without_shortcuts(g, rule.apply, g, node) if rule.fault else rule.apply(g, node)) is not None:
             g.store.pinned.update(results if rule.fault else ())
             return results
     return None
@@ -66,8 +63,7 @@ def replace(g: Builder, node: NodeSpec, binding: Binding | None) -> Sequence[Val
     try:
         for form in _forms(g, node, binding):
             try:
-                with _without_shortcuts(g):
-                    results = form()
+                results = _without_shortcuts(g, form)
             except Refusal as refusal:
                 refusals.append(refusal)
                 continue
@@ -95,11 +91,10 @@ def _forms(g: Builder, node: NodeSpec, binding: Binding | None) -> Iterator[Call
     yield from by_rules(When.LACKING)
 
 
-@contextlib.contextmanager
-def _without_shortcuts(g: Builder) -> Iterator[None]:
+def _without_shortcuts(g: Builder, build: Callable[..., Sequence[Value] | None], *args: Any) -> Sequence[Value] | None:
     before, g.takes_shortcuts = g.takes_shortcuts, False
     try:
-        yield
+        return build(*args)
     finally:
         g.takes_shortcuts = before
 

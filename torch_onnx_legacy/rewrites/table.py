@@ -9,7 +9,6 @@ whole `NodeSpec`. It returns the outputs, or None if it does not apply. The node
 """
 
 import bisect
-import dataclasses
 import enum
 import functools
 import importlib
@@ -17,7 +16,7 @@ import json
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -32,7 +31,7 @@ INDEX = Path(__file__).with_name("rule_files.json")
 """What `files_by_need` gives, so that an export imports only the files of rules that it needs."""
 
 
-class When(enum.Enum):
+class When(enum.IntEnum):
     """When a rule is tried, in order of precedence. Among rules of one kind, it goes by file and then by line."""
 
     OTHER_VERSION = enum.auto()
@@ -47,8 +46,7 @@ class When(enum.Enum):
     """The file cannot have the node: the opset or the target lacks it or its dtype, or it is in `avoid_ops`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     build: Callable[..., Any]
     fault: str | None
     opsets: Collection[int] | None
@@ -110,7 +108,7 @@ def rule(
 def rules_for(g: Builder, when: When, op_type: str) -> Sequence[Rule]:
     """Those that apply to this export, in order of precedence."""
     _load(when, op_type, g.opset, g.options.faults)
-    return [rule for rule in RULES[when].get(op_type, ()) if rule.is_for(g)]
+    return [rule for rule in RULES[when][op_type] if rule.is_for(g)] if op_type in RULES[when] else ()
 
 
 def has_rule(when: When, op_type: str) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,7 @@ from torch_onnx_legacy.signature.structure import Path, Structure, flatten
 _Kind = inspect.Parameter
 
 
-@dataclasses.dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """The names of the model's parameters, as far as Python can tell."""
 
     positional: tuple[str, ...] = ()

@@ -1,10 +1,9 @@
 """`image_inputs`: inputs that the file takes as a camera or a decoder gives them, and normalizes itself."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +12,7 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 _KEYS = ("uint8", "channels_last", "bgr", "mean", "std", "scale")
 
 
-@dataclasses.dataclass(frozen=True)
-class Image:
+class Image(NamedTuple):
     """The model gets `(pixels * scale - mean) / std`, which is `(pixels - offset) * gain`, with its channels first."""
 
     dtype: torch.dtype

@@ -18,7 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.tensors.quantization import Grid
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class TensorHint(NamedTuple):
@@ -49,8 +52,7 @@ class Var:
         self.producer: Node | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     type: str = "Tensor"
     keyword_only: bool = False
@@ -79,6 +81,8 @@ class Operator:
     def run(self, args: Iterable[Any]) -> Any:
         """Call the operator eagerly with `args` in the schema's order."""
         assert self.function is not None
+        if not self._keywords:
+            return self.function(*args)
         args, count = list(args), len(self.parameters) - len(self._keywords)
         return self.function(*args[:count], **dict(zip(self._keywords, args[count:])))
 
@@ -101,7 +105,7 @@ class Opaque:
     value: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Scope:
     """One call of a module. Two calls of the same module are two scopes."""
 
@@ -235,6 +239,8 @@ def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
 
 
 def hint_of(tensor: torch.Tensor) -> TensorHint:
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
+        return TensorHint(tensor.dtype, tuple(releases.sizes_of(tensor)), releases.strides_of(tensor))
     strides = tensor.stride() if tensor.layout == torch.strided else ()
     return TensorHint(tensor.dtype, tuple(tensor.shape), strides, Grid.of(tensor) if tensor.is_quantized else None)
 

@@ -11,7 +11,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -40,6 +40,8 @@ class Stacks:
     def __init__(self) -> None:
         self._callers: dict[FrameType | None, str] = {}
         """For each frame of the last stack, outermost first, the text of its callers."""
+        self._known: dict[tuple[int, int, str], tuple[str, CodeType]] = {}
+        """By a frame's code, instruction and callers. The code is kept, so that its `id` lasts."""
 
     def text(self, frame: FrameType | None) -> str:
         fresh = []
@@ -48,12 +50,17 @@ class Stacks:
             frame = frame.f_back
         while self._callers and next(reversed(self._callers)) is not frame:
             self._callers.popitem()
-        text = "" if frame is None else _line(frame) + self._callers[frame]
+        text = "" if frame is None else self._with(frame, self._callers[frame])
         for frame in reversed(fresh):
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may go on under another caller.
                 self._callers[frame] = text
-            text = _line(frame) + text[:LONGEST_STACK]
+            text = self._with(frame, text)
         return text
+
+    def _with(self, frame: FrameType, callers: str) -> str:
+        if (key := (id(code := frame.f_code), frame.f_lasti, callers)) not in self._known:
+            self._known[key] = (_line(frame) + callers)[:LONGEST_STACK], code
+        return self._known[key][0]
 
 
 def _line(frame: FrameType) -> str:

@@ -31,6 +31,7 @@ class _NoStrings(tuple[str, ...]):
     pass
 
 
+_OWN_KEYS = frozenset((int, float, str, tuple))
 _EMPTY = {"f": _NoFloats(), "s": _NoStrings()}
 
 
@@ -50,8 +51,8 @@ def parse(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def identity(attributes: dict[str, Any]) -> Hashable:
     """Equal for attributes that are the same."""
-    if not attributes:
-        return ()
+    if _OWN_KEYS.issuperset(map(type, attributes.values())):
+        return tuple(attributes.items())
     return tuple(
         (name, (value.dtype, repr(value.tolist())) if isinstance(value, torch.Tensor) else value)
         for name, value in attributes.items()
@@ -63,6 +64,10 @@ def to_ir(attributes: dict[str, Any]) -> list[ir.Attr]:
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:
+    if type(value) in _TYPES:
+        return ir.Attr(name, _TYPES[type(value)][0], value)
+    if type(value) is tuple and value and type(value[0]) is int:
+        return ir.Attr(name, _Type.INTS, value)
     if isinstance(value, torch.Tensor):
         return ir.Attr(name, _Type.TENSOR, Weight.of(value, is_constant=True))
     if isinstance(value, (_NoFloats, _NoStrings)):

@@ -11,7 +11,7 @@ from torch_onnx_legacy.errors import InvalidArgumentError
 from torch_onnx_legacy.tensors.dtypes import PACKED_BITS, STORAGE_SINCE, TO_ONNX
 from torch_onnx_legacy.tensors.memory import bytes_of
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 18
 
 
 class Weight:
@@ -31,6 +31,8 @@ class Weight:
         self.operands = tuple(operands)
         self.torch_dtype = dtype
         self.sizes = tuple(sizes)
+        self.numel = math.prod(sizes)
+        self.byte_count = -(-self.numel * PACKED_BITS.get(dtype, 8 * dtype.itemsize) // 8)
         self.is_constant = is_constant
         """True for a value that the model's code produced, false for a parameter, a buffer or a recipe over them."""
 
@@ -38,14 +40,6 @@ class Weight:
     def of(cls, tensor: torch.Tensor, *, is_constant: bool = False) -> "Weight":
         tensor = tensor.detach()
         return cls(lambda: tensor, (), tensor.dtype, tensor.shape, is_constant=is_constant)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.sizes)
-
-    @property
-    def byte_count(self) -> int:
-        return -(-self.numel * PACKED_BITS.get(self.torch_dtype, 8 * self.torch_dtype.itemsize) // 8)
 
     def evaluate(self) -> torch.Tensor:
         """The tensor on the host. It may share memory with the model, so it must not be written."""
@@ -56,21 +50,23 @@ class Weight:
         return result
 
     def _computed(self) -> torch.Tensor:
-        return self._compute(*(operand.evaluate() for operand in self.operands))
+        return self._compute(*map(Weight.evaluate, self.operands))
 
     def blocks(self) -> Iterator[memoryview]:
-        """The bytes in row-major order. A strided tensor is copied a megabyte at a time, others not at all."""
+        """The bytes in row-major order. A strided tensor is copied piece by piece, others not at all."""
         tensor = self.evaluate().resolve_neg()
         if not self.numel:
             return
         if self.torch_dtype in PACKED_BITS:
             yield packed(tensor.view(torch.uint8), PACKED_BITS[self.torch_dtype]).numpy().data
             return
-        rows = max(1, _BLOCK_BYTES * self.sizes[0] // self.byte_count) if self.sizes else 0
-        is_transposed = tensor.dim() == 2 and tensor.stride(0) == 1 and not tensor.is_contiguous()
-        for block in (tensor,) if tensor.is_contiguous() else tensor.split(rows):
-            # Twice as fast for the rows of a transposed matrix, since PyTorch transposes a whole one in tiles.
-            yield bytes_of((block.t().contiguous().t() if is_transposed else block).contiguous()).data
+        if self.byte_count <= _BLOCK_BYTES or tensor.is_contiguous():
+            yield bytes_of(tensor.contiguous())
+        elif tensor.dim() == 2 and tensor.t().is_contiguous():
+            yield from _columns(tensor.t())
+        else:
+            for block in tensor.split(max(1, _BLOCK_BYTES * self.sizes[0] // self.byte_count)):
+                yield bytes_of(block.contiguous())
 
     def tobytes(self) -> bytes:
         return b"".join(self.blocks())
@@ -104,6 +100,14 @@ class ModelWeight(Weight):
             return self.tensor
         tensor = self.supplied()
         return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _columns(matrix: torch.Tensor) -> Iterator[memoryview]:
+    """In strips that fit the cache. NumPy keeps to one thread, where PyTorch's would wait for the one that writes."""
+    elements = np.frombuffer(bytes_of(matrix), f"u{matrix.itemsize}").reshape(matrix.shape)
+    width = _BLOCK_BYTES // (len(elements) * matrix.itemsize) | 1  # Rows of a power of two would share cache lines.
+    for start in range(0, elements.shape[1], width):
+        yield elements[:, start : start + width].copy().T.flatten().view(np.uint8).data
 
 
 def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:

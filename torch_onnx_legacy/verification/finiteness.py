@@ -8,6 +8,7 @@ from typing import Any
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.builder.finiteness import masks_among
 from torch_onnx_legacy.capture.eager.running import run_eager
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.arguments import Arguments
 
@@ -16,7 +17,13 @@ def first_not_finite(model: Any, arguments: Arguments, training: TrainingMode) -
     """The first operator that makes NaN or infinity of finite arguments. One that passes a mask on is no such."""
     watch = _Watch()
     with contextlib.suppress(Exception):  # The mismatch then stands.
-        run_eager(model, arguments.leaves, arguments.structure, training, patch=lambda undo: undo.enter_context(watch))
+        run_eager(
+            model,
+            arguments.leaves,
+            arguments.structure,
+            ModelState(training),
+            patch=lambda undo: undo.enter_context(watch),
+        )
     return watch.culprit
 
 

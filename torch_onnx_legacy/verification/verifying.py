@@ -13,6 +13,7 @@ import torch
 
 from torch_onnx_legacy.capture.eager.replay import UNKNOWN
 from torch_onnx_legacy.capture.eager.running import run_eager
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.stand_ins import require_values_of
 from torch_onnx_legacy.capture.models import opened
 from torch_onnx_legacy.errors import ExportError, InvalidArgumentError, RunError
@@ -214,9 +215,8 @@ class Verifier:
         return finiteness.first_not_finite(self._called, arguments, self.subject.calling.training)
 
     def _eager(self, arguments: Arguments, leaves: Sequence[Any], seed: int) -> list[Any]:
-        results = run_eager(
-            self._called, leaves, arguments.structure, self.subject.calling.training, seed=seed, around=self._around
-        )
+        state = ModelState(self.subject.calling.training)
+        results = run_eager(self._called, leaves, arguments.structure, state, seed=seed, around=self._around)
         given = dict(zip(arguments.names, leaves))
         hidden = self.subject.hidden_results([given.get(name) for name in self._example.names])
         return [hidden.get(index, result) for index, result in enumerate(results)]

@@ -25,7 +25,7 @@ from torch_onnx_legacy.capture.eager.running import is_slice, run_eager, without
 from torch_onnx_legacy.capture.eager.scrambling import Scrambled, checksum
 from torch_onnx_legacy.capture.eager.seeding import require_fresh_generators, seeded_draw
 from torch_onnx_legacy.capture.eager.workers import Workers
-from torch_onnx_legacy.capture.isolation.model_state import reachable_modules
+from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarning
@@ -64,12 +64,17 @@ class _Mismatch(NamedTuple):
 
 
 def check_against_eager(
-    model: Any, example: Arguments, captured: Captured, options: Options, stand_ins: Sequence[torch.Tensor]
+    model: Any,
+    example: Arguments,
+    captured: Captured,
+    options: Options,
+    state: ModelState,
+    stand_ins: Sequence[torch.Tensor],
 ) -> None:
     """Raises `FrozenValueError`, or warns if the options allow it. With `stand_ins`, nothing is compared."""
     with warnings.catch_warnings(), unheard():
         warnings.simplefilter("ignore")  # The model has given its own during capture.
-        found = _fault(model, example, captured, options, stand_ins)
+        found = _fault(model, example, captured, options, state, stand_ins)
     if found is None:
         return
     headline, stack, way_out = found
@@ -84,10 +89,15 @@ def check_against_eager(
 
 
 def _fault(
-    model: Any, example: Arguments, captured: Captured, options: Options, stand_ins: Sequence[torch.Tensor]
+    model: Any,
+    example: Arguments,
+    captured: Captured,
+    options: Options,
+    state: ModelState,
+    stand_ins: Sequence[torch.Tensor],
 ) -> tuple[str, str, str] | None:
     """What is wrong, the stack at which, and a way out."""
-    trials = {"the example": _Runs(model, example, captured, options)}
+    trials = {"the example": _Runs(model, example, captured, state)}
     if stack := seeded_draw(captured, trials["the example"].eager, stand_ins):
         return "The model sets the seed of random numbers that cannot be constants.", stack, _SEEDED
     require_fresh_generators(captured, example.leaves)
@@ -97,7 +107,7 @@ def _fault(
         return "The model reads a parameter's .grad, which adds up from call to call.", "", _ACCUMULATED
     if (leaves := _less_plain(example.leaves, captured.graph)) is not None:
         near = dataclasses.replace(example, leaves=leaves)
-        trials["values near the example's"] = _Runs(model, near, captured, options)
+        trials["values near the example's"] = _Runs(model, near, captured, state)
     for name, runs in trials.items():
         mismatch = runs.mismatch()
         if stack := runs.workers.stack:
@@ -140,8 +150,8 @@ def _is_steered_by_values(graph: Graph) -> bool:
 
 
 class _Runs:
-    def __init__(self, model: Any, example: Arguments, captured: Captured, options: Options) -> None:
-        self._model, self._example, self._captured, self._options = model, example, captured, options
+    def __init__(self, model: Any, example: Arguments, captured: Captured, state: ModelState) -> None:
+        self._model, self._example, self._captured, self._state = model, example, captured, state
         self._graph = captured.graph
         self.workers = Workers(self._graph)
 
@@ -150,7 +160,7 @@ class _Runs:
         example = self._example
         leaves = example.leaves if leaves is None else leaves
         try:
-            return run_eager(self._model, leaves, example.structure, self._options.training, is_export=True, **settings)
+            return run_eager(self._model, leaves, example.structure, self._state, is_export=True, **settings)
         except Exception as error:
             if releases.library_that_lacks(error):
                 raise

@@ -16,7 +16,6 @@ from torch_onnx_legacy.capture.isolation.quiet import quietly
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks
 from torch_onnx_legacy.capture.isolation.write_journal import WriteJournal
 from torch_onnx_legacy.capture.transforms import needs_grad_mode, patch_functional_call, unfuse_flex_attention
-from torch_onnx_legacy.options.settings import TrainingMode
 from torch_onnx_legacy.signature.structure import Structure, flatten
 
 Around = Callable[[Any, Any, Callable[[], Any]], Any]
@@ -28,7 +27,7 @@ def run_eager(
     model: Any,
     leaves: Sequence[Any],
     structure: Structure,
-    training: TrainingMode,
+    state: ModelState,
     is_export: bool = False,
     patch: Callable[[contextlib.ExitStack], None] = lambda undo: None,
     **settings: Any,
@@ -38,7 +37,7 @@ def run_eager(
     With `is_export`, the model sees that it is being exported, although nothing is recorded. `patch` may change
     more for the time of the call. Gradients are off, unless the model fails without them.
     """
-    run = functools.partial(_run, model, leaves, structure, training, is_export, patch, settings)
+    run = functools.partial(_run, model, leaves, structure, state, is_export, patch, settings)
     try:
         return run(False)
     except RuntimeError as error:
@@ -51,13 +50,13 @@ def _run(
     model: Any,
     leaves: Sequence[Any],
     structure: Structure,
-    training: TrainingMode,
+    state: ModelState,
     is_export: bool,
     patch: Callable[[contextlib.ExitStack], None],
     settings: dict[str, Any],
     has_gradients: bool,
 ) -> list[Any]:
-    state, thread = ModelState(training), threading.get_ident()
+    thread = threading.get_ident()
 
     def adopt(module: torch.nn.Module, _: Any) -> None:
         if threading.get_ident() == thread:  # A module that a function reaches only by calling it.

@@ -83,7 +83,7 @@ class Scrambled(Blanks):
 
 def checksum(x: torch.Tensor) -> tuple[Any, ...]:
     """Equal for dense tensors with the same dtype, shape and elements."""
-    return x.dtype, *x.shape, zlib.crc32(bytes_of(x.resolve_conj().resolve_neg().contiguous().cpu()).data)
+    return x.dtype, *x.shape, zlib.crc32(bytes_of(x.resolve_conj().resolve_neg().contiguous().cpu()))
 
 
 @functools.cache

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_onnx_legacy import releases
 from torch_onnx_legacy.source.graph import row_major_strides
 
 aten = torch.ops.aten
 _FLOATS = frozenset((torch.float32, torch.float64, torch.float16, torch.bfloat16))
+_ATOMS = frozenset((int, float, bool, type(None)))
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -64,11 +66,13 @@ def call_of(func: Any, args: Any, kwargs: Any) -> Hashable | None:
 def _described(items: Sequence[Any]) -> tuple[Any, ...]:
     found: list[Any] = []
     for x in items:
-        if isinstance(x, torch.Tensor):
+        if type(x) in _ATOMS:
+            found += type(x), x
+        elif isinstance(x, torch.Tensor):
             is_plain = type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
             if not is_plain or (x.dtype not in _FLOATS and x.dtype is not torch.bool and x.dim()):
                 raise _Unusual
-            found += x.dtype, x.shape, x.stride()
+            found += x.dtype, releases.sizes_of(x), releases.strides_of(x)
         elif isinstance(x, (list, tuple)):
             found.append(_described(x))
         elif isinstance(x, Hashable):

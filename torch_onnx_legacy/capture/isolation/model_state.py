@@ -38,27 +38,40 @@ def innermost(model: Any) -> Any:
 
 
 class ModelState:
+    """It serves one run after another. While runs change nothing, the model is searched only once."""
+
     def __init__(self, training: TrainingMode) -> None:
+        self._training = training
+        self._forget()
+
+    def _forget(self) -> None:
         self.paths: dict[int, str] = {}
         """The dotted name of each module, by its id."""
         self.scripts = ScriptState()
-        self._training = training
         self._seen: dict[int, Any] = {}
         self._contents: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []  # A module has a dozen tables for hooks.
         self._gradients: list[tuple[torch.Tensor, bool, torch.Tensor | None]] = []
         self._named_roots: set[str] = set()
+        self._has_set_mode = False
+        self._adopted: tuple[list[Any], list[Stored]] | None = None  # If the model is all that has been taken in.
 
     def adopt_model(self, model: Any) -> list[Stored]:
         """Take in a module, or the modules and tensors that a function refers to. Returns their tensors."""
         if isinstance(inner := innermost(model), torch.ScriptMethod):
             model = torch.jit._recursive.wrap_cpp_module(inner.owner)
-        found = []
-        for name, value in references(model):
+        roots, found = list(references(model)), []
+        values = [value for _, value in roots]
+        if self._adopted is not None:
+            if _same(values, self._adopted[0]):
+                return self._adopted[1]
+            self._forget()
+        for name, value in roots:
             if isinstance(value, nn.Module):
                 found += self.adopt(value, name)
             elif isinstance(value, torch.Tensor) and self._is_new(value):
                 found.append(Stored(value, name, isinstance(value, nn.Parameter)))
+        self._adopted = None if self.scripts.paths or self._has_set_mode else (values, found)
         return found
 
     def adopt_template(self, module: nn.Module) -> list[Stored]:
@@ -70,7 +83,7 @@ class ModelState:
         """Take in a module and all below it, unless that has been done. Returns the tensors not seen before."""
         if id(root) in self.paths:
             return []
-        base, count = prefix, 0
+        base, count, self._adopted = prefix, 0, None
         while prefix in self._named_roots:
             count += 1
             prefix = f"{base}_{count}"
@@ -92,6 +105,7 @@ class ModelState:
             self._remember(value, name, found)
         wanted = self._training is TrainingMode.TRAINING
         if self._training is not TrainingMode.PRESERVE and any(_has_other_mode(m, wanted) for _, m in modules):
+            self._has_set_mode = True
             with contextlib.suppress(NotImplementedError):  # What torch.export made has its mode built in.
                 root.train(wanted)
             found += self._new_registered_tensors(modules)  # A module's own `train` may merge or replace weights.
@@ -113,16 +127,13 @@ class ModelState:
                 tensor.requires_grad = requires_grad
             if tensor.grad is not gradient:
                 tensor.grad = gradient
-        for container in filter(None, self._empty):
+        changed = [(container, ()) for container in filter(None, self._empty)]
+        changed += [pair for pair in self._contents if not _holds(*pair)]
+        for container, contents in changed:
             container.clear()
-        for container, contents in self._contents:
-            if isinstance(container, dict):
-                if not _same(container, contents) or not _same(container.values(), contents.values()):
-                    container.clear()
-                    container.update(contents)
-            elif not _same(container, contents):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(contents)
+            (container.update if isinstance(container, (dict, set)) else container.extend)(contents)
+        if changed or self._adopted is None:
+            self._forget()
 
     def _is_new(self, value: Any) -> bool:
         is_new = id(value) not in self._seen
@@ -163,6 +174,10 @@ def _with_parts(name: str, tensor: Any) -> list[tuple[str, Any]]:
 
 def has_parts(tensor: Any) -> bool:
     return type(tensor) not in (torch.Tensor, nn.Parameter) and hasattr(tensor, "__tensor_flatten__")
+
+
+def _holds(container: Any, contents: Any) -> bool:
+    return _same(container, contents) and (type(contents) is list or _same(container.values(), contents.values()))
 
 
 def _same(now: Any, before: Any) -> bool:

@@ -37,12 +37,13 @@ class JitReader:
         self._read_attribute = read_attribute
         self._end = jit_graph.return_node()
         self._last: Any = jit_graph.param_node()
-        self._args: dict[int, Any] = {}
+        self.args: dict[Any, Any] = {}
+        """What the tracer's values stand for. While a value's Python object lives, PyTorch gives no other for it."""
         self._function_results: dict[Any, Sequence[Any]] = {}
         self._stacks: dict[str, str] = {}
 
     def bind(self, value: Any, arg: Any) -> None:
-        self._args[value.unique()] = arg
+        self.args[value] = arg
 
     def note_function(self, node: Any, results: Sequence[Any]) -> None:
         """The outputs of an autograd Function's node are these results of its body."""
@@ -54,9 +55,6 @@ class JitReader:
     def is_up_to_date(self) -> bool:
         return self._end.prev() is self._last
 
-    def known(self, value: Any) -> Any:
-        return self._args.get(value.unique())
-
     def move_to_end(self, node: Any) -> None:
         """Move a node that has been read behind all others, which must have been read too."""
         if node != self._last:
@@ -65,8 +63,9 @@ class JitReader:
 
     def catch_up(self) -> None:
         """Read the nodes that have been recorded since the last call."""
-        fresh = []
-        node = newest = self.last_node()
+        if (newest := self._end.prev()) is self._last:
+            return
+        fresh, node = [], newest
         while node is not self._last and (kind := node.kind()) != "prim::Return":
             if kind not in _ON_DEMAND:
                 fresh.append(node)
@@ -76,10 +75,9 @@ class JitReader:
             self._read(node)
 
     def arg(self, value: Any) -> Any:
-        key = value.unique()
-        if key not in self._args:
-            self._args[key] = self._read_on_demand(value)
-        return self._args[key]
+        if value not in self.args:
+            self.args[value] = self._read_on_demand(value)
+        return self.args[value]
 
     def append(self, operator: Operator, args: list[Any], outputs: list[Var], scope: Scope, stack: str) -> Node:
         stack = stack[:LONGEST_STACK]

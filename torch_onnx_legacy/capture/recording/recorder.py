@@ -21,21 +21,29 @@ from torch_onnx_legacy.source.foresight import Foresight
 from torch_onnx_legacy.source.graph import Frozen, Graph, Node, Operator, Scope, Stored, Var, hint_of, variables
 from torch_onnx_legacy.source.location import Stacks
 
-_local = threading.local()
+_value_of, _set_value, _tracer = (
+    releases.find(f"torch._C:{name}") for name in ("_get_value_trace", "_set_value_trace", "_get_tracing_state")
+)
+
+
+class _Local(threading.local):
+    recorder: "Recorder | None" = None
+
+
+_local = _Local()
 
 
 def active() -> "Recorder | None":
     """The recorder, if this thread is tracing the model's own code now. Other threads use torch undisturbed."""
-    recorder = getattr(_local, "recorder", None)
-    return recorder if recorder is not None and torch._C._get_tracing_state() is not None else None
+    return recorder if (recorder := _local.recorder) is not None and _tracer() is not None else None
 
 
 def in_tracing_thread() -> bool:
-    return hasattr(_local, "recorder")
+    return _local.recorder is not None
 
 
 def journal() -> WriteJournal | None:
-    return _local.recorder.journal if in_tracing_thread() else None
+    return _local.recorder.journal if _local.recorder is not None else None
 
 
 def number_tensor(number: bool | int | float) -> torch.Tensor:
@@ -52,6 +60,8 @@ def _set_tracer(tracer: Any) -> None:
 
 class _Pause:
     """A trace has thousands, and `contextlib` would take longer than the rest."""
+
+    __slots__ = ("_recorder", "_was_paused")
 
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder, self._was_paused = recorder, recorder.is_paused
@@ -78,7 +88,7 @@ class Recorder:
         read_attribute: Callable[[str], Any],
         foresee: Callable[[Graph], Foresight],
     ) -> None:
-        self.tracer: Any = torch._C._get_tracing_state()
+        self.tracer: Any = _tracer()
         self.reader = JitReader(self.tracer.graph(), read_attribute)
         self.state = state
         self.journal = journal
@@ -114,9 +124,8 @@ class Recorder:
 
     def represent(self, tensor: torch.Tensor, arg: Any) -> torch.Tensor:
         """From now on `tensor` stands for `arg`."""
-        value = self.reader.jit.addInput()
-        torch._C._set_value_trace(tensor, value)  # type: ignore[attr-defined]
-        self.reader.bind(value, arg)
+        _set_value(tensor, value := self.reader.jit.addInput())
+        self.reader.args[value] = arg
         return tensor
 
     def adopt(self, take_in: Callable[[], list[Stored]]) -> None:
@@ -131,13 +140,17 @@ class Recorder:
         for tensor, _ in found:
             # What torchao computes below the tracer, such as an embedding, is recorded as an operator on this tensor.
             if has_parts(tensor) and type(tensor).dequantize is not torch.Tensor.dequantize:
-                floats = torch._C._get_value_trace(tensor.dequantize())  # type: ignore[attr-defined]
-                torch._C._set_value_trace(tensor, floats)  # type: ignore[attr-defined]
+                _set_value(tensor, _value_of(tensor.dequantize()))
 
     def arg(self, tensor: torch.Tensor) -> Any:
         """What `tensor` stands for in the source graph."""
-        value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
-        if (known := self.reader.known(value)) is not None and self.reader.is_up_to_date():
+        if not self.reader.is_up_to_date():
+            self._catch_up()
+        return self.peek(tensor)
+
+    def peek(self, tensor: torch.Tensor) -> Any:
+        """The same for a caller that is about to pause: the graph may still lack the tracer's last nodes."""
+        if (known := self.reader.args.get(value := _value_of(tensor))) is not None:
             return known
         with self.paused():
             return self.reader.arg(value)
@@ -150,9 +163,12 @@ class Recorder:
 
     def switch_scope(self, scope: Scope) -> None:
         if not self.reader.is_up_to_date():
-            with self.paused():
-                pass
+            self._catch_up()
         self.reader.scope = scope
+
+    def _catch_up(self) -> None:
+        with self.paused():
+            pass
 
     def compute(self, name: str, *operands: Any, frame: FrameType) -> torch.Tensor:
         """An operation on Python numbers that tensors do not offer."""
@@ -168,12 +184,14 @@ class Recorder:
         node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, self._stacks.text(frame))
         return node.outputs[0]
 
-    def record(self, operator: Operator, args: list[Any], compute: Callable[[], Any], frame: FrameType) -> Any:
+    def record(
+        self, operator: Operator, args: list[Any], frame: FrameType, compute: Callable[..., Any], *given: Any
+    ) -> Any:
         """Run a call that gives a tensor or a tuple of them, and add its node in the tracer's place."""
         try:
-            with self.paused():
-                results = result if type(result := compute()) is tuple else (result,)
-                outputs = [Var(hint_of(x)) for x in results]
+            with _Pause(self):
+                results = result if type(result := compute(*given)) is tuple else (result,)
+                outputs = [*map(Var, map(hint_of, results))]
         except Exception:  # The model may catch it, and then goes on by what the sizes were.
             for var in variables(args):
                 read = self.sizes(var, range(len(var.hint.sizes)), frame) if var.hint else var
@@ -188,7 +206,7 @@ class Recorder:
         """The tracer would record only an inner operator, which cannot be skipped."""
         with tracer_allowed():
             traced = [self.arg(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        return self.record(operator_of(func), traced, compute, sys._getframe(2))
+        return self.record(operator_of(func), traced, sys._getframe(2), compute)
 
     def item(self, x: torch.Tensor, frame: FrameType) -> torch.Tensor:
         """A tensor's one element as a traced number."""

@@ -54,6 +54,9 @@ class _Table:
     def default(self, key: Any) -> Any:
         return getattr(self._class, str(key), None)
 
+    def dicts(self) -> list[dict[Any, Any]]:
+        return [self._entries] if type(self) is _Table else []
+
     def read(self) -> dict[Any, Any]:
         return self._entries
 
@@ -65,6 +68,9 @@ class _Table:
 
 
 class _ModuleTable(_Table):
+    def dicts(self) -> list[dict[Any, Any]]:
+        return [own := self._entries, own["_parameters"], own["_buffers"], own["_modules"]]
+
     def read(self) -> dict[Any, Any]:
         own = self._entries
         return {**own["_parameters"], **own["_buffers"], **{key: own[key] for key in own if key not in _TORCHS}}
@@ -146,6 +152,9 @@ class Attributes:
         self._tables: dict[str, _Table] = {}
         self._known: dict[int, Any] = {}
         self._saved: dict[str, tuple[dict[Any, Any], dict[Any, list[Any]]]] = {}  # Entries, and the lists' items.
+        self._dicts: list[dict[Any, Any]] = []  # Those in which the tables' entries lie.
+        self._deep: list[Any] = []  # The entries that can change and stay the same object.
+        self._elsewhere: list[tuple[str, _Table]] = []  # The tables that are no dicts.
         self.first: Marks = {}
         """The marks of each table when it was found."""
         owner = getattr(inner := innermost(model), "__self__", inner)
@@ -179,6 +188,11 @@ class Attributes:
                     name += "_"
                 self._tables[name], entries = table, dict(table.read())
                 found.append((name, entries))
+                self._dicts += (dicts := table.dicts())
+                self._elsewhere += () if dicts else [(name, table)]
+                self._deep += (
+                    [x for x in entries.values() if type(x) not in _ATOMS and not _is_fixed(x)] if dicts else ()
+                )
                 if not isinstance(table, _ScriptTable):  # Each read of a script makes new containers.
                     self._saved[name] = entries, {key: list(x) for key, x in entries.items() if isinstance(x, _MUTABLE)}
                     children = entries.items()
@@ -186,6 +200,14 @@ class Attributes:
                 if type(child) not in _LEAVES:
                     pending.append((child, f"{name}.{key}".lstrip(".")))
         self.first.update(self._marks_of(found))
+
+    def summary(self) -> list[Any]:
+        """If two are equal, so are the marks, which take several times as long."""
+        objects = [*itertools.chain(*self._dicts, *(entries.values() for entries in self._dicts))]
+        with torch.DisableTorchFunction():
+            deep = [_mark_of(x) if type(x) in _LEAVES else self._mark(x) for x in self._deep]
+        elsewhere = self._marks_of([(name, table.read()) for name, table in self._elsewhere])
+        return [[*map(len, self._dicts)], [*map(id, objects)], objects, deep, elsewhere]
 
     def marks(self) -> Marks:
         return self._marks_of([(name, table.read()) for name, table in self._tables.items()])
@@ -250,6 +272,10 @@ def _mark_of(x: torch.Tensor) -> tuple[Any, ...]:
     """Tuples compare in order, and one object with itself without `==`. Its `id` lasts, since this keeps it alive."""
     storage = releases.storage_address(x) if releases.has_storage(x) else 0
     return id(x), releases.write_count(x), storage, x
+
+
+def _is_fixed(value: Any) -> bool:
+    return type(value) is tuple and _ATOMS.issuperset(map(type, value))
 
 
 def _table_of(value: Any) -> _Table | None:

@@ -1,10 +1,9 @@
 """Functions round a model, which capture and eager runs take as they would take the model itself."""
 
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,8 +21,7 @@ from torch_onnx_legacy.signature.structure import Structure, flatten
 Capture = Callable[[Any, Arguments, Interface, Options], Captured]
 
 
-@dataclasses.dataclass
-class Changes:
+class Changes(NamedTuple):
     """What calls in a row have done to the model."""
 
     slots: list[Slot]
@@ -40,6 +38,7 @@ class Watched(Around):
         super().__init__(model)
         self.has_changed = False
         self._called: list[nn.Module] = []
+        self._unchanged: tuple[Attributes, list[Any]] | None = None  # With their summary, after the last call.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.attributes():
@@ -60,7 +59,7 @@ class Watched(Around):
 
     @contextlib.contextmanager
     def attributes(self) -> Iterator[Attributes]:
-        attributes, thread, called = Attributes(self.__wrapped__), threading.get_ident(), []
+        (attributes, before), thread, called = self._as_found(), threading.get_ident(), []
 
         def add(module: nn.Module, _: Any = None) -> None:
             if releases.is_dynamo_compiling() or isinstance(module, torch.fx.GraphModule):
@@ -77,9 +76,16 @@ class Watched(Around):
             try:
                 yield attributes
             finally:
-                attributes.restore(slots := changed(attributes.first, attributes.marks()))
+                is_same = attributes.summary() == before
+                self._unchanged = (attributes, before) if is_same else None
+                attributes.restore(slots := [] if is_same else changed(attributes.first, attributes.marks()))
                 self.has_changed |= bool(slots)
                 self._called = self._called or (called if slots else [])
+
+    def _as_found(self) -> tuple[Attributes, list[Any]]:
+        if self._unchanged is not None and self._unchanged[0].summary() == self._unchanged[1]:
+            return self._unchanged
+        return (attributes := Attributes(self.__wrapped__)), attributes.summary()
 
 
 class Wrapper(Around):
@@ -129,8 +135,7 @@ def twice(watched: Watched, example: Arguments, seen: list[Changes]) -> "Wrapper
     return watched.around(run)
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How the values of some slots are made of a list of tensors and numbers."""
 
     slots: list[Slot]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_onnx_legacy.capture.eager.running import default_generators, run_eager
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.stand_ins import StandIns
 from torch_onnx_legacy.capture.state.attributes import Attributes, Slot
 from torch_onnx_legacy.capture.state.calls import Layout, Watched, call, flat_arguments, step
@@ -48,7 +49,7 @@ class Rehearsal:
     def _run(self, function: Any, leaves: Leaves) -> list[Any]:
         with (stand_ins := StandIns(function, leaves)).in_place():
             flat = flat_arguments(stand_ins.leaves)
-            return run_eager(function, flat.leaves, flat.structure, self._training, self._is_export, seed=0)
+            return run_eager(function, flat.leaves, flat.structure, ModelState(self._training), self._is_export, seed=0)
 
     def history(self, calls: Sequence[Leaves], slots: Collection[Slot] = (), forget: Slot | None = None) -> History:
         """`slots` are recorded. The slot `forget` gets its first value back after each call."""

@@ -8,6 +8,7 @@ import torch
 
 from torch_onnx_legacy.capture.builtin_numbers import Callers
 from torch_onnx_legacy.capture.captured import Captured
+from torch_onnx_legacy.capture.isolation.model_state import ModelState
 from torch_onnx_legacy.capture.isolation.quiet import unheard
 from torch_onnx_legacy.capture.isolation.skipped_arithmetic import Blanks, ValuesNeeded
 from torch_onnx_legacy.capture.number_inputs import choose
@@ -30,13 +31,14 @@ def capture(
     structure: Structure,
     options: Options,
     foresee: Foresee,
+    state: ModelState,
     stand_ins: Sequence[torch.Tensor],
 ) -> Captured:
     """The model's source graph, without writes. `stand_ins` are the zeros that replace its absent weights."""
     candidates = [position for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
 
     def once(numbers: frozenset[int], callers: Callers, needs_values: bool, leaves: Sequence[Any]) -> Captured:
-        traced = functools.partial(trace, model, leaves, structure, numbers, options, foresee)
+        traced = functools.partial(trace, model, leaves, structure, numbers, options, foresee, state)
         with callers.in_use():
             result = traced(None) if needs_values else _with_least_arithmetic(traced, stand_ins)
         if routes := ROUTES.get():

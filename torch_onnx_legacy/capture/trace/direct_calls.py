@@ -6,70 +6,99 @@ call with any argument that is not plainly of its schema's type is left to the t
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import has_torch_function_unary
 
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import Substitute, set_attribute
+from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
-from torch_onnx_legacy.capture.schemas import operator_of
+from torch_onnx_legacy.capture.schemas import operator_of, schema_of
 from torch_onnx_legacy.source.graph import Operator, Var
 
 aten = torch.ops.aten
-_CALLS = (
-    (torch.Tensor, "view", aten.view.default),
-    (torch.Tensor, "permute", aten.permute.default),
-    (torch.Tensor, "transpose", aten.transpose.int),
-    (torch.Tensor, "unbind", aten.unbind.int),
-    (torch.Tensor, "__add__", aten.add.Tensor),
-    (torch.Tensor, "__mul__", aten.mul.Tensor),
-    (torch.Tensor, "sigmoid", aten.sigmoid.default),
-    (torch, "relu", aten.relu.default),
-    (torch.nn.functional, "linear", aten.linear.default),
-    (torch, "layer_norm", aten.layer_norm.default),
-    (torch.Tensor, "reshape", aten.reshape.default),
-    (torch, "batch_norm", aten.batch_norm.default),
-)
-# The journal must see the steps of these, which may copy or write although their schemas do not say so.
-_IN_STEPS = ("aten::reshape", "aten::batch_norm")
-_KEYWORDS = {"aten::add": [1]}  # The defaults of those that can only be given by name.
-_SHAPE = releases.TensorBase.shape
+_CALLS = {
+    torch.Tensor: {
+        **{name: getattr(aten, name).default for name in "view reshape permute unsqueeze sigmoid".split()},
+        **{name: getattr(aten, name).int for name in ("transpose", "unbind")},
+        **{f"__{name}__": getattr(aten, name).Tensor for name in ("add", "sub", "mul")},
+        "__radd__": aten.add.Tensor,
+        "__rmul__": aten.mul.Tensor,
+        "__iadd__": aten.add_.Tensor,
+    },
+    torch: {
+        **{name: getattr(aten, name).default for name in "relu relu_ tanh rsqrt addmm layer_norm batch_norm".split()},
+        "pow": aten.pow.Tensor_Scalar,
+    },
+    torch.nn.functional: {"linear": aten.linear.default},
+}
+# These go the usual way to the journal, which must see their copies and writes after PyTorch has counted them.
+_IN_STEPS = ("aten::reshape", "aten::batch_norm", "aten::add_", "aten::relu_")
+_WITH_NUMBERS = ("aten::add", "aten::add_", "aten::sub", "aten::mul")  # In place of their second tensor.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Unusual(Exception):
     pass
 
 
+class _Form(NamedTuple):
+    operator: Operator
+    readers: list[Callable[[Recorder, Any], tuple[Any, Any]]]
+    """One for each argument that can be given by position."""
+    keywords: Sequence[Any]
+    """The defaults of the others."""
+    spreads: bool
+    """Whether its last argument, a list, may be given item by item."""
+
+
 def record_directly(undo: ExitStack) -> None:
-    for owner, name, overload in _CALLS:
-        set_attribute(undo, owner, name, Substitute.of(_call, getattr(owner, name), operator_of(overload)))
+    for owner, overloads in _CALLS.items():
+        for name, overload in overloads.items():
+            set_attribute(undo, owner, name, Substitute.of(_call, getattr(owner, name), _form_of(overload)))
     set_attribute(undo, torch.Tensor, "size", Substitute.of(_size, torch.Tensor.size))
     set_attribute(undo, torch.Tensor, "shape", property(_shape))
 
 
-def _call(original: Callable[..., Any], operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def _form_of(overload: Any) -> _Form:
+    operator = operator_of(overload)
+    readers = [_READERS[parameter.type] for parameter in operator.parameters if not parameter.keyword_only]
+    defaults = [argument.default_value for argument in schema_of(overload).arguments if argument.kwarg_only]
+    return _Form(
+        operator, [_tensor, _operand] if operator.name in _WITH_NUMBERS else readers, defaults, _ints in readers[-1:]
+    )
+
+
+def _call(original: Callable[..., Any], form: _Form, /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := active()) is None or kwargs or torch.is_grad_enabled() or releases.has_autocast():
         return original(*args, **kwargs)
-    parameters, keywords, given = operator.parameters, _KEYWORDS.get(operator.name, ()), args
-    if parameters[-1].type == "List[int]" and args[1:] and not isinstance(args[1], (list, tuple)):
-        given = args[0], args[1:]
+    operator, readers, keywords, spreads = form
+    given = (args[0], args[1:]) if spreads and args[1:] and not isinstance(args[1], (list, tuple)) else args
+    traced, plain = [], []
     try:
-        if len(given) + len(keywords) != len(parameters) or given[0] is None:
+        if len(given) != len(readers) or given[0] is None:
             raise _Unusual
-        traced, plain = zip(*[_TYPES[p.type](recorder, arg) for p, arg in zip(parameters, given)])
+        for read, arg in zip(readers, given):
+            in_graph, in_torch = read(recorder, arg)
+            traced.append(in_graph)
+            plain.append(in_torch)
     except _Unusual:
         pass
     else:
-        compute = original if operator.name in _IN_STEPS else functools.partial(_whole, recorder, operator.function)
-        return recorder.record(operator, [*traced, *keywords], functools.partial(compute, *plain), sys._getframe(1))
+        traced += keywords
+        if operator.name in _IN_STEPS:
+            return recorder.record(operator, traced, sys._getframe(1), original, *plain)
+        return recorder.record(operator, traced, sys._getframe(1), _whole, recorder, operator.function, plain)
     return original(*args)
 
 
-def _whole(recorder: Recorder, overload: Any, *args: Any) -> Any:
+def _whole(recorder: Recorder, overload: Any, args: list[Any]) -> Any:
     """One call of the journal, which is far cheaper than PyTorch's call of it for each step."""
     with releases.without_modes():
         result = recorder.journal.__torch_dispatch__(overload, (), args, {})
@@ -88,26 +117,26 @@ def _size(original: Callable[..., Any], x: torch.Tensor, /, *args: Any, **kwargs
 def _shape(x: torch.Tensor) -> torch.Size:
     if (recorder := active()) is not None and (sizes := _sizes(recorder, x, None, sys._getframe(1))) is not None:
         return torch.Size(sizes)
-    return _SHAPE.__get__(x)
+    return releases.sizes_of(x)
 
 
 def _sizes(recorder: Recorder, x: torch.Tensor, axis: int | None, frame: FrameType) -> list[Any] | None:
     """That of one axis, or those of all."""
-    if not _is_plain(x) or not isinstance(var := recorder.arg(x), Var) or var.hint is None:
+    if not _is_plain(x) or not isinstance(var := recorder.peek(x), Var) or var.hint is None:
         return None
     sizes = var.hint.sizes
     if axis is not None and not -len(sizes) <= axis < len(sizes):
         return None
     axes = range(len(sizes)) if axis is None else (axis,)
     with recorder.paused(), releases.without_modes():
-        if _SHAPE.__get__(x) != sizes:
+        if releases.sizes_of(x) != sizes:
             return None
         tensors = [torch.scalar_tensor(sizes[each], dtype=torch.int64, device="cpu") for each in axes]
     return list(map(recorder.represent, tensors, recorder.sizes(var, axes, frame)))
 
 
 def _is_plain(x: Any) -> bool:
-    is_plain_class = type(x) in (torch.Tensor, torch.nn.Parameter) and not torch.overrides.has_torch_function_unary(x)
+    is_plain_class = type(x) in _PLAIN and not has_torch_function_unary(x)
     return is_plain_class and x.layout is torch.strided and not x.is_quantized and not x.is_nested and x.dim() > 0
 
 
@@ -117,34 +146,41 @@ def _is_plain(x: Any) -> bool:
 def _tensor(recorder: Recorder, x: Any) -> tuple[Any, Any]:
     if x is not None and not _is_plain(x):
         raise _Unusual
-    return x if x is None else recorder.arg(x), x
+    return x if x is None else recorder.peek(x), x
 
 
-def _int(recorder: Recorder, x: Any) -> tuple[Any, int]:
-    if type(x) is int:
-        return x, x
-    if type(x) is not torch.Tensor or type(number := recorder.number(x)) is not int:
+def _operand(recorder: Recorder, x: Any) -> tuple[Any, Any]:
+    return _tensor(recorder, x) if type(x) in _PLAIN else _number(recorder, x)
+
+
+def _traced_int(recorder: Recorder, x: Any) -> tuple[Any, int]:
+    if type(x) is not torch.Tensor or x.dim() or type(number := arithmetic.example(arg := recorder.peek(x))) is not int:
         raise _Unusual
-    return recorder.arg(x), number
+    return arg, number
 
 
 def _ints(recorder: Recorder, items: Any) -> tuple[list[Any], list[int]]:
     if not isinstance(items, (list, tuple)):
         raise _Unusual
-    pairs = [_int(recorder, item) for item in items]
-    return [traced for traced, _ in pairs], [plain for _, plain in pairs]
+    traced, plain = list(items), list(items)
+    for index, item in enumerate(items):
+        if type(item) is not int:
+            traced[index], plain[index] = _traced_int(recorder, item)
+    return traced, plain
 
 
-def _exactly(kind: type, recorder: Recorder, x: Any) -> tuple[Any, Any]:
-    if type(x) is not kind:
+def _exactly(kinds: tuple[type, ...], recorder: Recorder, x: Any) -> tuple[Any, Any]:
+    if type(x) not in kinds:
         raise _Unusual
     return x, x
 
 
-_TYPES: dict[str, Callable[[Recorder, Any], tuple[Any, Any]]] = {
+_number = functools.partial(_exactly, (int, float))
+_READERS: dict[str, Callable[[Recorder, Any], tuple[Any, Any]]] = {
     "Tensor": _tensor,
-    "int": functools.partial(_exactly, int),
+    "int": functools.partial(_exactly, (int,)),
+    "number": _number,
     "List[int]": _ints,
-    "float": functools.partial(_exactly, float),
-    "bool": functools.partial(_exactly, bool),
+    "float": functools.partial(_exactly, (float,)),
+    "bool": functools.partial(_exactly, (bool,)),
 }

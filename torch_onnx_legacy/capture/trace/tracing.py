@@ -49,6 +49,7 @@ def trace(
     traced_numbers: Collection[int],
     options: Options,
     foresee: Foresee,
+    state: ModelState,
     blanks: Blanks | None,
 ) -> Captured:
     """Trace `model` on the `(args, kwargs)` that `structure` makes of `leaves`.
@@ -58,8 +59,7 @@ def trace(
     """
     if in_tracing_thread():
         raise CaptureError("export() was called by a model that is itself being exported.")
-    state, journal = ModelState(options.training), WriteJournal(blanks)
-    packed = PackedParameters(reachable_modules(model))
+    journal, packed = WriteJournal(blanks), PackedParameters(reachable_modules(model))
     traces: list[Captured] = []
 
     def forward() -> None:
