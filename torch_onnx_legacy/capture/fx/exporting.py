@@ -23,6 +23,7 @@ from torch_onnx_legacy.capture.fx.program_reader import blank_results, input_for
 from torch_onnx_legacy.capture.fx.python_patches import patch_python, shadow_isinstance
 from torch_onnx_legacy.capture.fx.shape_rules import loosen_shape_rules
 from torch_onnx_legacy.capture.fx.silencing import silence
+from torch_onnx_legacy.capture.fx.size_patches import watch_sizes
 from torch_onnx_legacy.capture.isolation.model_state import ModelState, reachable_modules
 from torch_onnx_legacy.capture.isolation.patching import ONE_AT_A_TIME
 from torch_onnx_legacy.capture.isolation.quiet import quietly
@@ -111,7 +112,7 @@ def run_export(
         for function in {type(module).forward for module in flat.roots.modules()} | {model}:
             shadow_isinstance(undo, function)
         keep_functions(undo, guards, options)
-        guards.watch(undo)
+        watch_sizes(undo, guards)
         loosen_shape_rules(undo, guards)
         try:
             program = torch.export.export(flat, inputs, dynamic_shapes=(shapes,) if inputs else None, strict=False)

@@ -6,31 +6,18 @@ Those of an operator's shape rule count only if they fix an input's size, since 
 import dataclasses
 import functools
 import itertools
-import linecache
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from types import FrameType
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._guards import TracingContext
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from torch_onnx_legacy.capture import bytecode, turning
-from torch_onnx_legacy.capture.builtin_numbers import CALLERS
 from torch_onnx_legacy.capture.fx.conditions import Condition
-from torch_onnx_legacy.capture.isolation.patching import set_attribute
 from torch_onnx_legacy.signature.interface import Axis, Place
 from torch_onnx_legacy.source.graph import Frozen
-from torch_onnx_legacy.source.location import format_stack, is_users, written_stack
 
-_LAYERS = ("torch.nn.", "torch.functional", "torch._export.non_strict_utils")
 _FAR = (2**10, 2**20)
 _MOST_TRIALS = 1000
 
@@ -64,7 +51,6 @@ class Guards:
         self._places: dict[Any, Place] = {}
         self._derived: dict[Any, list[Place]] = {}
         self._on_use: dict[Any, Callable[[Frozen, str], None]] = {}
-        self._compiled_branch = ""
         self._environment: Any = None
         self._seen: set[Any] = set()
 
@@ -126,70 +112,13 @@ class Guards:
             self.pinned.add(place)
         torch._check(size == 1)
 
-    def watch(self, undo: ExitStack) -> None:
-        decide, replace, interpret = torch.SymBool.__bool__, ShapeEnv._set_replacement, SymNodeVariable.evaluate_expr
+    def note_read(self, symbols: Collection[Any], stack: str) -> None:
+        """Python code has made a number of a size that has these symbols."""
+        self._fix(self._behind(symbols), stack)
+        self._note_use(symbols, Frozen.NUMBER, stack)
 
-        def note_branch(condition: torch.SymBool) -> bool:
-            expression, frame = vars(condition).get("as_written", condition.node.expr), sys._getframe(1)
-            if frame.f_globals is vars(torch) and frame.f_code.co_name == "__bool__" and frame.f_back:
-                frame = frame.f_back  # `if size:`
-            frame = frame.f_back if frame.f_code is _as_int.__code__ and frame.f_back else frame
-            is_of_data = condition.node.hint is None and _is_the_models(frame)
-            if is_of_data and (passing := bytecode.passing_outcome(frame)) is not None:
-                return passing
-            outcome = decide(condition)
-            if frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("torch._dynamo"):
-                # It checks its guards on our sizes. They count if one is from a branch, and not all from shape rules.
-                if self._compiled_branch:
-                    self._note_branch(expression, outcome, self._compiled_branch)
-            elif expression.free_symbols and _is_the_models(frame):
-                outcome, site = turning.decide(frame, condition, outcome, _comparison(expression))
-                if site is not None:
-                    self._note_branch(expression, outcome, format_stack(frame), site)
-            return outcome
-
-        def note_compiled_branch(variable: Any, *args: Any) -> Any:
-            """Dynamo interprets the functions of `torch.cond` and its like, with symbols of its own."""
-            if (frames := TracingContext.extract_stack()) and is_users((last := frames[-1]).filename):
-                following = linecache.getline(last.filename, (last.lineno or 0) + 1).strip()
-                if not (last.line or "").startswith("assert ") and not following.startswith("raise "):
-                    self._compiled_branch = f"{last.filename}({last.lineno}): {last.name}\n"
-            return interpret(variable, *args)
-
-        def noting_reads(read: Callable[..., Any]) -> Callable[..., Any]:
-            def note_read(node: SymNode, *args: Any) -> Any:
-                if (symbols := node.expr.free_symbols) and not _in_an_operator(sys._getframe(1)):
-                    CALLERS.get().note(next(bytecode.model_frames(sys._getframe(1)), sys._getframe(1)))
-                    self._fix(self._behind(symbols), stack := _stack())
-                    self._note_use(symbols, Frozen.NUMBER, stack)
-                return read(node, *args)
-
-            return note_read
-
-        def note_replacement(environment: Any, symbol: Any, value: Any, *args: Any) -> None:
-            replace(environment, symbol, value, *args)
-            if value.is_number:
-                table = {**environment.replacements, symbol: value}  # Export keeps the symbol of a size that is 0 or 1.
-                self._fix([at for own, at in self._places.items() if _resolved(own, table).is_number], _stack())
-
-        def noting_equality(combine: Callable[..., Any]) -> Callable[..., Any]:
-            def combined(a: Any, b: Any) -> Any:
-                if _are_merged(a, b) and _is_the_models(frame := sys._getframe(1)):
-                    self._note_branch(sympy.Eq(a.node._expr, b.node._expr), True, format_stack(frame))
-                return combine(a, b)
-
-            return combined
-
-        set_attribute(undo, torch.SymBool, "__bool__", note_branch)
-        set_attribute(undo, torch.SymBool, "__int__", _as_int)
-        for name in ("__sub__", "__floordiv__", "__truediv__", "__mod__"):
-            set_attribute(undo, torch.SymInt, name, noting_equality(getattr(torch.SymInt, name)))
-        for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-            set_attribute(undo, torch.SymInt, f"__{name}__", _keeping_its_form(name))
-        set_attribute(undo, SymNodeVariable, "evaluate_expr", note_compiled_branch)
-        set_attribute(undo, ShapeEnv, "_set_replacement", note_replacement)
-        for name in ("guard_int", "guard_float"):
-            set_attribute(undo, SymNode, name, noting_reads(getattr(SymNode, name)))
+    def note_constants(self, replacements: Mapping[Any, Any], stack: str) -> None:
+        self._fix([at for own, at in self._places.items() if _resolved(own, replacements).is_number], stack)
 
     def _fix(self, places: Iterable[Place], stack: str) -> None:
         self.fixed.update({place: stack for place in places if place not in self.fixed})
@@ -204,7 +133,7 @@ class Guards:
         found = ([self._places[s]] if s in self._places else self._derived.get(s, []) for s in sorted(symbols, key=str))
         return list(dict.fromkeys(itertools.chain(*found)))
 
-    def _note_branch(self, condition: Any, outcome: bool, stack: str, site: Any = None) -> None:
+    def note_branch(self, condition: Any, outcome: bool, stack: str, site: Any = None) -> None:
         behind = {symbol: self._behind([symbol]) for symbol in sorted(condition.free_symbols, key=str)}
         if any(behind.values()):
             is_of_inputs = behind.keys() <= self._places.keys()
@@ -250,35 +179,6 @@ class Guards:
             yield tuple(int(axis.derive(chosen[key]) if axis.derive else chosen[key]) for axis, key in zip(axes, keys))
 
 
-def _keeping_its_form(name: str) -> Callable[..., Any]:
-    """Torch takes every size to be positive, so that `n > 0` is simply true. The model's condition is kept beside."""
-    original = getattr(torch.SymInt, f"__{name}__")
-
-    def compare(a: Any, b: Any) -> Any:
-        result = original(a, b)
-        if isinstance(result, torch.SymBool) and type(b) is int and b in (0, 1) and not result.node.expr.free_symbols:
-            vars(result)["as_written"] = sympy.Rel(a.node.expr, b, name, evaluate=False)
-        elif isinstance(result, torch.SymBool) and _are_merged(a, b):
-            vars(result)["as_written"] = sympy.Rel(a.node._expr, b.node._expr, name, evaluate=False)
-        return result
-
-    return compare
-
-
-def _are_merged(a: Any, b: Any) -> bool:
-    """Torch makes one symbol of two sizes that broadcast together, though one of them may be 1 in another call."""
-    return isinstance(b, torch.SymInt) and a.node._expr != b.node._expr and a.node.expr == b.node.expr
-
-
-def _as_int(condition: torch.SymBool) -> int:
-    """Torch's own goes round `__bool__`."""
-    return 1 if condition else 0
-
-
-def _stack() -> str:
-    return written_stack(traceback.walk_stack(sys._getframe(1)))
-
-
 def _resolved(expression: Any, replacements: Mapping[Any, Any]) -> Any:
     while (replaced := expression.xreplace(replacements)) != expression:
         expression = replaced
@@ -290,23 +190,3 @@ def _outcome(condition: Any, sizes: Mapping[Any, int]) -> bool | None:
         return bool(condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}))
     except (ArithmeticError, TypeError, ValueError, AssertionError):
         return None
-
-
-def _comparison(expression: Any) -> str:
-    """In the words of `turning.decide`."""
-    if not expression.is_Relational:
-        return ""
-    numbers = [side for side in expression.canonical.args if side.is_number]
-    return " ".join(map(str, (expression.canonical.rel_op, *numbers)))
-
-
-def _is_the_models(frame: FrameType) -> bool:
-    """Whether the code is the user's or a layer's."""
-    is_plain = is_users(frame.f_code.co_filename) or frame.f_globals.get("__name__", "").startswith(_LAYERS)
-    return is_plain and not _in_an_operator(frame)
-
-
-def _in_an_operator(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
-        frame = frame.f_back
-    return frame is not None

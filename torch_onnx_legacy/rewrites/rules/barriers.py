@@ -14,11 +14,11 @@ from torch_onnx_legacy.rewrites.table import When, rule
 @rule("Pow Div", fault="power-fusion")
 def _unfused_power(g: Builder, a: Value, b: Value, node: NodeSpec) -> Value | None:
     """A number over a tensor is a power too."""
-    if is_fixed(a if node.op_type == "Pow" else b) or (node.op_type == "Div" and not is_fixed(a)):
-        return None
-    if node.op_type == "Div" and "limited-broadcasting" in g.options.faults:
-        return None
-    return g.op("Reshape", y := g.plain(node.op_type, a, b), list(y.shape))
+    if node.op_type == "Pow":
+        is_power = not is_fixed(a)
+    else:
+        is_power = is_fixed(a) and not is_fixed(b) and "limited-broadcasting" not in g.options.faults
+    return g.op("Reshape", y := g.plain(node.op_type, a, b), list(y.shape)) if is_power else None
 
 
 @rule("MaxPool", fault="pad-pool-fusion")
