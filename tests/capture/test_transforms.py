@@ -73,6 +73,18 @@ def test_a_gradient_that_adds_up_over_calls_is_refused():
     assert layer.weight.grad is None
 
 
+def test_the_gradients_that_a_model_has_are_kept():
+    class Slope(nn.Linear):
+        def forward(self, x):
+            with torch.enable_grad():
+                return torch.autograd.grad(super().forward(x := x.detach().requires_grad_()).sin().sum(), x)[0]
+
+    model = Slope(3, 2).eval()
+    model.weight.grad = gradient = torch.randn(2, 3)
+    assert_matches_eager(model, torch.randn(3))
+    assert model.weight.grad is gradient and model.bias.grad is None
+
+
 def test_a_size_that_would_broadcast_is_guarded():
     proto = export(slope_of(torch.mul), randn(3, 3), randn(4, 4))
     assert_stops(proto, randn(1, 4))

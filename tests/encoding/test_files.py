@@ -161,6 +161,14 @@ def test_strided_and_empty_weights_are_written_in_order():
     assert_matches_eager(model, torch.randn(1, 3, 3, 3))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(700, 301), (70_000, 3), (3, 70_000)])
+def test_a_transposed_weight_has_each_element_in_its_place(dtype, shape):
+    layer = nn.Linear(shape[1], shape[0], bias=False, dtype=dtype)
+    [weight] = export(layer, torch.zeros(1, 1, shape[1], dtype=dtype)).model_proto.graph.initializer
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weight), layer.weight.detach().t().numpy())
+
+
 def test_a_long_export_shows_progress_on_a_terminal_only(monkeypatch):
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     for is_terminal in (False, True):

@@ -105,7 +105,8 @@ class ModelWeight(Weight):
 def _columns(matrix: torch.Tensor) -> Iterator[memoryview]:
     """In strips that fit the cache. NumPy keeps to one thread, where PyTorch's would wait for the one that writes."""
     elements = np.frombuffer(bytes_of(matrix), f"u{matrix.itemsize}").reshape(matrix.shape)
-    width = _BLOCK_BYTES // (len(elements) * matrix.itemsize) | 1  # Rows of a power of two would share cache lines.
+    # At least a cache line, and odd, since rows of a power of two would compete for the same lines.
+    width = max(_BLOCK_BYTES // len(elements), 64) // matrix.itemsize | 1
     for start in range(0, elements.shape[1], width):
         yield elements[:, start : start + width].copy().T.flatten().view(np.uint8).data
 

@@ -134,6 +134,21 @@ def test_a_tensor_made_and_written_in_forward_starts_from_its_first_value():
     assert_matches_eager(model, torch.randn(2), torch.randn(2))
 
 
+@pytest.mark.parametrize("when", ["at another size", "untraced"])
+def test_what_only_a_later_run_changes_is_put_back(when):
+    class Late(nn.Linear):
+        def forward(self, x):
+            if x.numel() > 6 if when == "at another size" else not torch.jit.is_tracing():
+                self.notes.append(self.bias)
+                self.last = x
+            return super().forward(x)
+
+    model = Late(3, 2).eval()
+    model.notes = []
+    export(model, torch.randn(2, 3), dynamic_axes={"x": [0]})
+    assert model.notes == [] and not hasattr(model, "last")
+
+
 def test_only_the_tracing_thread_is_in_an_export():
     seen = []
 

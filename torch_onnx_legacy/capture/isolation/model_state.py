@@ -38,7 +38,7 @@ def innermost(model: Any) -> Any:
 
 
 class ModelState:
-    """It serves one run after another. While runs change nothing, the model is searched only once."""
+    """Serves one run after another. For as long as they change nothing, the model is searched only once."""
 
     def __init__(self, training: TrainingMode) -> None:
         self._training = training
@@ -64,6 +64,7 @@ class ModelState:
         values = [value for _, value in roots]
         if self._adopted is not None:
             if _same(values, self._adopted[0]):
+                self._gradients = [(x, x.requires_grad, x.grad) for x, _, _ in self._gradients]
                 return self._adopted[1]
             self._forget()
         for name, value in roots:
