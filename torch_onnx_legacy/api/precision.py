@@ -1,7 +1,6 @@
 """The arguments `precision` and `calibration`, which `export` and `convert` share."""
 
 import contextlib
-import dataclasses
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -80,7 +79,7 @@ def for_export(program: ONNXProgram, example: Arguments, calibration: Any) -> Sh
         if isinstance(item, Mapping) and item.keys() == argument_of.keys():
             given = {argument_of[name]: x for name, x in item.items()}
             leaves = [given.get(name, leaf) for name, leaf in zip(example.names, example.leaves)]
-            return subject.feeds(dataclasses.replace(example, leaves=leaves))
+            return subject.feeds(example._replace(leaves=leaves))
         if isinstance(item, list) and not any("." in name for name in example.names):
             item = tuple(item)  # As a DataLoader gives the arguments. The model itself takes no list.
         if isinstance(item, torch.Tensor) and len(argument_of) == 1:

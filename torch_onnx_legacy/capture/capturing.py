@@ -43,7 +43,7 @@ def capture(model: Any, example: Arguments, interface: Interface, options: Optio
 def _checked(model: Any, example: Arguments, interface: Interface, options: Options, foresee: Foresee) -> Captured:
     stand_ins, state = StandIns(model, example.leaves), ModelState(options.training)
     with stand_ins.in_place():
-        example = dataclasses.replace(example, leaves=stand_ins.leaves)
+        example = example._replace(leaves=stand_ins.leaves)
         if options.capture == "trace":
             captured = tracer.capture(
                 model, example.leaves, example.structure, options, foresee, state, stand_ins.tensors

@@ -45,7 +45,7 @@ def verify_generation(
     runtime, tolerance = settings.runtime, settings.tolerance
     is_given = tolerance.rtol is not None or tolerance.atol is not None
     if not is_given and tolerance.of_largest is None:
-        tolerance = dataclasses.replace(tolerance, of_largest=_OF_LARGEST)
+        tolerance = tolerance._replace(of_largest=_OF_LARGEST)
     trials = [_reference(loaded, name, inputs, sizes) for name, inputs in _prompts(loaded, sizes, settings)]
 
     def logits_of(models: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -56,8 +56,7 @@ class Signature(NamedTuple):
         return ".".join(str(key) if isinstance(key, (str, int, float)) else type(key).__name__ for key in keys)
 
 
-@dataclasses.dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     signature: Signature
     leaves: list[Any]
     structure: Structure

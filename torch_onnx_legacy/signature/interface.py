@@ -1,13 +1,12 @@
 """Checks `input_names`, `output_names` and `dynamic_axes`, and names the file's inputs, outputs and dynamic axes."""
 
-import dataclasses
 import difflib
 import itertools
 import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_onnx_legacy.errors import Finding, InvalidArgumentError
 from torch_onnx_legacy.options.settings import is_text
@@ -21,8 +20,7 @@ Place = tuple[int, int | None]
 """A leaf's position among the arguments, and its axis. None for a number."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """What the user has said of a size that may vary."""
 
     label: str | None = None
@@ -95,7 +93,7 @@ class Interface:
             axes[axis] = label or f"{self.input_names[position]}_dim_{axis}"
             self._name_apart(self.input_names[position], axes, self._shapes[position])
         elif declared is not None:
-            declared = dataclasses.replace(declared, is_optional=False)
+            declared = declared._replace(is_optional=False)
         if declared is not None:
             self._declared[position, axis] = declared
         return axes[axis]

@@ -1,6 +1,5 @@
 """Whether a result from the runtime, or from the source graph, is PyTorch's, within what rounding explains."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,7 @@ _NOISE_FACTOR = 8
 _MOST_NOISE = 10  # Times the relative tolerance.
 
 
-@dataclasses.dataclass(frozen=True)
-class Tolerance:
+class Tolerance(NamedTuple):
     """An element passes within `atol + rtol * |expected|`. None stands for the default."""
 
     rtol: float | None = None
@@ -44,7 +42,7 @@ def compare(expected: Any, actual: torch.Tensor, tolerance: Tolerance, again: Ca
         return Outcome(problem)
     if expected.is_quantized:
         grid = Grid.of(expected)
-        tolerance = dataclasses.replace(tolerance, is_quantized=True, step=float(grid.scale.max()))
+        tolerance = tolerance._replace(is_quantized=True, step=float(grid.scale.max()))
         expected, actual = expected.dequantize(), grid.apply(actual).dequantize()
     expected = to_edge(expected)
     same = (expected == actual) | (expected.isnan() & actual.isnan())
@@ -97,7 +95,7 @@ def form_problem(expected: torch.Tensor, actual: torch.Tensor, exact_sizes: bool
 
 def _limits(expected: torch.Tensor, differing: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
     if tolerance.of_largest is not None:
-        usual = _limits(expected, differing, dataclasses.replace(tolerance, of_largest=None))
+        usual = _limits(expected, differing, tolerance._replace(of_largest=None))
         allowed = tolerance.of_largest * float(expected.double().nan_to_num(0, 0, 0).abs().max())
         return (0, allowed) if allowed > usual[1] else usual  # A quantized or bfloat16 model may need more.
     rtol = tolerance.rtol

@@ -73,7 +73,7 @@ def _compare(
 ) -> Outcome:
     if node.outputs[index].number is not None and isinstance(want, torch.Tensor):
         want = want.item()
-    tolerance = dataclasses.replace(tolerance, is_quantized="quant" in node.operator.name.replace("quantile", ""))
+    tolerance = tolerance._replace(is_quantized="quant" in node.operator.name.replace("quantile", ""))
     return compare(want, got, tolerance, lambda: (again := _replay(node, values, is_nudged=True)) and again[index])
 
 

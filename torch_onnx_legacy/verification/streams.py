@@ -42,7 +42,7 @@ def before(arguments: Arguments, count: int) -> list[Arguments]:
         return x.detach().roll(shift) * 0.75**shift if torch.is_tensor(x) and is_continuous(x) else x
 
     rows = ([moved(leaf, shift) for leaf in arguments.leaves] for shift in range(1, count + 1))
-    return [dataclasses.replace(arguments, leaves=leaves) for leaves in rows]
+    return [arguments._replace(leaves=leaves) for leaves in rows]
 
 
 def after(calls: Sequence[Arguments], model: Any) -> Around:

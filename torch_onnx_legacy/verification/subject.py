@@ -88,7 +88,7 @@ class Subject:
         for position, name in enumerate(arguments.names):
             if (image := self.images.get(name)) is not None:
                 leaves[position] = change(image, image.checked(name, leaves[position]))
-        return dataclasses.replace(arguments, leaves=list(leaves.values()))
+        return arguments._replace(leaves=list(leaves.values()))
 
     @property
     def cut(self) -> Cut | None:
@@ -131,9 +131,7 @@ class Subject:
         dtypes = [dtype for code in codes if (dtype := FROM_ONNX.get(code)) in RELATIVE]
         precision = max(dtypes, key=lambda dtype: RELATIVE[dtype], default=torch.float64)
         return [
-            dataclasses.replace(
-                given, precision=precision, is_quantized=rounded, step=_step(output) if rounded else None
-            )
+            given._replace(precision=precision, is_quantized=rounded, step=_step(output) if rounded else None)
             for output, rounded in zip(graph.outputs, self._computed_through(_QUANTIZING))
         ]
 

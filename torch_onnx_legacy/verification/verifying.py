@@ -149,7 +149,7 @@ class Verifier:
                 checks += self._check(f"call {count + 1} in a row", example, earlier=count)
             gaps = [f"{_sentence(check)} is not verified." for check in checks if check.status == "not verified"]
             for trial in generated:
-                arguments = dataclasses.replace(example, leaves=trial.make())
+                arguments = example._replace(leaves=trial.make())
                 checks += (found := self._check(trial.name, arguments, trial))
                 if follows_calls and calling.state and _any_passed(found):
                     checks += self._check(f"call 3 in a row at {trial.name}", arguments, trial, earlier=2)

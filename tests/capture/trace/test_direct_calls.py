@@ -11,6 +11,14 @@ CALLS = {
     "sizes": lambda x: x.view(x.size(0), x.shape[-1], 1).permute(2, 0, 1).reshape([x.size()[0], -1]),
     "a size": lambda x: x.view(x.shape).reshape(x.size(dim=0) * 4),
     "by name": lambda x: F.linear(x, weight=x).transpose(dim0=0, dim1=1).reshape(shape=(-1,)),
+    "numbers": lambda x: (2 + 0.5 * x - 1) * 3 + (x > 0) * 2 + (x.int() + 1.5) + x.pow(2) + torch.pow(2, x),
+    "in place": lambda x: torch.relu_((y := x * 2).__iadd__(x).__iadd__(1)) + y,
+    "keywords": lambda x: torch.addmm(x[0], x, x.t() @ x, beta=2, alpha=0.5) + F.gelu(x, approximate="tanh"),
+    "out": lambda x: (torch.tanh(x, out=(y := x * 2)), y),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        y := x[None], y, y, attn_mask=None, is_causal=True, scale=2.0
+    ),
+    "no dropout": lambda x: F.dropout(x, 0.5, training=False) + x.t().contiguous().expand(2, -1, x.size(0)).sum(),
     "a dtype": lambda x: x.view(torch.float32).view((-1,)),
     "a scalar": lambda x: x.sum().view(1).view(()).reshape(1, 1),
     "an element": lambda x: x.view(torch.tensor(2), -1),

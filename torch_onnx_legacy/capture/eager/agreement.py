@@ -6,7 +6,6 @@ leaves nothing to compare with.
 """
 
 import contextlib
-import dataclasses
 import functools
 import operator
 import random
@@ -106,7 +105,7 @@ def _fault(
     if options.has_transforms and trials["the example"].reads_earlier_gradients():
         return "The model reads a parameter's .grad, which adds up from call to call.", "", _ACCUMULATED
     if (leaves := _less_plain(example.leaves, captured.graph)) is not None:
-        near = dataclasses.replace(example, leaves=leaves)
+        near = example._replace(leaves=leaves)
         trials["values near the example's"] = _Runs(model, near, captured, state)
     for name, runs in trials.items():
         mismatch = runs.mismatch()

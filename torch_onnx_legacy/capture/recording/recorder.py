@@ -184,13 +184,11 @@ class Recorder:
         node = self.reader.append(operator, args, [Var(number=number)], self.reader.scope, self._stacks.text(frame))
         return node.outputs[0]
 
-    def record(
-        self, operator: Operator, args: list[Any], frame: FrameType, compute: Callable[..., Any], *given: Any
-    ) -> Any:
+    def record(self, operator: Operator, args: list[Any], frame: FrameType, compute: Callable[[], Any]) -> Any:
         """Run a call that gives a tensor or a tuple of them, and add its node in the tracer's place."""
         try:
             with _Pause(self):
-                results = result if type(result := compute(*given)) is tuple else (result,)
+                results = result if type(result := compute()) is tuple else (result,)
                 outputs = [*map(Var, map(hint_of, results))]
         except Exception:  # The model may catch it, and then goes on by what the sizes were.
             for var in variables(args):

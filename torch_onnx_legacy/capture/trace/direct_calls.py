@@ -6,7 +6,7 @@ call with any argument that is not plainly of its schema's type is left to the t
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,27 +18,34 @@ from torch_onnx_legacy import releases
 from torch_onnx_legacy.capture.isolation.patching import Substitute, set_attribute
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
-from torch_onnx_legacy.capture.schemas import operator_of, schema_of
-from torch_onnx_legacy.source.graph import Operator, Var
+from torch_onnx_legacy.capture.schemas import decode_enums, operator_of, schema_of
+from torch_onnx_legacy.source.graph import Operator, Parameter, Var
 
 aten = torch.ops.aten
+
+
+def _by_name(names: str, overload: str = "default", pattern: str = "{}") -> dict[str, Any]:
+    return {pattern.format(name): getattr(getattr(aten, name), overload) for name in names.split()}
+
+
 _CALLS = {
     torch.Tensor: {
-        **{name: getattr(aten, name).default for name in "view reshape permute unsqueeze sigmoid".split()},
-        **{name: getattr(aten, name).int for name in ("transpose", "unbind")},
-        **{f"__{name}__": getattr(aten, name).Tensor for name in ("add", "sub", "mul")},
-        "__radd__": aten.add.Tensor,
-        "__rmul__": aten.mul.Tensor,
+        **_by_name("view reshape permute unsqueeze expand sigmoid contiguous"),
+        **_by_name("transpose unbind", "int"),
+        **_by_name("add sub mul", "Tensor", "__{}__"),
+        **_by_name("add mul", "Tensor", "__r{}__"),
         "__iadd__": aten.add_.Tensor,
-    },
-    torch: {
-        **{name: getattr(aten, name).default for name in "relu relu_ tanh rsqrt addmm layer_norm batch_norm".split()},
         "pow": aten.pow.Tensor_Scalar,
     },
-    torch.nn.functional: {"linear": aten.linear.default},
+    torch: {**_by_name("relu relu_ tanh rsqrt addmm permute layer_norm batch_norm"), "pow": aten.pow.Tensor_Scalar},
+    torch._VF: _by_name("dropout"),
+    torch.nn.functional: _by_name("linear gelu scaled_dot_product_attention"),
 }
-# These go the usual way to the journal, which must see their copies and writes after PyTorch has counted them.
-_IN_STEPS = ("aten::reshape", "aten::batch_norm", "aten::add_", "aten::relu_")
+# These go the usual way to the journal, which must see their steps, or their writes after PyTorch has counted them.
+_IN_STEPS = {
+    f"aten::{x}" for x in "reshape contiguous batch_norm add_ relu_ dropout scaled_dot_product_attention".split()
+}
+_SWITCHES = ("train", "dropout_p")  # The tracer gets the calls that draw random numbers.
 _WITH_NUMBERS = ("aten::add", "aten::add_", "aten::sub", "aten::mul")  # In place of their second tensor.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -50,9 +57,10 @@ class _Unusual(Exception):
 class _Form(NamedTuple):
     operator: Operator
     readers: list[Callable[[Recorder, Any], tuple[Any, Any]]]
-    """One for each argument that can be given by position."""
-    keywords: Sequence[Any]
-    """The defaults of the others."""
+    """One for each parameter that can be given by position."""
+    defaults: list[Any]
+    """For every parameter. `_Unusual` stands for none."""
+    places: dict[str, int]
     spreads: bool
     """Whether its last argument, a list, may be given item by item."""
 
@@ -68,34 +76,47 @@ def record_directly(undo: ExitStack) -> None:
 @functools.cache
 def _form_of(overload: Any) -> _Form:
     operator = operator_of(overload)
-    readers = [_READERS[parameter.type] for parameter in operator.parameters if not parameter.keyword_only]
-    defaults = [argument.default_value for argument in schema_of(overload).arguments if argument.kwarg_only]
-    return _Form(
-        operator, [_tensor, _operand] if operator.name in _WITH_NUMBERS else readers, defaults, _ints in readers[-1:]
-    )
+    readers = [_reader_of(operator, parameter) for parameter in operator.parameters if not parameter.keyword_only]
+    defaults = [x.default_value if x.has_default_value() else _Unusual for x in schema_of(overload).arguments]
+    places = {parameter.name: index for index, parameter in enumerate(operator.parameters)}
+    return _Form(operator, readers, decode_enums(operator, defaults), places, _ints in readers[-1:])
 
 
 def _call(original: Callable[..., Any], form: _Form, /, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := active()) is None or kwargs or torch.is_grad_enabled() or releases.has_autocast():
+    if (recorder := active()) is None or torch.is_grad_enabled() or releases.has_autocast():
         return original(*args, **kwargs)
-    operator, readers, keywords, spreads = form
-    given = (args[0], args[1:]) if spreads and args[1:] and not isinstance(args[1], (list, tuple)) else args
-    traced, plain = [], []
     try:
-        if len(given) != len(readers) or given[0] is None:
-            raise _Unusual
-        for read, arg in zip(readers, given):
-            in_graph, in_torch = read(recorder, arg)
-            traced.append(in_graph)
-            plain.append(in_torch)
+        traced, plain = _bound(recorder, form, args, kwargs)
     except _Unusual:
         pass
     else:
-        traced += keywords
-        if operator.name in _IN_STEPS:
-            return recorder.record(operator, traced, sys._getframe(1), original, *plain)
-        return recorder.record(operator, traced, sys._getframe(1), _whole, recorder, operator.function, plain)
-    return original(*args)
+        operator, frame = form.operator, sys._getframe(1)
+        if kwargs or operator.name in _IN_STEPS:
+            return recorder.record(operator, traced, frame, functools.partial(original, *plain, **kwargs))
+        return recorder.record(operator, traced, frame, functools.partial(_whole, recorder, operator.function, plain))
+    return original(*args, **kwargs)
+
+
+def _bound(recorder: Recorder, form: _Form, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """All arguments as the graph has them, and those given by position as PyTorch takes them."""
+    operator, readers, defaults, places, spreads = form
+    if spreads and args[1:] and not isinstance(args[1], (list, tuple)):
+        args = args[0], args[1:]
+    if not 0 < len(args) <= len(readers) or args[0] is None:
+        raise _Unusual
+    traced, plain = defaults.copy(), list(args)
+    for index, arg in enumerate(args):
+        traced[index], plain[index] = readers[index](recorder, arg)
+    for name, arg in kwargs.items():
+        if (index := places.get(name, -1)) < len(args):
+            raise _Unusual
+        if arg is not None or defaults[index] is not None:
+            traced[index], same = _reader_of(operator, operator.parameters[index])(recorder, arg)
+            if same is not arg:
+                raise _Unusual
+    if len(args) < len(readers) and _Unusual in traced:
+        raise _Unusual
+    return traced, plain
 
 
 def _whole(recorder: Recorder, overload: Any, args: list[Any]) -> Any:
@@ -150,7 +171,7 @@ def _tensor(recorder: Recorder, x: Any) -> tuple[Any, Any]:
 
 
 def _operand(recorder: Recorder, x: Any) -> tuple[Any, Any]:
-    return _tensor(recorder, x) if type(x) in _PLAIN else _number(recorder, x)
+    return _tensor(recorder, x) if type(x) in _PLAIN else _exactly((int, float), recorder, x)
 
 
 def _traced_int(recorder: Recorder, x: Any) -> tuple[Any, int]:
@@ -175,12 +196,21 @@ def _exactly(kinds: tuple[type, ...], recorder: Recorder, x: Any) -> tuple[Any, 
     return x, x
 
 
-_number = functools.partial(_exactly, (int, float))
+def _off(recorder: Recorder, x: Any) -> tuple[Any, Any]:
+    if type(x) not in (bool, float) or x:
+        raise _Unusual
+    return x, x
+
+
+def _reader_of(operator: Operator, parameter: Parameter) -> Callable[[Recorder, Any], tuple[Any, Any]]:
+    if parameter.name == "other" and operator.name in _WITH_NUMBERS:
+        return _operand
+    return _off if parameter.name in _SWITCHES else _READERS.get(parameter.type, functools.partial(_exactly, ()))
+
+
 _READERS: dict[str, Callable[[Recorder, Any], tuple[Any, Any]]] = {
     "Tensor": _tensor,
-    "int": functools.partial(_exactly, (int,)),
-    "number": _number,
     "List[int]": _ints,
-    "float": functools.partial(_exactly, (float,)),
-    "bool": functools.partial(_exactly, (bool,)),
+    "number": functools.partial(_exactly, (int, float)),
+    **{kind.__name__: functools.partial(_exactly, (kind,)) for kind in (int, float, bool, str)},
 }

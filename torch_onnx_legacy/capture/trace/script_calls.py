@@ -29,7 +29,7 @@ def _compile(recorder: Recorder, frame: FrameType, script: Method, /, *args: Any
     """The compiler knows torch's functions by identity, so it is told of the wrappers that stand in for some."""
     known = torch.jit._builtins._get_builtin_table()
     with recorder.paused(), ExitStack() as undo:
-        for function in (*vars(torch).values(), *vars(torch.nn.functional).values()):
+        for function in [x for module in (torch, torch._VF, torch.nn.functional) for x in vars(module).values()]:
             wrapped = getattr(function, "__dict__", {}).get("__wrapped__")
             if id(wrapped) in known and id(function) not in known:
                 known[id(function)] = known[id(wrapped)]

@@ -107,8 +107,8 @@ def trace(
         patch_torch(undo)
         patch_functions(undo, options.keeps_functions)
         journal.watch_untraced_writes(undo)
+        record_directly(undo)  # It stands in for PyTorch's own methods, which the next patches wrap.
         patch_tensors(undo)
-        record_directly(undo)
         record_reads(undo)
         if blanks is not None:
             blanks.watch_reads(undo)
