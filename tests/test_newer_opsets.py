@@ -151,6 +151,29 @@ def test_a_rotary_embedding_is_one_node(model, is_fused):
     assert ("RotaryEmbedding" in op_types(assert_matches_eager(model, *examples, opset=23))) == is_fused
 
 
+@pytest.mark.parametrize(
+    ("width", "cut", "is_whole"),
+    [
+        (12, lambda x: (x[..., :8], x[..., 8:]), True),
+        (12, lambda x: x.split([8, 4], -1), True),
+        (11, lambda x: (x[..., :8], x[..., 8:]), False),
+        (12, lambda x: (x[..., :8], x[..., 8:10]), False),
+        (12, lambda x: (x[..., 4:], x[..., :4]), False),
+        (12, lambda x: (x[..., :8], (x * 2)[..., 8:]), False),
+    ],
+)
+@pytest.mark.parametrize("attends", [False, True])
+def test_a_rotary_embedding_of_a_part_takes_the_whole_head(width, cut, is_whole, attends):
+    def model(x):
+        front, back = cut(x := x.transpose(1, 2))
+        y = torch.cat([rotated(front, torch.cat([(a := x[:, 0, :, :4] * 2), a], -1)), back], -1)
+        return torch.nn.functional.scaled_dot_product_attention(y, y, x) if attends else y
+
+    proto = assert_matches_eager(model, *randn((2, 5, 3, width), (3, 2, 3, width)), opset=23)
+    [node] = [node for node in proto.graph.node if node.op_type == "RotaryEmbedding"]
+    assert any(attribute.name == "rotary_embedding_dim" for attribute in node.attribute) == is_whole
+
+
 def test_the_operators_of_torch_onnx_ops_export_at_old_opsets_too():
     def model(x, cos, sin):
         x = torch.onnx.ops.rotary_embedding(x, cos, sin, interleaved=True)

@@ -102,6 +102,22 @@ def _rotary_embedding(g: Builder, a: Value, b: Value) -> Value | None:
     return None
 
 
+@rule("Concat", When.ALWAYS, opsets=_OPSETS)
+def _partial_rotary_embedding(g: Builder, *parts: Any, axis: int) -> Value | None:
+    """cat(RotaryEmbedding(x[..., :n]), x[..., n:]) -> RotaryEmbedding(x, rotary_embedding_dim=n)."""
+    if len(parts) != 2 or not (operands := _inputs(parts[0], "RotaryEmbedding")) or parts[0].producer.attributes:
+        return None
+    (front, *tables), back = operands, parts[1]
+    x = (_inputs(back, "Slice") or _inputs(back, "Split") or [None])[0]
+    if x is None or not _can_fuse(g, "RotaryEmbedding", x) or x.rank != 4 or axis not in (-1, 3):
+        return None
+    count, width = front.shape[-1], x.shape[-1]
+    if not dims.is_static((count, width)) or width % 2 or (_start(front, x), _start(back, x)) != (0, count):
+        return None
+    is_whole = (front.shape, back.shape) == ((*x.shape[:-1], count), (*x.shape[:-1], width - count))
+    return g.op("RotaryEmbedding", x, *tables, rotary_embedding_dim_i=count) if is_whole else None
+
+
 def _is_turned(turned: Value, x: Value) -> bool:
     parts, width = _inputs(turned, "Concat"), x.shape[-1]
     if len(parts) != 2 or not isinstance(width, int) or not (negated := _inputs(parts[0], "Neg")):
