@@ -24,7 +24,7 @@ from torch_onnx_legacy.tensors.weights import Weight
 def fold_call(g: Builder, operator: Operator, args: list[Any], result: Value, nodes: Sequence[ir.Node]) -> Value:
     """The result of a call on weights, as a recipe that runs PyTorch's operator, if `nodes` cannot be evaluated."""
     if args and type(args[0]) is Value and min(args[0].origin, result.origin) > Origin.PARAMETER:
-        return result
+        return result  # Most calls, told without a look at every argument.
     if (origin := min(result.origin, origin_of(args))) not in (Origin.BUFFER, Origin.PARAMETER):
         return result  # The result of a Loop has a later origin than its arguments.
     unknown = [node.op_type for node in nodes if node.op_type not in EVALUATORS]

@@ -36,7 +36,8 @@ class HintCheck:
                 self._g.assume_shape(result, [None] * len(hint.sizes))
             if result.shape == hint.sizes or is_reshaped:
                 continue
-            if (*(examples := [*map(dims.example, result.shape)]),) == hint.sizes:
+            examples = list(map(dims.example, result.shape))
+            if tuple(examples) == hint.sizes:
                 continue
             # The example need not have run a block, whose sizes are then only made up.
             compared = () if is_in_block or node.blocks or hint.is_guess else zip(examples, hint.sizes)

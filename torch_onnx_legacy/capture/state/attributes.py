@@ -188,11 +188,11 @@ class Attributes:
                     name += "_"
                 self._tables[name], entries = table, dict(table.read())
                 found.append((name, entries))
-                self._dicts += (dicts := table.dicts())
-                self._elsewhere += () if dicts else [(name, table)]
-                self._deep += (
-                    [x for x in entries.values() if type(x) not in _ATOMS and not _is_fixed(x)] if dicts else ()
-                )
+                if dicts := table.dicts():
+                    self._dicts += dicts
+                    self._deep += [x for x in entries.values() if type(x) not in _ATOMS and not _is_fixed(x)]
+                else:
+                    self._elsewhere.append((name, table))
                 if not isinstance(table, _ScriptTable):  # Each read of a script makes new containers.
                     self._saved[name] = entries, {key: list(x) for key, x in entries.items() if isinstance(x, _MUTABLE)}
                     children = entries.items()
