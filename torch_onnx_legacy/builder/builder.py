@@ -271,7 +271,7 @@ class Builder:
             value, dtype = value.value, dtype or (torch.float32 if value.value.is_floating else None)
         elif isinstance(value, Dim):
             value = self.sizes.compute(value, 0)
-        elif isinstance(value, (list, tuple)) and _has_dynamic(value):
+        elif isinstance(value, (list, tuple)) and any(isinstance(item, (Dim, Number, Value)) for item in value):
             value = self.sizes.vector(value, dtype)
         elif not isinstance(value, Value):
             return self.constant(
@@ -390,10 +390,6 @@ class Builder:
     gather = slicing.gather
     pad = slicing.pad
     pad_axis = slicing.pad_axis
-
-
-def _has_dynamic(items: Sequence[Any]) -> bool:
-    return any(issubclass(kind, (Dim, Number, Value)) for kind in set(map(type, items)))
 
 
 def _is_stored(node: NodeSpec, dtype: torch.dtype) -> bool:

@@ -84,18 +84,14 @@ class Node:
             self.set_input(index, None)
 
     def subgraphs(self) -> Sequence["Graph"]:
-        graphs: tuple[Graph, ...] = ()
-        for attribute in self.attributes.values():
-            if type(attribute.value) is Graph:
-                graphs += (attribute.value,)
-        return graphs
+        return [a.value for a in self.attributes.values() if type(a.value) is Graph] if self.attributes else ()
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     """Each node, followed by those of its subgraphs."""
     for node in nodes:
         yield node
-        for graph in node.subgraphs() if node.attributes else ():
+        for graph in node.subgraphs():
             yield from walk(graph)
 
 

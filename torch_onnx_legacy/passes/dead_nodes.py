@@ -10,7 +10,7 @@ def live_nodes(nodes: list[ir.Node], outputs: list[ir.Value]) -> list[ir.Node]:
         if node in live:
             for value in node.inputs:
                 live.add(None if value is None else value.producer)
-            for graph in node.subgraphs() if node.attributes else ():
+            for graph in node.subgraphs():
                 remove_dead_nodes(graph)
                 live.update(value.producer for inner in ir.walk(graph) for value in inner.inputs if value is not None)
         else:

@@ -19,7 +19,7 @@ def place_constants(graph: ir.Graph, options: Options) -> None:
     made: dict[ir.Value, ir.Value] = {}
     nodes = []
     for node in graph:
-        for inner in node.subgraphs() if node.attributes else ():
+        for inner in node.subgraphs():
             place_constants(inner, options)
         for index, value in enumerate(node.inputs):
             if value is None or value.const_value is None or "is_initializer" in value.meta:

@@ -32,7 +32,7 @@ def name_nodes(graph: ir.Graph, values: Namer, taken: Sequence[tuple[Scope, str]
     def name(scope: Scope, op_type: str) -> str:
         return nodes.unique(f"{prefix(scope)}/{op_type}")
 
-    walked = [(node, node.subgraphs() if node.attributes else ()) for node in ir.walk(graph)]
+    walked = [(node, node.subgraphs()) for node in ir.walk(graph)]
     for node, subgraphs in walked:  # First, so that no new name takes one of them.
         node.name = nodes.unique(node.meta["name"]) if "name" in node.meta else None
         for value in [*node.outputs, *(x for inner in subgraphs for x in inner.inputs)] if subgraphs else node.outputs:

@@ -21,7 +21,8 @@ import torch
 from torch_onnx_legacy import releases
 from torch_onnx_legacy.tensors.quantization import Grid
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+"""Those of tensors that override nothing."""
 
 
 class TensorHint(NamedTuple):
@@ -239,7 +240,7 @@ def substitute(args: Iterable[Any], replace: Callable[[Var], Any]) -> list[Any]:
 
 
 def hint_of(tensor: torch.Tensor) -> TensorHint:
-    if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
+    if type(tensor) in PLAIN_CLASSES and tensor.layout is torch.strided and not tensor.is_quantized:
         return TensorHint(tensor.dtype, tuple(releases.sizes_of(tensor)), releases.strides_of(tensor))
     strides = tensor.stride() if tensor.layout == torch.strided else ()
     return TensorHint(tensor.dtype, tuple(tensor.shape), strides, Grid.of(tensor) if tensor.is_quantized else None)

@@ -31,7 +31,7 @@ from torch_onnx_legacy.errors import Finding, FrozenValueError, FrozenValueWarni
 from torch_onnx_legacy.options.settings import Options
 from torch_onnx_legacy.signature.arguments import Arguments
 from torch_onnx_legacy.signature.structure import flatten
-from torch_onnx_legacy.source.graph import FROZEN_KINDS, Graph, Node, all_nodes, reads, variables
+from torch_onnx_legacy.source.graph import FROZEN_KINDS, PLAIN_CLASSES, Graph, Node, all_nodes, reads, variables
 from torch_onnx_legacy.source.location import user_location, users_stack_level
 from torch_onnx_legacy.source.numbers import SIZE_READS
 from torch_onnx_legacy.tensors.comparison import RELATIVE, Tolerance, as_tensor, compare, nudged
@@ -278,7 +278,7 @@ def _checksums(values: Sequence[Any]) -> set[Any]:
     return {
         checksum(to_edge(x))
         for x in tensors
-        if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
+        if type(x) in PLAIN_CLASSES and x.layout == torch.strided and not x.is_meta
     }
 
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.source.graph import row_major_strides
+from torch_onnx_legacy.source.graph import PLAIN_CLASSES, row_major_strides
 
 aten = torch.ops.aten
 _FLOATS = frozenset((torch.float32, torch.float64, torch.float16, torch.bfloat16))
 _ATOMS = frozenset((int, float, bool, type(None)))
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Layout(NamedTuple):
@@ -69,7 +68,7 @@ def _described(items: Sequence[Any]) -> tuple[Any, ...]:
         if type(x) in _ATOMS:
             found += type(x), x
         elif isinstance(x, torch.Tensor):
-            is_plain = type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
+            is_plain = type(x) in PLAIN_CLASSES and x.is_cpu and x.layout is torch.strided and not x.is_nested
             if not is_plain or (x.dtype not in _FLOATS and x.dtype is not torch.bool and x.dim()):
                 raise _Unusual
             found += x.dtype, releases.sizes_of(x), releases.strides_of(x)

@@ -19,7 +19,7 @@ from torch_onnx_legacy.capture.isolation.patching import Substitute, set_attribu
 from torch_onnx_legacy.capture.recording import arithmetic
 from torch_onnx_legacy.capture.recording.recorder import Recorder, active
 from torch_onnx_legacy.capture.schemas import decode_enums, operator_of, schema_of
-from torch_onnx_legacy.source.graph import Operator, Parameter, Var
+from torch_onnx_legacy.source.graph import PLAIN_CLASSES, Operator, Parameter, Var
 
 aten = torch.ops.aten
 
@@ -47,7 +47,6 @@ _IN_STEPS = {
 }
 _SWITCHES = ("train", "dropout_p")  # The tracer gets the calls that draw random numbers.
 _WITH_NUMBERS = ("aten::add", "aten::add_", "aten::sub", "aten::mul")  # In place of their second tensor.
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Unusual(Exception):
@@ -157,7 +156,7 @@ def _sizes(recorder: Recorder, x: torch.Tensor, axis: int | None, frame: FrameTy
 
 
 def _is_plain(x: Any) -> bool:
-    is_plain_class = type(x) in _PLAIN and not has_torch_function_unary(x)
+    is_plain_class = type(x) in PLAIN_CLASSES and not has_torch_function_unary(x)
     return is_plain_class and x.layout is torch.strided and not x.is_quantized and not x.is_nested and x.dim() > 0
 
 
@@ -171,7 +170,7 @@ def _tensor(recorder: Recorder, x: Any) -> tuple[Any, Any]:
 
 
 def _operand(recorder: Recorder, x: Any) -> tuple[Any, Any]:
-    return _tensor(recorder, x) if type(x) in _PLAIN else _exactly((int, float), recorder, x)
+    return _tensor(recorder, x) if type(x) in PLAIN_CLASSES else _exactly((int, float), recorder, x)
 
 
 def _traced_int(recorder: Recorder, x: Any) -> tuple[Any, int]:
