@@ -22,6 +22,7 @@ def run_in_fresh_thread(work: Callable[[], T], interrupt: Callable[[], None]) ->
 
     def run() -> None:
         try:
+            torch.init_num_threads()  # Or the first product would take every core, whatever the user has set.
             with contextlib.ExitStack() as stack:
                 for setting in settings:
                     stack.enter_context(setting())
