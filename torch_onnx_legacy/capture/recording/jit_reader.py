@@ -29,8 +29,8 @@ class JitReader:
         self.graph = Graph()
         self.scope = Scope()
         """The module call that the nodes not yet read belong to."""
-        self.from_inputs: set[Var] = set()
-        """Variables that depend on the elements of an input, and not only on sizes."""
+        self._from_inputs: set[Var] = set()
+        self._unseen: list[Node] = []  # Those that `from_inputs` has yet to look at. Most traces never ask.
         self.on_reading: dict[Any, Callable[[Node], None]] = {}
         """By a node of the tracer's, what to call with ours once that has been appended."""
         self.jit = jit_graph
@@ -41,6 +41,17 @@ class JitReader:
         """What the tracer's values stand for. While a value's Python object lives, PyTorch gives no other for it."""
         self._function_results: dict[Any, Sequence[Any]] = {}
         self._stacks: dict[str, str] = {}
+
+    @property
+    def from_inputs(self) -> set[Var]:
+        """Variables that depend on the elements of an input, and not only on sizes."""
+        found = self._from_inputs
+        for node in self._unseen:
+            reads_elements = node.operator is not numbers.SIZE and node.operator is not numbers.NUMEL
+            if reads_elements and (node.operator.is_random or not found.isdisjoint(graph.variables(node.args))):
+                found.update(node.outputs)
+        self._unseen.clear()
+        return found
 
     def bind(self, value: Any, arg: Any) -> None:
         self.args[value] = arg
@@ -83,9 +94,7 @@ class JitReader:
         stack = stack[:LONGEST_STACK]
         node = Node(operator, args, outputs, scope, self._stacks.setdefault(stack, stack))
         self.graph.nodes.append(node)
-        reads_elements = operator is not numbers.SIZE and operator is not numbers.NUMEL
-        if reads_elements and (operator.is_random or not self.from_inputs.isdisjoint(graph.variables(args))):
-            self.from_inputs.update(outputs)
+        self._unseen.append(node)
         return node
 
     def compute(self, operator: Operator, args: list[Any], scope: Scope, stack: str) -> Any:

@@ -8,6 +8,7 @@ import collections
 import functools
 import inspect
 import itertools
+import operator
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -43,6 +44,13 @@ class Slot(NamedTuple):
 _slot = functools.partial(tuple.__new__, Slot)  # Without a call of Python code.
 Marks = dict[Slot, list[Any]]
 """For each slot, a flat list that stays equal for as long as nothing in the slot changes."""
+
+
+class _Identical(list[Any]):
+    """Equal only to a list of the very same objects."""
+
+    def __eq__(self, other: Any) -> bool:
+        return len(self) == len(other) and all(map(operator.is_, self, other))
 
 
 class _Table:
@@ -203,11 +211,11 @@ class Attributes:
 
     def summary(self) -> list[Any]:
         """If two are equal, so are the marks, which take several times as long."""
-        objects = [*itertools.chain(*self._dicts, *(entries.values() for entries in self._dicts))]
+        objects = _Identical(itertools.chain(*self._dicts, *(entries.values() for entries in self._dicts)))
         with torch.DisableTorchFunction():
             deep = [_mark_of(x) if type(x) in _LEAVES else self._mark(x) for x in self._deep]
         elsewhere = self._marks_of([(name, table.read()) for name, table in self._elsewhere])
-        return [[*map(len, self._dicts)], [*map(id, objects)], objects, deep, elsewhere]
+        return [[*map(len, self._dicts)], objects, deep, elsewhere]
 
     def marks(self) -> Marks:
         return self._marks_of([(name, table.read()) for name, table in self._tables.items()])
