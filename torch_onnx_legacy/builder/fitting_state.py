@@ -7,7 +7,7 @@ from torch_onnx_legacy import ir
 from torch_onnx_legacy.builder.values import Value
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Fitting:
     unfit: dict[ir.Node, str] = dataclasses.field(default_factory=dict)
     """Nodes that were written though the target cannot have them, in case no output needs them, with the reason."""

@@ -17,8 +17,10 @@ from torch_onnx_legacy.source.graph import Graph
 from torch_onnx_legacy.tensors.origins import Origin
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Captured:
+    """One call of a model as a graph, with what later stages need to know of that call."""
+
     graph: Graph
     positions: list[int]
     """For each of the graph's inputs, its position among the arguments' leaves."""

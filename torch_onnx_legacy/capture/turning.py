@@ -27,7 +27,7 @@ class Site(NamedTuple):
     places: tuple[tuple[str, int, int], ...]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Turns:
     """The branches that one run takes the other way, each for its first so many times."""
 

@@ -145,8 +145,10 @@ class Graph:
         del self._nodes[node]
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Function:
+    """A model-local function."""
+
     domain: str
     name: str
     graph: Graph
@@ -155,8 +157,10 @@ class Function:
     """For one that was read, what is written again."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Model:
+    """All that a file holds."""
+
     graph: Graph
     ir_version: int
     functions: Sequence[Function] = ()

@@ -19,8 +19,10 @@ _MOST_LINES = 10
 _ONLY_THE_EXAMPLE = "If that code does the same for all your inputs, pass allow_frozen_values=True."
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Unsupported:
+    """An operator that was refused, at its first use."""
+
     name: str
     node: Node | None
     reason: str

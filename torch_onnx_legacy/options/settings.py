@@ -64,8 +64,10 @@ class ForeignSymbolics(Protocol):
         """Whether one of them is for all autograd Functions."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Options:
+    """The arguments of an export or a conversion, once they have been checked."""
+
     opset: int = DEFAULT_OPSET
     target: Profile | None = None
     avoid_ops: frozenset[str] = frozenset()

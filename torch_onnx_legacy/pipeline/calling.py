@@ -17,7 +17,7 @@ from torch_onnx_legacy.tensors.edges import to_edge
 from torch_onnx_legacy.tensors.quantization import Grid
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calling:
     """How the original model's arguments and results correspond to the file's inputs and outputs."""
 

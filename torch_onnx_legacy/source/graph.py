@@ -92,7 +92,7 @@ class Operator:
         return [parameter.name for parameter in self.parameters if parameter.keyword_only]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FunctionCall(Operator):
     """An autograd Function whose forward was not recorded. That may be a dummy, so its results' hints prove nothing."""
 
@@ -114,7 +114,7 @@ class Scope:
     parent: "Scope | None" = None
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Block:
     """A branch or a loop's body. Its nodes may read any variable of the blocks and the graph around it.
 
@@ -194,8 +194,10 @@ class Stored(NamedTuple):
     """Whether the model's own tensor does. `matmul` then takes other steps, even without gradients."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Graph:
+    """The nodes are in the order in which they ran."""
+
     inputs: list[Var] = dataclasses.field(default_factory=list)
     stored: dict[Var, Stored] = dataclasses.field(default_factory=dict)
     nodes: list[Node] = dataclasses.field(default_factory=list)

@@ -24,8 +24,10 @@ _UNKNOWN_WRITE = Operator("alias::unknown_write")
 _DEEP = 8  # Views between a tensor and its root.
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Memory:
+    """What a root and its views share."""
+
     writes: int = 0
     twins: list[tuple["_Memory", "_Tensor"]] = dataclasses.field(default_factory=list)
     """Memory that other sizes would make the same as this one, each with the copy that separates the two."""
@@ -35,8 +37,10 @@ class _Memory:
     """The tensor whose value its bases do not have yet, and the write that gave it."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Tensor:
+    """A root or a view, as it is after the writes so far."""
+
     value: Var
     memory: _Memory
     writes: int = 0

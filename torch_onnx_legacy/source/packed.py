@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Packed:
+    """Those of one linear or convolutional layer."""
+
     name: str
     """The module's dotted path and a dot, or whatever else goes before `weight` and `bias` in their names."""
     weight: torch.Tensor

@@ -14,7 +14,7 @@ from torch_onnx_legacy.source.numbers import SIZE_READS
 _SIZED_BY_VALUES = ("nonzero", "nonzero_numpy", "argwhere", "masked_select", "_unique", "_unique2", "bincount")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Routes:
     """The plan for one trace."""
 

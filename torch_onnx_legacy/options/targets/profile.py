@@ -17,7 +17,7 @@ def ir_version_for(opset: int) -> int:
     return _IR_VERSIONS[max(first for first in _IR_VERSIONS if first <= opset)]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Profile:
     """Dtypes have NumPy's names, such as float32. Profiles are equal by identity, so that they can be cache keys."""
 
