@@ -3,7 +3,7 @@
 import concurrent.futures.thread
 import contextlib
 import copy
-import inspect
+import functools
 import os
 import re
 import sys
@@ -19,6 +19,7 @@ from torch_onnx_legacy.errors import Location
 
 LONGEST_STACK = 1 << 14
 """Characters that a traced node keeps: some hundred inner frames. All would take memory by the square of the depth."""
+_MOST_FRAMES = 100
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -35,31 +36,21 @@ def format_stack(frame: FrameType | None) -> str:
 
 
 class Stacks:
-    """`format_stack` for many frames in a row, which mostly have the same callers."""
+    """`format_stack` as far as the user's frame, for many frames, of which most are at a place that has been seen."""
 
     def __init__(self) -> None:
-        self._callers: dict[FrameType | None, str] = {}
-        """For each frame of the last stack, outermost first, the text of its callers."""
-        self._known: dict[tuple[int, int, str], tuple[str, CodeType]] = {}
-        """By a frame's code, instruction and callers. The code is kept, so that its `id` lasts."""
+        self._known: dict[tuple[int, ...], tuple[str, list[CodeType]]] = {}
+        """By each frame's code and instruction. The codes are kept, so that their `id`s last."""
 
     def text(self, frame: FrameType | None) -> str:
-        fresh = []
-        while frame is not None and frame not in self._callers:
-            fresh.append(frame)
-            frame = frame.f_back
-        while self._callers and next(reversed(self._callers)) is not frame:
-            self._callers.popitem()
-        text = "" if frame is None else self._with(frame, self._callers[frame])
-        for frame in reversed(fresh):
-            if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may go on under another caller.
-                self._callers[frame] = text
-            text = self._with(frame, text)
-        return text
-
-    def _with(self, frame: FrameType, callers: str) -> str:
-        if (key := (id(code := frame.f_code), frame.f_lasti, callers)) not in self._known:
-            self._known[key] = (_line(frame) + callers)[:LONGEST_STACK], code
+        frames: list[FrameType] = []
+        places: list[int] = []
+        while frame is not None and len(frames) < _MOST_FRAMES:
+            frames.append(frame)
+            places += id(code := frame.f_code), frame.f_lasti
+            frame = None if is_users(code.co_filename) else frame.f_back
+        if (key := tuple(places)) not in self._known:
+            self._known[key] = "".join(map(_line, frames)), [frame.f_code for frame in frames]
         return self._known[key][0]
 
 
@@ -83,6 +74,7 @@ def users_stack_level() -> int:
     return level
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     return not file.startswith((_TORCH, _OURS, "<eval_with_key>")) and file not in _PLUMBING
 

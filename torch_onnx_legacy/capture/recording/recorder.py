@@ -242,6 +242,5 @@ class Recorder:
             self._parsed.update(filter(None, [self.freeze(Frozen.NUMBER, self.arg(tensor), frame)]))
 
     def finish(self) -> None:
-        self._stacks = Stacks()  # Its frames hold the model's tensors.
         with self.paused():
             argument_parser.settle(self.reader.graph, self._parsed)
