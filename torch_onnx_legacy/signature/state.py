@@ -9,8 +9,10 @@ import torch
 INPUT_PREFIX, OUTPUT_PREFIX = "state.", "next_state."
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class StateInput:
+    """One tensor or number of the state."""
+
     name: str
     """The attribute's dotted name, such as `lstm.hidden.0`."""
     start: Any

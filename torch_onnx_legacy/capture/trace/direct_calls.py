@@ -24,8 +24,13 @@ from torch_onnx_legacy.source.graph import PLAIN_CLASSES, Operator, Parameter, V
 aten = torch.ops.aten
 
 
-def _by_name(names: str, overload: str = "default", pattern: str = "{}") -> dict[str, Any]:
-    return {pattern.format(name): getattr(getattr(aten, name), overload) for name in names.split()}
+def _lazily(name: str, overload: str = "default") -> Callable[[], "_Form"]:
+    """A model makes few of the calls, and each schema takes a while to read."""
+    return functools.cache(lambda: _form_of(getattr(getattr(aten, name), overload)))
+
+
+def _by_name(names: str, overload: str = "default", pattern: str = "{}") -> dict[str, Callable[[], "_Form"]]:
+    return {pattern.format(name): _lazily(name, overload) for name in names.split()}
 
 
 _CALLS = {
@@ -34,10 +39,13 @@ _CALLS = {
         **_by_name("transpose unbind", "int"),
         **_by_name("add sub mul", "Tensor", "__{}__"),
         **_by_name("add mul", "Tensor", "__r{}__"),
-        "__iadd__": aten.add_.Tensor,
-        "pow": aten.pow.Tensor_Scalar,
+        "__iadd__": _lazily("add_", "Tensor"),
+        **_by_name("pow", "Tensor_Scalar"),
     },
-    torch: {**_by_name("relu relu_ tanh rsqrt addmm permute layer_norm batch_norm"), "pow": aten.pow.Tensor_Scalar},
+    torch: {
+        **_by_name("relu relu_ tanh rsqrt addmm permute layer_norm batch_norm"),
+        **_by_name("pow", "Tensor_Scalar"),
+    },
     torch._VF: _by_name("dropout"),
     torch.nn.functional: _by_name("linear gelu scaled_dot_product_attention"),
 }
@@ -65,14 +73,13 @@ class _Form(NamedTuple):
 
 
 def record_directly(undo: ExitStack) -> None:
-    for owner, overloads in _CALLS.items():
-        for name, overload in overloads.items():
-            set_attribute(undo, owner, name, Substitute.of(_call, getattr(owner, name), _form_of(overload)))
+    for owner, forms in _CALLS.items():
+        for name, form in forms.items():
+            set_attribute(undo, owner, name, Substitute.of(_call, getattr(owner, name), form))
     set_attribute(undo, torch.Tensor, "size", Substitute.of(_size, torch.Tensor.size))
     set_attribute(undo, torch.Tensor, "shape", property(_shape))
 
 
-@functools.cache
 def _form_of(overload: Any) -> _Form:
     operator = operator_of(overload)
     readers = [_reader_of(operator, parameter) for parameter in operator.parameters if not parameter.keyword_only]
@@ -81,15 +88,15 @@ def _form_of(overload: Any) -> _Form:
     return _Form(operator, readers, decode_enums(operator, defaults), places, _ints in readers[-1:])
 
 
-def _call(original: Callable[..., Any], form: _Form, /, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Callable[..., Any], form: Callable[[], _Form], /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := active()) is None or torch.is_grad_enabled() or releases.has_autocast():
         return original(*args, **kwargs)
     try:
-        traced, plain = _bound(recorder, form, args, kwargs)
+        traced, plain = _bound(recorder, form(), args, kwargs)
     except _Unusual:
         pass
     else:
-        operator, frame = form.operator, sys._getframe(1)
+        operator, frame = form().operator, sys._getframe(1)
         if kwargs or operator.name in _IN_STEPS:
             return recorder.record(operator, traced, frame, functools.partial(original, *plain, **kwargs))
         return recorder.record(operator, traced, frame, functools.partial(_whole, recorder, operator.function, plain))
@@ -121,7 +128,7 @@ def _bound(recorder: Recorder, form: _Form, args: Any, kwargs: dict[str, Any]) -
 def _whole(recorder: Recorder, overload: Any, args: list[Any]) -> Any:
     """One call of the journal, which is far cheaper than PyTorch's call of it for each step."""
     with releases.without_modes():
-        result = recorder.journal.__torch_dispatch__(overload, (), args, {})
+        result = recorder.journal.run_pure(overload, args)
     return tuple(result) if type(result) is list else result
 
 
