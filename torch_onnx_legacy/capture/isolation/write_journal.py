@@ -111,19 +111,6 @@ class WriteJournal(TorchDispatchMode):
                 self._settled.add(_address(tensor))
         return result
 
-    def run_pure(self, func: Any, args: Any) -> Any:
-        """The short way for an operator that writes nothing, draws nothing and reads no element, without the tracer."""
-        if self.interrupted:
-            raise Interrupted
-        if self.on_operator:
-            self.on_operator()
-        _, allocates, _, is_inert = _effects(func)
-        blanks = None if is_inert else self._blanks
-        result = func._op(*args) if blanks is None else blanks.run(func, args, {}, self._compute)
-        if allocates and type(result) is torch.Tensor:
-            self._settled.add(_address(result))
-        return result
-
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         return func._op(*args, **kwargs) if kwargs else func._op(*args)
 

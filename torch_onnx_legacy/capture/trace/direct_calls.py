@@ -128,7 +128,7 @@ def _bound(recorder: Recorder, form: _Form, args: Any, kwargs: dict[str, Any]) -
 def _whole(recorder: Recorder, overload: Any, args: list[Any]) -> Any:
     """One call of the journal, which is far cheaper than PyTorch's call of it for each step."""
     with releases.without_modes():
-        result = recorder.journal.run_pure(overload, args)
+        result = recorder.journal.__torch_dispatch__(overload, (), args, {})
     return tuple(result) if type(result) is list else result
 
 
