@@ -19,7 +19,7 @@ from torch_onnx_legacy.errors import Location
 
 LONGEST_STACK = 1 << 14
 """Characters that a traced node keeps: some hundred inner frames. All would take memory by the square of the depth."""
-_MOST_FRAMES = 100
+_MOST_FRAMES = 100  # That `Stacks` walks, for the same reason.
 _FRAME = re.compile(r"^(.*)\((\d+)\): \S+$", re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -63,7 +63,7 @@ class ModelState:
         roots, found = list(references(model)), []
         values = [value for _, value in roots]
         if self._adopted is not None:
-            if _same(values, self._adopted[0]):
+            if same_objects(values, self._adopted[0]):
                 self._gradients = [(x, x.requires_grad, x.grad) for x, _, _ in self._gradients]
                 return self._adopted[1]
             self._forget()
@@ -178,10 +178,11 @@ def has_parts(tensor: Any) -> bool:
 
 
 def _holds(container: Any, contents: Any) -> bool:
-    return _same(container, contents) and (type(contents) is list or _same(container.values(), contents.values()))
+    is_same = same_objects(container, contents)
+    return is_same and (type(contents) is list or same_objects(container.values(), contents.values()))
 
 
-def _same(now: Any, before: Any) -> bool:
+def same_objects(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 

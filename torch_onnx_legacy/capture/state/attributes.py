@@ -8,7 +8,6 @@ import collections
 import functools
 import inspect
 import itertools
-import operator
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 
 from torch_onnx_legacy import releases
-from torch_onnx_legacy.capture.isolation.model_state import innermost, is_plain_object, references
+from torch_onnx_legacy.capture.isolation.model_state import innermost, is_plain_object, references, same_objects
 from torch_onnx_legacy.capture.isolation.script_state import is_scripted
 from torch_onnx_legacy.capture.recording.recorder import active, number_tensor
 from torch_onnx_legacy.signature.structure import flatten
@@ -50,7 +49,7 @@ class _Identical(list[Any]):
     """Equal only to a list of the very same objects."""
 
     def __eq__(self, other: Any) -> bool:
-        return len(self) == len(other) and all(map(operator.is_, self, other))
+        return same_objects(self, other)
 
 
 class _Table:
